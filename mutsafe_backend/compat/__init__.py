@@ -1,0 +1,1 @@
+"""Every private torch or Triton import, and every difference between their versions."""

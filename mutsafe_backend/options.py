@@ -1,0 +1,95 @@
+"""The backend's options: their defaults, their environment variables and their validation."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .compat.operators import Operator, OperatorPacket
+from .errors import OptionError, warn
+
+TARGETS = ("auto", "triton", "c", "aten")
+MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_SWITCHES = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+Decompositions = Mapping[Operator, Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str = "auto"
+    strict: bool = False
+    decompositions: Decompositions = field(default_factory=dict)
+    dump_dir: Path | None = None
+
+
+def parse_options(mode: str | None, given: Mapping[str, Any] | None) -> Options:
+    """Combine `torch.compile`'s keywords with the `MUTSAFE_*` defaults."""
+    given = given or {}
+    for name in given:
+        if name not in _PARSERS:
+            raise OptionError(f"unknown option {name!r}; the options are {', '.join(_PARSERS)}")
+    if mode is not None:
+        _accept_mode(mode)
+    values = {}
+    for name, parse in _PARSERS.items():
+        variable = f"MUTSAFE_{name.upper()}"
+        if name in given:
+            values[name] = parse(f"option {name!r}", given[name])
+        elif text := os.environ.get(variable):
+            values[name] = parse(variable, _SWITCHES.get(text.lower(), text) if parse is _switch else text)
+    return Options(**values)
+
+
+@functools.cache  # One warning for each mode, however many graphs are compiled.
+def _accept_mode(mode: str) -> None:
+    if mode not in MODES:
+        raise OptionError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
+    if mode != "default":
+        warn(f"mode={mode!r} changes nothing in this backend")
+
+
+def _target(source: str, value: Any) -> str:
+    if not isinstance(value, str) or value not in TARGETS:
+        raise OptionError(f"{source} is {value!r}; it must be one of {', '.join(TARGETS)}")
+    return value
+
+
+def _switch(source: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise OptionError(f"{source} is {value!r}; it must be True or False (1 or 0 in the environment)")
+    return value
+
+
+def _directory(source: str, value: Any) -> Path | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise OptionError(f"{source} is {value!r}; it must be the path of a directory, or None")
+    return Path(value).expanduser().absolute()
+
+
+def _decompositions(source: str, value: Any) -> Decompositions:
+    expected = "it must map operators, such as torch.ops.aten.silu.default, to functions"
+    if not isinstance(value, Mapping):
+        raise OptionError(f"{source} is {value!r}; {expected}")
+    table: dict[Operator, Callable[..., Any]] = {}
+    for key, function in value.items():
+        if not isinstance(key, Operator | OperatorPacket) or not callable(function):
+            raise OptionError(f"{source} maps {key!r} to {function!r}; {expected}")
+        if isinstance(key, Operator):
+            table[key] = function
+        else:
+            for overload in key.overloads():
+                table.setdefault(getattr(key, overload), function)
+    return table
+
+
+_PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    "target": _target,
+    "strict": _switch,
+    "decompositions": _decompositions,
+    "dump_dir": _directory,
+}
