@@ -1,0 +1,20 @@
+"""What the partitioner hands to the later stages."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch.fx import GraphModule
+
+# Takes the inputs as a list and empties it, so that each can be freed after its last use.
+BoxedFunction = Callable[[list[Any]], Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Half:
+    """One side of the cut, or a whole graph that needs no gradients."""
+
+    kind: Literal["inference", "forward", "backward"]
+    module: GraphModule
+    # Source lines of the writes to inputs that AOTAutograd copies back itself, by input position.
+    copied_back: tuple[tuple[int, str], ...] = ()
