@@ -1,0 +1,27 @@
+"""Finds the line of the user's program that a node came from."""
+
+import functools
+import os
+import re
+
+import torch
+from torch.fx import Node
+
+_FRAME = re.compile(r'File "(?P<file>[^"\n]+)", line (?P<line>\d+)[^\n]*(?:\n(?!\s*File ")[ \t]+(?P<code>[^\n]*))?')
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_UNKNOWN = "an unknown line"
+
+
+def source_line(node: Node) -> str:
+    """`file:line: code` of the innermost frame outside torch, or of torch's own if there is no other."""
+    return _innermost_line(node.meta.get("stack_trace") or "")
+
+
+@functools.lru_cache(maxsize=4096)  # Every piece of an operator, and its backward, carries the same trace.
+def _innermost_line(stack_trace: str) -> str:
+    frames = list(_FRAME.finditer(stack_trace))
+    if not frames:
+        return _UNKNOWN
+    frame = next((frame for frame in reversed(frames) if not frame["file"].startswith(_TORCH_FOLDER)), frames[-1])
+    place = f"{frame['file']}:{frame['line']}"
+    return f"{place}: {frame['code']}" if frame["code"] else place
