@@ -1,0 +1,83 @@
+"""Runs one program eagerly and compiled, and shrinks it if they differ."""
+
+import warnings
+from dataclasses import dataclass, replace
+
+import torch
+from torch._dynamo.utils import counters
+
+from mutsafe_backend import MutsafeWarning
+
+from .generate import is_defined
+from .prelude import compare, observe
+
+
+@dataclass(frozen=True)
+class Verdict:
+    # "ok", "wrong", "error", "rejected plan", "crash", or "fails in Dynamo" if it does so with no backend at all.
+    outcome: str
+    detail: str = ""
+    uncompiled_because: tuple[str, ...] = ()
+
+    @property
+    def failed(self):
+        return self.outcome not in ("ok", "fails in Dynamo")
+
+
+def judge(program, backend, options):
+    verdict = _run(program, backend, options)
+    if verdict.outcome in ("wrong", "error") and _run(program, "eager", None).detail == verdict.detail:
+        return replace(verdict, outcome="fails in Dynamo")
+    return verdict
+
+
+def shrink(program, verdict, judge_program):
+    """Drop parts of a failing program for as long as it fails in the same way."""
+    while True:
+        for smaller in filter(is_defined, _smaller_programs(program)):
+            if (new := judge_program(smaller)).outcome == verdict.outcome:
+                program, verdict = smaller, new
+                break
+        else:
+            return program, verdict
+
+
+def _smaller_programs(program):
+    if program.dynamic:
+        yield replace(program, dynamic=False)
+    for field in ("calls", "results", "statements"):
+        parts = getattr(program, field)
+        if len(parts) > 1 or field == "results":
+            for n in reversed(range(len(parts))):
+                # Without that result the bad index would be dead code, which a compiler may drop.
+                if parts[n] != "last":
+                    yield replace(program, **{field: parts[:n] + parts[n + 1 :]})
+
+
+def _run(program, backend, options):
+    f, calls = program.load()
+    torch.compiler.reset()
+    graphs_before = counters["stats"]["unique_graphs"]
+    compiled = torch.compile(f, backend=backend, dynamic=program.dynamic or None, options=options)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for number, call in enumerate(calls, 1):
+            expected = observe(f, call)
+            try:
+                actual = observe(compiled, call)
+            except Exception as error:
+                return Verdict("error", f"call {number}: {type(error).__name__}: {_summary(error)}")
+            try:
+                compare(expected, actual, program.tolerance)
+            except AssertionError as error:
+                return Verdict("wrong", f"call {number}: {_summary(error)}")
+    reasons = [str(warning.message) for warning in caught if issubclass(warning.category, MutsafeWarning)]
+    if rejections := [reason for reason in reasons if "PlanError" in reason]:
+        return Verdict("rejected plan", rejections[0])
+    if counters["stats"]["unique_graphs"] == graphs_before and not reasons:
+        reasons = ["Dynamo captured no graph"]
+    return Verdict("ok", uncompiled_because=tuple(reasons))
+
+
+def _summary(error):
+    return " ".join(str(error).split())[:300]

@@ -1,0 +1,61 @@
+"""Runs a case eagerly and compiled, and requires the same of both.
+
+A case is a function of one argument, `compile`. It builds its own inputs, wraps the function under
+test in `compile(fn, **keywords_of_torch_compile)`, and returns a tree of everything that can be
+observed afterwards: outputs, inputs, their bases, gradients.
+"""
+
+import contextlib
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from mutsafe_backend import MutsafeWarning
+
+from .comparison import assert_same
+
+
+class Compiler:
+    """`torch.compile` with this backend and some default options."""
+
+    def __init__(self, **options):
+        self.options = options
+
+    def __call__(self, fn, *, options=None, **keywords):
+        return torch.compile(fn, backend="mutsafe", options=self.options | (options or {}), **keywords)
+
+
+def assert_matches_eager(case, *, target, uncompiled=None, tolerance=None, **options):
+    """The case runs under `strict`, unless `uncompiled` is a pattern for the warning that it must give."""
+    torch.manual_seed(0)
+    expected = case(lambda fn, **_: fn)
+    torch.manual_seed(0)
+    strict = uncompiled is None
+    with expect_compilation(target) if strict else pytest.warns(MutsafeWarning, match=uncompiled):
+        actual = case(Compiler(target=target, strict=strict, **options))
+    assert_same(expected, actual, tolerance=tolerance)
+
+
+@contextlib.contextmanager
+def expect_compilation(target):
+    """Fail if the block ran wholly in eager, where any comparison with eager would pass."""
+    before = counters["aot_autograd"]["total"]
+    yield
+    assert counters["aot_autograd"]["total"] > before, f"no graph was compiled for target {target!r}"
+
+
+def conformance(case, *, uncompiled=None):
+    """Turn a case into a test."""
+
+    def test(target):
+        assert_matches_eager(case, target=target, uncompiled=uncompiled)
+
+    # Not functools.wraps: pytest would take the case's argument for a fixture.
+    test.__name__, test.__doc__, test.__module__ = case.__name__, case.__doc__, case.__module__
+    return test
+
+
+def runs_uncompiled(reason):
+    """In place of `@conformance`: the case must match eager, with a warning that matches `reason`."""
+    return lambda case: conformance(case, uncompiled=reason)

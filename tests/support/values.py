@@ -1,0 +1,18 @@
+"""Small helpers for writing test programs."""
+
+import torch
+
+
+def ramp(*shape, dtype=torch.float32):
+    """Distinct, non-zero values in a tensor that is no view of another."""
+    return (torch.arange(torch.Size(shape).numel()).reshape(shape) + 1).to(dtype).clone()
+
+
+def outcome(call):
+    """What the call returns, or "raised" if it is refused. A failure to compile is no refusal."""
+    try:
+        return call()
+    except torch._dynamo.exc.TorchDynamoException:
+        raise
+    except (IndexError, RuntimeError):
+        return "raised"
