@@ -79,6 +79,8 @@ def is_defined(program):
     try:
         for call in calls:
             observe(checked, call)
+            if program.training:
+                observe(f, call)  # Under a dispatch mode autograd misses the writes of foreach operators.
     except (*EAGER_REFUSALS, NameError):  # Shrinking leaves names undefined.
         return False
     return True
