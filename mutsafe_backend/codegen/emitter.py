@@ -1,0 +1,77 @@
+"""What the launcher needs of an emitter, and what the emitters have in common."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ..ir.arithmetic import nonnegative
+from ..ir.expr import Expr, Reduce
+from ..ir.index import Atom, Binary, FloorDiv, Index, Min, Mod, terms_of
+from ..ir.kernel import Kernel
+
+
+# Kernels for one device, none of which touches memory that another writes: they may run in any order, or
+# as one launch. A kernel with checks is alone in its batch.
+Batch = Sequence[Kernel]
+
+
+@dataclass(frozen=True)
+class Built:
+    """A compiled batch.
+
+    For each kernel in turn, `launch` takes a tensor for each of its `values`, whose first element is
+    address 0, then its `symbols` and its `scalars`. It returns 0, or a mask with bit i set if check
+    number i failed.
+    """
+
+    sources: Sequence[str]  # One for each kernel.
+    launch: Callable[..., int]
+
+
+# Compiles the batches of one plan.
+Emitter = Callable[[Sequence[Batch]], list[Built]]
+
+
+@dataclass(frozen=True)
+class IndexSyntax:
+    """How a language spells indices. Each form is a format string over the two operands."""
+
+    floordiv: str
+    mod: str
+    minimum: str
+    # Cheaper forms, for a left operand that is never negative.
+    unsigned_div: str
+    unsigned_mod: str
+
+    def format(self, index: Index, leaves: Mapping[Atom, str]) -> str:
+        """`leaves` names the symbols, loop variables and lookups."""
+        products = []
+        for monomial, coefficient in terms_of(index).items():
+            factors = [self._atom(atom, leaves) for atom in monomial]
+            products.append("*".join(factors if coefficient == 1 and factors else [str(coefficient), *factors]))
+        return " + ".join(products).replace("+ -1*", "- ").replace("+ -", "- ") or "0"
+
+    def _atom(self, atom: Atom, leaves: Mapping[Atom, str]) -> str:
+        if not isinstance(atom, Binary):
+            return leaves[atom]
+        forms: dict[type, str] = {FloorDiv: self.floordiv, Mod: self.mod, Min: self.minimum}
+        if nonnegative(atom.left):
+            forms |= {FloorDiv: self.unsigned_div, Mod: self.unsigned_mod}
+        operands = (self.format(part, leaves) for part in (atom.left, atom.right))
+        return forms[type(atom)].format(*(text if text.isalnum() else f"({text})" for text in operands))
+
+
+PYTHON = IndexSyntax("({} // {})", "({} % {})", "min({}, {})", "({} // {})", "({} % {})")
+
+
+def reduction_passes(kernel: Kernel) -> list[list[Reduce]]:
+    """The kernel's reductions, grouped so that each group needs only the results of earlier ones."""
+    depth: dict[Expr, int] = {}
+    passes: list[list[Reduce]] = []
+    for node in kernel.nodes:
+        depth[node] = max((depth[child] for child in node.children), default=0)
+        if isinstance(node, Reduce):
+            if depth[node] == len(passes):
+                passes.append([])
+            passes[depth[node]].append(node)
+            depth[node] += 1
+    return passes

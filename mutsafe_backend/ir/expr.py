@@ -1,0 +1,302 @@
+"""Scalar expressions: what is computed for one iteration.
+
+Expressions are interned, so a repeated subexpression is one node. Every node has a dtype and holds
+a value of exactly that type. The half-precision types only pass through loads, casts and `where`;
+arithmetic on them is spelled out in float32, with a cast wherever eager rounds.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import torch
+
+from . import arithmetic
+from .index import Index, Lookup, Var, leaves_of
+from .interned import Interned
+from .values import Host, Value
+
+HALF_TYPES = (torch.float16, torch.bfloat16)
+INTEGER_TYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+KERNEL_TYPES = (torch.float32, torch.float64, *HALF_TYPES, *INTEGER_TYPES, torch.bool)
+
+# Operands of an operation share one dtype, but for the condition of `where`.
+# add, sub, mul, neg, abs    Integers wrap. Not for bool.
+# div                        Floats: IEEE division. Integers: truncating; the divisor is never 0 or -1.
+# fmod                       The remainder of truncating division, with the same promise for integers.
+# minimum, maximum           NaN if either operand is.
+# and, or, xor, not          Bitwise on integers, logical on bool.
+# shl, shr                   The count lies in [0, bits). shr keeps the sign.
+# cast, bitcast              To the node's dtype, as `Tensor.to` and `Tensor.view` do.
+COMPARISONS = ("eq", "ne", "lt", "le")
+EXACT_FUNCTIONS = ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")  # Floats only, named as in C.
+TRANSCENDENTALS = (
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "erf", "erfc"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
+)
+
+Combiner: TypeAlias = Literal["add", "mul", "minimum", "maximum"]
+Operand: TypeAlias = "Expr | float"
+
+
+class Expr(metaclass=Interned):
+    dtype: torch.dtype
+    children: tuple[Expr, ...]  # The operands, then the sources of the lookups in its indices.
+    loops: frozenset[Var]  # The loop variables that it depends on.
+
+    def __post_init__(self) -> None:
+        leaves = [leaf for index in self.indices() for leaf in leaves_of(index)]
+        children = (*self.operands(), *(leaf.source for leaf in leaves if isinstance(leaf, Lookup)))
+        loops = frozenset(leaf for leaf in leaves if isinstance(leaf, Var)).union(*(c.loops for c in children))
+        self.__dict__.update(children=children, loops=loops)
+
+    def operands(self) -> tuple[Expr, ...]:
+        return ()
+
+    def indices(self) -> tuple[Index, ...]:
+        return ()
+
+    def __add__(self, other: Operand) -> Expr:
+        return apply("add", self, other)
+
+    def __radd__(self, other: Operand) -> Expr:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Expr:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return apply("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Expr:
+        return apply("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Expr:
+        return apply("div", other, self)
+
+    def __neg__(self) -> Expr:
+        return apply("neg", self)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return apply("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return apply("le", other, self)
+
+    def __and__(self, other: Operand) -> Expr:
+        return apply("and", self, other)
+
+    def __or__(self, other: Operand) -> Expr:
+        return apply("or", self, other)
+
+    def __invert__(self) -> Expr:
+        return apply("not", self)
+
+    def eq(self, other: Operand) -> Expr:
+        return apply("eq", self, other)
+
+    def ne(self, other: Operand) -> Expr:
+        return apply("ne", self, other)
+
+    def to(self, dtype: torch.dtype) -> Expr:
+        if dtype == self.dtype:
+            return self
+        if isinstance(self, Const) and (dtype.is_floating_point or math.isfinite(self.number)):
+            return const(self.number, dtype)
+        if isinstance(self, Op) and self.name == "cast" and _holds_exactly(self.dtype, self.args[0].dtype):
+            return self.args[0].to(dtype)
+        return Op("cast", (self,), dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Expr):
+    """A number that `dtype` holds exactly. Build it with `const`."""
+
+    number: float
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar(Expr):
+    """A Python number that is known only at run time: float64, int64 or bool."""
+
+    host: Host
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Position(Expr):
+    """An index as an int64 number."""
+
+    index: Index
+    dtype = torch.int64
+
+    def indices(self) -> tuple[Index, ...]:
+        return (self.index,)
+
+
+@dataclass(frozen=True, eq=False)
+class Negative(Expr):
+    """Whether an index is below zero. Build it with `below`."""
+
+    index: Index
+    dtype = torch.bool
+
+    def indices(self) -> tuple[Index, ...]:
+        return (self.index,)
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Expr):
+    """An element of a value. `address` counts in elements of `dtype`, which need not be the value's own.
+
+    Where `mask` is false, the address may be invalid, nothing is read, and the result is unspecified.
+    """
+
+    value: Value
+    address: Index
+    mask: Expr
+    dtype: torch.dtype
+
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.mask,)
+
+    def indices(self) -> tuple[Index, ...]:
+        return (self.address,)
+
+
+@dataclass(frozen=True, eq=False)
+class Op(Expr):
+    """One of the operations listed at the top. Build it with `apply`, `where` or `Expr.to`."""
+
+    name: str
+    args: tuple[Expr, ...]
+    dtype: torch.dtype
+
+    def operands(self) -> tuple[Expr, ...]:
+        return self.args
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Expr):
+    """`body` combined over the loops in `over`, in any order. Its dtype is float32, float64, int32 or int64."""
+
+    combiner: Combiner
+    over: tuple[Var, ...]
+    body: Expr
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.__dict__.update(dtype=self.body.dtype, loops=self.body.loops.difference(self.over))
+
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.body,)
+
+
+def const(number: float, dtype: torch.dtype) -> Const:
+    """`number` converted as eager converts it: floats round and integers wrap."""
+    if dtype == torch.bool:
+        return Const(bool(number), dtype)
+    if dtype.is_floating_point:
+        return Const(_round(float(number), dtype), dtype)
+    limits = torch.iinfo(dtype)
+    return Const((int(number) - limits.min) % (1 << limits.bits) + limits.min, dtype)
+
+
+def _round(number: float, dtype: torch.dtype) -> float:
+    if dtype == torch.float64 or not math.isfinite(number) or number == 0:
+        return number
+    if dtype in HALF_TYPES:
+        number = _round(number, torch.float32)
+        if math.isinf(number):
+            return number
+    limits = torch.finfo(dtype)
+    spacing = max(math.ldexp(1.0, math.frexp(number)[1] - 1), limits.tiny) * limits.eps
+    rounded = abs(round(number / spacing) * spacing)
+    return math.copysign(rounded if rounded <= limits.max else math.inf, number)
+
+
+TRUE, FALSE = const(True, torch.bool), const(False, torch.bool)
+
+
+def identity(combiner: Combiner, dtype: torch.dtype) -> Const:
+    if combiner in ("add", "mul"):
+        return const(combiner == "mul", dtype)
+    if dtype.is_floating_point:
+        return const(math.inf if combiner == "minimum" else -math.inf, dtype)
+    return const(torch.iinfo(dtype).max if combiner == "minimum" else torch.iinfo(dtype).min, dtype)
+
+
+def position(index: Index) -> Expr:
+    return const(index, torch.int64) if isinstance(index, int) else Position(index)
+
+
+def below(index: Index, limit: Index) -> Expr:
+    if arithmetic.less(index, limit):
+        return TRUE
+    return FALSE if arithmetic.nonnegative(index - limit) else Negative(index - limit)
+
+
+def apply(name: str, *operands: Operand) -> Expr:
+    args = _lifted(operands)
+    dtype = args[0].dtype
+    assert all(arg.dtype == dtype for arg in args) and dtype not in HALF_TYPES, (name, [a.dtype for a in args])
+    if dtype == torch.bool and (folded := _fold_logic(name, args)):
+        return folded
+    # These two are exact for every number, NaN and -0.0 included.
+    if name in ("mul", "div") and isinstance(args[1], Const) and args[1].number == 1:
+        return args[0]
+    return Op(name, args, torch.bool if name in COMPARISONS else dtype)
+
+
+def where(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
+    yes, no = _lifted((then, otherwise))
+    assert condition.dtype == torch.bool and yes.dtype == no.dtype, (condition.dtype, yes.dtype, no.dtype)
+    if isinstance(condition, Const) or yes is no:
+        return no if condition is FALSE else yes
+    return Op("where", (condition, yes, no), yes.dtype)
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    result: Expr = TRUE
+    for condition in conditions:
+        result &= condition
+    return result
+
+
+def _lifted(operands: tuple[Operand, ...]) -> tuple[Expr, ...]:
+    dtype = next(operand.dtype for operand in operands if isinstance(operand, Expr))
+    return tuple(operand if isinstance(operand, Expr) else const(operand, dtype) for operand in operands)
+
+
+def _fold_logic(name: str, args: tuple[Expr, ...]) -> Expr | None:
+    if name == "not" and isinstance(args[0], Const):
+        return FALSE if args[0] is TRUE else TRUE
+    if name in ("and", "or"):
+        neutral, absorbing = (TRUE, FALSE) if name == "and" else (FALSE, TRUE)
+        if absorbing in args:
+            return absorbing
+        if args[0] is neutral or args[1] is neutral or args[0] is args[1]:
+            return args[1] if args[0] is neutral else args[0]
+    return None
+
+
+def _holds_exactly(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    return narrow == torch.bool or (
+        narrow.is_floating_point and wide.is_floating_point and wide.itemsize > narrow.itemsize
+    )

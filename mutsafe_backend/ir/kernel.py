@@ -1,0 +1,81 @@
+"""Kernels: statements that share their loops."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from .expr import Expr, Load, Scalar
+from .index import Index, Lookup, Symbol, Var, leaves_of
+from .statements import Check, Partial, Statement, Store
+from .traversal import postorder
+from .values import Origin, Value
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Kernel:
+    """A loop nest of rows and columns, each listed outermost first. Rows may run in any order and at once.
+
+    Every `Reduce` runs over all the columns and may be used anywhere in its row, inside other
+    reductions too. Every `Partial` runs over all the rows, with one `run`. A kernel with neither has
+    no columns. A store's loops are the rows, or the rows and the columns; a check may have any.
+
+    No statement loads what another stores. An iteration does all its loads before any of its stores,
+    and a row does all its reductions before any of its stores. No other order is promised, and that
+    is all that a plan may rely on when it lets a kernel write where it reads.
+    """
+
+    name: str  # An identifier made of its operators' names.
+    device: torch.device
+    rows: tuple[Var, ...]
+    columns: tuple[Var, ...]
+    statements: tuple[Statement, ...]
+
+    @functools.cached_property
+    def nodes(self) -> list[Expr]:
+        """Every expression once, after its children."""
+        return list(postorder(root for statement in self.statements for root in statement.roots()))
+
+    @property
+    def loads(self) -> list[Load]:
+        return [node for node in self.nodes if isinstance(node, Load)]
+
+    @property
+    def stores(self) -> list[Store]:
+        return [statement for statement in self.statements if isinstance(statement, Store)]
+
+    @property
+    def checks(self) -> list[Check]:
+        return [statement for statement in self.statements if isinstance(statement, Check)]
+
+    @property
+    def partials(self) -> list[Partial]:
+        return [statement for statement in self.statements if isinstance(statement, Partial)]
+
+    @property
+    def origins(self) -> list[Origin]:
+        return list(dict.fromkeys(origin for statement in self.statements for origin in statement.origins))
+
+    @property
+    def indices(self) -> list[Index]:
+        """Every index that an iteration evaluates."""
+        return [*(index for node in self.nodes for index in node.indices()), *(s.address for s in self.stores)]
+
+    # A kernel is launched with a tensor for each of `values`, then `symbols`, then `scalars`.
+
+    @functools.cached_property
+    def values(self) -> list[Value]:
+        return list(dict.fromkeys((*(load.value for load in self.loads), *(store.result for store in self.stores))))
+
+    @functools.cached_property
+    def symbols(self) -> list[Symbol]:
+        indices = [*(var.extent for var in (*self.rows, *self.columns)), *self.indices]
+        indices += [leaf.extent for index in indices for leaf in leaves_of(index) if isinstance(leaf, Lookup)]
+        indices += [partial.result.layout.strides[0] for partial in self.partials]
+        return list(dict.fromkeys(leaf for index in indices for leaf in leaves_of(index) if isinstance(leaf, Symbol)))
+
+    @functools.cached_property
+    def scalars(self) -> list[Scalar]:
+        return [node for node in self.nodes if isinstance(node, Scalar)]

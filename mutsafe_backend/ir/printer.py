@@ -1,0 +1,148 @@
+"""Programs, kernels and plans as text for people."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .expr import TRUE, Const, Expr, Load, Negative, Op, Position, Reduce, Scalar
+from .index import Index, Var
+from .kernel import Kernel
+from .plan import Copy, Invoke, Launch, Placement, Plan
+from .program import Call, Node, Output, Program
+from .statements import Check, Define, Partial, Statement, Store, Update
+from .traversal import lookups_in, postorder
+from .values import Value, View
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|"}
+_INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+_LINE = 60  # A longer subexpression gets a name and a line of its own.
+
+
+def format_program(program: Program) -> str:
+    return _framed(program, [line for node in program.nodes for line in _node(node)])
+
+
+def format_kernel(kernel: Kernel) -> str:
+    columns = f", columns {_loops(kernel.columns)}" if kernel.columns else ""
+    header = f"kernel {kernel.name}: rows {_loops(kernel.rows)}{columns}"
+    return "\n".join([header, *(f"    {line}" for line in _statements(kernel.statements))])
+
+
+def format_plan(plan: Plan) -> str:
+    lines = [f"enter with {_placement(plan.entry)}"]
+    for step in plan.steps:
+        match step:
+            case Launch(kernel, memory):
+                lines += [*format_kernel(kernel).splitlines(), f"    with {_placement(memory)}"]
+            case Invoke(call, memory):
+                lines += [*_node(call), f"    with {_placement(memory)}"]
+            case Copy():
+                lines.append(f"copy {step.value} from {step.source} to {step.target}  # {step.reason}")
+    return _framed(plan.program, [*lines, f"leave with {_placement(plan.exit)}"])
+
+
+def _framed(program: Program, body: Sequence[str]) -> str:
+    lines = [f"given {_declared(value)}" for value in program.given]
+    lines += body
+    lines += [f"{target} must hold {value}" for target, value in program.obligations.items()]
+    return "\n".join([*lines, f"return {_argument(list(program.outputs))}", ""])
+
+
+def _node(node: Node) -> Iterator[str]:
+    if isinstance(node, Call):
+        arguments = [*map(_argument, node.args), *(f"{key}={_argument(arg)}" for key, arg in node.kwargs.items())]
+        results = ", ".join(_argument(returned.item) for returned in node.returns)
+        writes = "".join(f", making {new} of {old}" for new, old in node.updates.items())
+        yield f"{results and f'{results} = '}call {node.origin.operator}({', '.join(arguments)}){writes}"
+    else:
+        declared = f"{_declared(node.result)}, " if isinstance(node, Store) else ""
+        yield f"{declared}for {_loops(node.loops)}:"
+        yield from (f"    {line}" for line in _statements([node]))
+
+
+def _statements(statements: Sequence[Statement]) -> Iterator[str]:
+    roots = [root for statement in statements for root in statement.roots()]
+    nodes = list(postorder(roots))
+    uses = Counter([*roots, *(child for node in nodes for child in node.children)])
+    text: dict[Expr, str] = {}
+    named = 0
+    for node in nodes:
+        text[node] = _expr(node, text)
+        if len(text[node]) > _LINE or (uses[node] > 1 and not isinstance(node, Const)):
+            yield f"t{named} = {text[node]}"
+            text[node], named = f"t{named}", named + 1
+    for statement in statements:
+        yield _statement(statement, text)
+
+
+def _statement(statement: Statement, text: dict[Expr, str]) -> str:
+    body = text[statement.body]
+    if isinstance(statement, Check):
+        return f"check {body}  # {statement.message}"
+    assert isinstance(statement, Store)
+    target = f"{statement.result}[{_index(statement.address, text)}]"
+    if isinstance(statement, Partial):
+        return f"{target} = partial {statement.combiner} over runs of {statement.run} rows of {body}"
+    if isinstance(statement, Update):
+        mask = "" if statement.mask is TRUE else f" if {text[statement.mask]}"
+        return f"{target} {_INFIX.get(statement.combiner or '', statement.combiner or '')}= {body}{mask}, " + (
+            f"elsewhere {statement.destination}"
+        )
+    assert isinstance(statement, Define)
+    return f"{target} = {body}" + (f"  # {statement.reason}" if statement.reason else "")
+
+
+def _expr(node: Expr, text: dict[Expr, str]) -> str:
+    match node:
+        case Const(number):
+            return repr(number)
+        case Scalar(host):
+            return host.name
+        case Position(index):
+            return f"index({_index(index, text)})"
+        case Negative(index):
+            return f"({_index(index, text)} < 0)"
+        case Load(value, address, mask, dtype):
+            source = value.name if dtype == value.dtype else f"{value}.as_{_dtype(dtype)}"
+            return f"{source}[{_index(address, text)}{'' if mask is TRUE else f' if {text[mask]}'}]"
+        case Reduce(combiner, over, body):
+            return f"reduce_{combiner}({text[body]} for {_loops(over)})"
+        case Op(name, (left, right)) if name in _INFIX:
+            return f"({text[left]} {_INFIX[name]} {text[right]})"
+    assert isinstance(node, Op)
+    name = {"cast": _dtype(node.dtype), "bitcast": f"bits_as_{_dtype(node.dtype)}"}.get(node.name, node.name)
+    return f"{name}({', '.join(text[arg] for arg in node.args)})"
+
+
+def _index(index: Index, text: dict[Expr, str]) -> str:
+    sources = ", ".join(text[lookup.source] for lookup in lookups_in(index))
+    return f"{index} from {sources}" if sources else str(index)
+
+
+def _argument(item: Any) -> str:
+    match item:
+        case Output(view):
+            return _argument(view)
+        case View(value, layout, dtype):
+            return value.name if item == value.whole() else f"{value}.view({_dtype(dtype)} {layout})"
+        case list() | tuple():
+            return f"[{', '.join(map(_argument, item))}]"
+    return repr(item)
+
+
+def _declared(value: Value) -> str:
+    return f"{value}: {_dtype(value.dtype)} {value.layout}"
+
+
+def _loops(loops: Sequence[Var]) -> str:
+    return f"({', '.join(f'{var} < {var.extent}' for var in loops)})"
+
+
+def _placement(memory: Placement) -> str:
+    return ", ".join(f"{value} in {buffer}" for value, buffer in memory.items()) or "nothing"
+
+
+def _dtype(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

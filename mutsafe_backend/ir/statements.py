@@ -1,0 +1,120 @@
+"""Statements: loop nests that define a value or check a condition.
+
+A program holds them one by one; a kernel holds several over shared loops.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from .expr import TRUE, Combiner, Expr, Load, Reduce, Scalar
+from .index import Index, Var
+from .traversal import Rewriter, lookups_in, postorder
+from .values import Host, Origin, Value
+
+_Self = TypeVar("_Self", bound="Statement")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Statement:
+    loops: tuple[Var, ...]
+    body: Expr
+    origins: tuple[Origin, ...]  # Of every operator that went into it; its own comes last.
+
+    @property
+    def origin(self) -> Origin:
+        return self.origins[-1]
+
+    @property
+    def reduced(self) -> tuple[Var, ...]:
+        """The loops that it combines over. In a program, a `Reduce` is always a whole body."""
+        return self.body.over if isinstance(self.body, Reduce) else ()
+
+    def roots(self) -> tuple[Expr, ...]:
+        """All expressions that it evaluates."""
+        return (self.body,)
+
+    @functools.cached_property
+    def nodes(self) -> list[Expr]:
+        return list(postorder(self.roots()))
+
+    @functools.cached_property
+    def loads(self) -> list[Load]:
+        return [node for node in self.nodes if isinstance(node, Load)]
+
+    @property
+    def hosts(self) -> list[Host]:
+        return [node.host for node in self.nodes if isinstance(node, Scalar)]
+
+    def rewritten(self: _Self, rewriter: Rewriter) -> _Self:
+        return replace(self, loops=rewriter.loops(self.loops), body=rewriter.expr(self.body))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Check(Statement):
+    """Raises `error` unless `body` is true in every iteration."""
+
+    error: type[Exception]
+    message: str
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Store(Statement):
+    """Writes `body` to `result` at `address`, which counts in elements of the body's dtype."""
+
+    result: Value
+    address: Index
+
+    def roots(self) -> tuple[Expr, ...]:
+        return (self.body, *(lookup.source for lookup in lookups_in(self.address)))
+
+    def rewritten(self: _Self, rewriter: Rewriter) -> _Self:
+        assert isinstance(self, Store)
+        return replace(Statement.rewritten(self, rewriter), address=rewriter.index(self.address))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Define(Store):
+    """Gives every element of `result`, each once. `reason` is set on a copy that eager does not make."""
+
+    reason: str | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Update(Store):
+    """`result` is `destination`, but for the elements written where `mask` holds.
+
+    With a combiner the body is combined with what is there, once for every iteration, so repeated
+    addresses accumulate. Without one the last iteration wins on a CPU, and any on a GPU, as in eager.
+    """
+
+    destination: Value
+    mask: Expr = TRUE
+    combiner: Combiner | None = None
+
+    def roots(self) -> tuple[Expr, ...]:
+        return (*super().roots(), self.mask)
+
+    def rewritten(self: _Self, rewriter: Rewriter) -> _Self:
+        assert isinstance(self, Update)
+        return replace(Store.rewritten(self, rewriter), mask=rewriter.expr(self.mask))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Partial(Store):
+    """The first half of a reduction down the rows `over`, which are among its loops.
+
+    The rows are taken in runs of `run`, in the kernel's order. Run number p combines its bodies into
+    `result` at `p * result.layout.strides[0] + address`, starting from the combiner's identity. So
+    every element of `result` is defined, and a later statement combines the runs.
+    """
+
+    over: tuple[Var, ...]
+    combiner: Combiner
+    run: int
+
+    def rewritten(self: _Self, rewriter: Rewriter) -> _Self:
+        assert isinstance(self, Partial)
+        return replace(Store.rewritten(self, rewriter), over=rewriter.loops(self.over))

@@ -1,0 +1,94 @@
+"""Walking and rewriting expressions. Nothing here recurses, since fused expressions can be deep."""
+
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+
+from . import arithmetic
+from .expr import TRUE, Expr, Load, Negative, Op, Position, Reduce, apply, below, position, where
+from .index import Index, Lookup, Var, leaves_of
+
+Substitution = Mapping[Var, Index]
+
+
+def postorder(roots: Iterable[Expr], known: Container[Expr] = ()) -> Iterator[Expr]:
+    """Every node once, after its children. Nodes in `known` are neither entered nor yielded."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            yield node
+        elif node not in seen and node not in known:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((child, False) for child in reversed(node.children))
+
+
+def loads_in(roots: Iterable[Expr]) -> list[Load]:
+    return [node for node in postorder(roots) if isinstance(node, Load)]
+
+
+def lookups_in(index: Index) -> list[Lookup]:
+    return [leaf for leaf in leaves_of(index) if isinstance(leaf, Lookup)]
+
+
+class Rewriter:
+    """Rebuilds expressions from the leaves up, simplifying as it goes.
+
+    `loops` replaces loop variables, `replace` replaces whole nodes, and `on_load` gets each rebuilt
+    load and returns what stands in for it. `unwrap` drops the `Within` of indices.
+    """
+
+    def __init__(
+        self,
+        loops: Substitution | None = None,
+        *,
+        replace: Mapping[Expr, Expr] | None = None,
+        on_load: Callable[[Load], Expr] | None = None,
+        unwrap: bool = False,
+    ) -> None:
+        self._leaves: dict[Var | Lookup, Index] = {var: new for var, new in (loops or {}).items() if new is not var}
+        self._done = dict(replace or {})
+        self._on_load = on_load
+        self._unwrap = unwrap
+
+    def expr(self, root: Expr) -> Expr:
+        for node in postorder([root], self._done):
+            self._done[node] = self._rebuild(node)
+        return self._done[root]
+
+    def index(self, index: Index) -> Index:
+        for lookup in lookups_in(index):
+            if (source := self.expr(lookup.source)) is not lookup.source:
+                self._leaves[lookup] = Lookup(source, lookup.extent)
+        return arithmetic.substitute(index, self._leaves, unwrap=self._unwrap)
+
+    def loops(self, loops: Iterable[Var]) -> tuple[Var, ...]:
+        """The loops that take the place of `loops`."""
+        images = (leaves_of(self._leaves.get(var, var)) for var in loops)
+        return tuple(dict.fromkeys(leaf for image in images for leaf in image if isinstance(leaf, Var)))
+
+    def _rebuild(self, node: Expr) -> Expr:
+        match node:
+            case Position(index):
+                return position(self.index(index))
+            case Negative(index):
+                return below(self.index(index), 0)
+            case Load(value, address, mask, dtype):
+                load = Load(value, self.index(address), self._done[mask], dtype)
+                return self._on_load(load) if self._on_load else load
+            case Reduce(combiner, over, body):
+                return Reduce(combiner, tuple(sorted(self.loops(over), key=repr)), self._done[body])
+            case Op(name, old, dtype) if (args := tuple(self._done[arg] for arg in old)) != old:
+                if name == "cast":
+                    return args[0].to(dtype)
+                if name == "bitcast":
+                    return Op(name, args, dtype)
+                return where(*args) if name == "where" else apply(name, *args)
+        return node
+
+
+def guarded(expr: Expr, condition: Expr) -> Expr:
+    """`expr`, reading memory only where `condition` holds."""
+    if condition is TRUE:
+        return expr
+    return Rewriter(on_load=lambda load: Load(load.value, load.address, load.mask & condition, load.dtype)).expr(expr)

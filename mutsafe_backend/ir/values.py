@@ -1,0 +1,70 @@
+"""What the steps of a program pass to each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from .index import Index, hint
+from .layout import Layout
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Value:
+    """The immutable contents of a block of memory. It is defined once, at the addresses in `layout`.
+
+    Address 0 of an input is its first element, wherever that lies in its storage.
+    """
+
+    name: str
+    dtype: torch.dtype
+    device: torch.device
+    layout: Layout
+
+    @property
+    def bytes_hint(self) -> int:
+        return hint(self.layout.numel) * self.dtype.itemsize
+
+    def whole(self) -> View:
+        return View(self, self.layout, self.dtype)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor: a way to look at a value. `layout` counts in elements of `dtype`."""
+
+    value: Value
+    layout: Layout
+    dtype: torch.dtype
+    conjugated: bool = False
+    negated: bool = False
+
+    @property
+    def sizes(self) -> tuple[Index, ...]:
+        return self.layout.sizes
+
+    @property
+    def ndim(self) -> int:
+        return len(self.layout.sizes)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Host:
+    """A Python object that only the launcher handles: a float, a generator, a sparse tensor, a subgraph."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a step comes from: the operator's name, and the user's `file:line` with its text."""
+
+    operator: str
+    source: str

@@ -1,0 +1,1 @@
+"""What runs on each call, the kernel cache, and the C toolchain."""

@@ -1,0 +1,129 @@
+"""The kernel cache on disk.
+
+It is disposable. Entries are named by a hash of everything that went into them, appear atomically,
+and carry a checksum, so one that is stale, half-written or damaged is simply built again.
+"""
+
+import atexit
+import contextlib
+import functools
+import hashlib
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from ..errors import ToolchainError, warn
+
+SIZE_LIMIT = 1 << 30
+_TRIM_INTERVAL = 64  # Entries written between two looks at the cache's size.
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_PREFIX = "mutsafe_"
+
+
+def configured_directory() -> Path:
+    if chosen := os.environ.get("MUTSAFE_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen)).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mutsafe").absolute()
+
+
+def entry_name(*ingredients: str) -> str:
+    return _PREFIX + hashlib.sha256(repr(ingredients).encode()).hexdigest()[:32]
+
+
+def binary(name: str, build: Callable[[], bytes]) -> Path:
+    """The file `name`, made by `build` unless it is there and whole. Loaders ignore the checksum at its end."""
+    found = _find(name, lambda data: _sealed(data[:-_CHECKSUM_BYTES]) == data)
+    return found or _store(name, _sealed(build()))
+
+
+def source(text: str) -> Path:
+    """A Python file that holds `text`, for tools and tracebacks that need a real file."""
+    name, content = f"{entry_name(text)}.py", text.encode()
+    return _find(name, lambda data: data == content) or _store(name, content)
+
+
+def _sealed(data: bytes) -> bytes:
+    return data + hashlib.sha256(data).digest()
+
+
+def _find(name: str, is_whole: Callable[[bytes], bool]) -> Path | None:
+    path = _usable_directory(configured_directory()) / name
+    try:
+        if not is_whole(path.read_bytes()):
+            return None
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        path.touch()  # Trimming removes what was used longest ago.
+    return path
+
+
+def _store(name: str, data: bytes) -> Path:
+    directory = _usable_directory(configured_directory())
+    try:
+        path = _write(directory / name, data)
+    except OSError as error:
+        try:
+            return _write(_stand_in(directory, error.strerror) / name, data)
+        except OSError as again:
+            raise ToolchainError(f"cannot write kernels to {directory} or to a temporary directory: {again}") from again
+    # The name is a hash, so this picks one write in so many, across all processes.
+    if int(name.removeprefix(_PREFIX)[:4], 16) % _TRIM_INTERVAL == 0:
+        trim(directory, SIZE_LIMIT)
+    return path
+
+
+def _write(path: Path, data: bytes) -> Path:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    handle, draft = tempfile.mkstemp(prefix=_PREFIX, suffix=".draft", dir=path.parent)
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(data)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+    return path
+
+
+def trim(directory: Path, limit: int) -> None:
+    """Remove the entries used longest ago until the rest fit in `limit` bytes. Other files are left alone."""
+    entries = []
+    for path in directory.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError):  # Another process may be trimming too.
+            entries.append((path.stat(), path))
+    size = 0
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+        size += status.st_size
+        if size > limit:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+@functools.cache
+def _usable_directory(chosen: Path) -> Path:
+    """Code is loaded from the cache, so it must lie where nobody else can write."""
+    directory = chosen / f"kernels-{os.getuid()}"
+    try:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = directory.lstat()
+    except OSError as error:
+        return _stand_in(directory, error.strerror)
+    if status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        return _stand_in(directory, "other users can write to it")
+    return directory
+
+
+@functools.cache
+def _stand_in(directory: Path, problem: str | None) -> Path:
+    warn(f"cannot use the kernel cache {directory} ({problem}), so new kernels are kept for this process only")
+    temporary, owner = Path(tempfile.mkdtemp(prefix=_PREFIX)), os.getpid()
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # A forked child leaves its parent's kernels alone.
+            shutil.rmtree(temporary, ignore_errors=True)
+
+    return temporary
