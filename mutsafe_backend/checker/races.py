@@ -1,0 +1,64 @@
+"""Conflicts inside one step, whose accesses happen in no particular order."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from ..ir.expr import Expr, Load, Reduce
+from ..ir.kernel import Kernel
+from ..ir.plan import Buffer
+from ..ir.statements import Partial, Store
+from ..ir.traversal import postorder
+from .accesses import Access
+from .regions import injective
+from .rejection import Rejection
+
+
+def check_kernel(kernel: Kernel, reads: Mapping[Load, Access], writes: Mapping[Store, Access]) -> None:
+    stores: defaultdict[Buffer, list[Store]] = defaultdict(list)
+    for store, write in writes.items():
+        for earlier in stores[write.buffer]:
+            if write.may_overlap(writes[earlier]):
+                raise Rejection(f"the write of {write} races with the write of {writes[earlier]} in the same kernel")
+        stores[write.buffer].append(store)
+    per_column = _column_work(kernel)
+    for load, read in reads.items():
+        for store in stores[read.buffer]:
+            reason = _crosses_iterations(kernel, load, store, load in per_column)
+            if reason and read.may_overlap(write := writes[store]):
+                raise Rejection(f"the read of {read} races with the write of {write} in the same kernel: {reason}")
+
+
+def check_call(reads: Iterable[Access], writes: Iterable[Access]) -> None:
+    """Views of one updated value may overlap, as they do in eager. Nothing else may meet a write."""
+    written: defaultdict[Buffer, list[Access]] = defaultdict(list)
+    for write in writes:
+        rivals = written[write.buffer]
+        if rivals and rivals[0].value is not write.value:
+            raise Rejection(f"the write of {write} shares its buffer with the write of {rivals[0]} in the same call")
+        rivals.append(write)
+    for read in reads:
+        if clobber := next(filter(read.may_overlap, written[read.buffer]), None):
+            raise Rejection(f"the read of {read} races with the write of {clobber} in the same call")
+
+
+def _crosses_iterations(kernel: Kernel, load: Load, store: Store, loaded_per_column: bool) -> str | None:
+    """Why an iteration may load what another one stores, if it may."""
+    if isinstance(store, Partial):
+        return "partial results are not stored by the iteration that loads"
+    if load.address != store.address or load.dtype.itemsize != store.body.dtype.itemsize:
+        return "they may overlap, at different addresses"
+    stored_per_column = not set(store.loops).isdisjoint(kernel.columns)
+    if not injective(store.address, kernel.rows + kernel.columns if stored_per_column else kernel.rows):
+        return "several iterations may have the same address"
+    if loaded_per_column and not stored_per_column:
+        return "every column loads the element that its row stores"
+    return None
+
+
+def _column_work(kernel: Kernel) -> set[Expr]:
+    """The expressions that every column needs, and which on a GPU each thread of a row evaluates for itself."""
+    if not kernel.columns:
+        return set()
+    wide = (statement for statement in kernel.statements if not set(statement.loops) <= set(kernel.rows))
+    roots = [root for statement in wide for root in statement.roots()]
+    return set(postorder([*roots, *(node.body for node in kernel.nodes if isinstance(node, Reduce))]))
