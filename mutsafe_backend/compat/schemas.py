@@ -1,4 +1,4 @@
-"""What an operator's schema says it writes, and the places where schemas fall short."""
+"""What an operator's schema says it writes and aliases, and the places where schemas fall short."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,6 +24,9 @@ _BATCH_NORMS = frozenset(
     {aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default}
 )
 
+# These return an alias, although their schemas deny it, and have no safe form.
+_UNDECLARED_ALIASES = frozenset({aten.set, aten.lift})
+
 
 def written_arguments(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
     """The names of the arguments that a call writes."""
@@ -40,3 +43,9 @@ def written_arguments(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any
     else:
         names = [parameter.name for parameter in parameters if parameter.alias_info and parameter.alias_info.is_write]
     return [name for name in names if given.get(name) is not None]
+
+
+def returns_new_tensors(target: Any) -> bool:
+    if not isinstance(target, Operator) or target.overloadpacket in _UNDECLARED_ALIASES:
+        return False
+    return not any(result.alias_info for result in target._schema.returns)

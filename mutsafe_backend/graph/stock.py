@@ -1,0 +1,93 @@
+"""The stock decompositions: those of torch that give what eager gives, and a few that torch lacks.
+
+One of torch's is left out if it refuses other inputs than eager does (`binary_cross_entropy`,
+`index_fill`, the margin losses), treats NaN differently (`soft_margin_loss_backward`), draws random
+numbers, or would replace a tuned library kernel.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..compat.operators import Operator
+from ..compat.pure_trace import stock_decompositions
+
+aten = torch.ops.aten
+_MEAN = 1  # The value of a loss's `reduction` argument.
+
+_ACTIVATIONS = """
+    celu elu elu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish hardswish_backward
+    leaky_relu leaky_relu_backward log_sigmoid_backward log_sigmoid_forward logit logit_backward mish mish_backward
+    _prelu_kernel _prelu_kernel_backward _safe_softmax softplus softplus_backward softshrink threshold
+    threshold_backward native_dropout_backward
+"""
+_LOSSES = """
+    binary_cross_entropy_backward binary_cross_entropy_with_logits huber_loss huber_loss_backward mse_loss
+    mse_loss_backward smooth_l1_loss soft_margin_loss
+"""
+_POINTWISE = """
+    addcdiv addcmul deg2rad rad2deg frac heaviside isinf isneginf isposinf lerp logaddexp logaddexp2 masked_fill
+    nan_to_num rsub sgn sinc special_entr special_xlog1py xlogy fill
+"""
+_REDUCTIONS = """
+    all aminmax count_nonzero dist logsumexp nansum norm std std_mean trace _fused_rms_norm _fused_rms_norm_backward
+    _weight_norm_interface
+"""
+_REARRANGEMENTS = """
+    channel_shuffle diag_embed diagonal_backward eye linalg_cross pixel_shuffle pixel_unshuffle repeat rot90 stack
+    tril triu
+"""
+_VIEW_COPIES = """
+    alias_copy diagonal_copy expand_copy narrow_copy permute_copy split_with_sizes_copy squeeze_copy t_copy
+    transpose_copy unbind_copy unfold_copy unsqueeze_copy view_copy
+"""
+
+
+def _from_torch(*families: str) -> dict[Operator, Callable[..., Any]]:
+    names = {f"aten::{name}" for family in families for name in family.split()}
+    return {
+        operator: function
+        for operator, function in stock_decompositions.items()
+        if isinstance(operator, Operator) and operator._schema.name in names and not operator._schema.is_mutable
+    }
+
+
+def _shrink_backward(grad: torch.Tensor, x: torch.Tensor, limit: float) -> torch.Tensor:
+    return torch.where(x.abs() > limit, grad, 0)
+
+
+def _smooth_l1_loss_backward(
+    grad: torch.Tensor, x: torch.Tensor, target: torch.Tensor, reduction: int, beta: float
+) -> Any:
+    """Torch's takes the sign of the error, which turns NaN into zero."""
+    if beta == 0:
+        return NotImplemented
+    wide = torch.promote_types(x.dtype, torch.float32)
+    scaled = ((x.to(wide) - target.to(wide)) / beta).clamp(-1, 1) * grad.to(wide)
+    return (scaled / x.numel() if reduction == _MEAN else scaled).to(x.dtype)
+
+
+def _roll(x: torch.Tensor, shifts: list[int], dims: Sequence[int] = ()) -> torch.Tensor:
+    """Torch's calls `roll` again for each further dimension, which would not be decomposed."""
+    roll_once = stock_decompositions[aten.roll.default]
+    if not dims:
+        return roll_once(x.reshape(-1), shifts, [0]).view(x.shape)
+    for shift, dim in zip(shifts, dims):
+        x = roll_once(x, [shift], [dim])
+    return x
+
+
+def _copy_of(view: Operator) -> Callable[..., torch.Tensor]:
+    return lambda *args, **kwargs: view(*args, **kwargs).clone(memory_format=torch.contiguous_format)
+
+
+STOCK: dict[Operator, Callable[..., Any]] = {
+    **_from_torch(_ACTIVATIONS, _LOSSES, _POINTWISE, _REDUCTIONS, _REARRANGEMENTS, _VIEW_COPIES),
+    aten.hardshrink_backward.default: _shrink_backward,
+    aten.softshrink_backward.default: _shrink_backward,
+    aten.smooth_l1_loss_backward.default: _smooth_l1_loss_backward,
+    aten.roll.default: _roll,
+    aten.select_copy.int: _copy_of(aten.select.int),
+    aten.slice_copy.Tensor: _copy_of(aten.slice.Tensor),
+}
