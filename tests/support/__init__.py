@@ -2,7 +2,7 @@
 
 from .comparison import assert_same, difference
 from .differential import Compiler, assert_matches_eager, conformance, runs_uncompiled
-from .values import outcome, ramp
+from .values import mixed, outcome, ramp
 
 __all__ = [
     "Compiler",
@@ -10,6 +10,7 @@ __all__ = [
     "assert_same",
     "conformance",
     "difference",
+    "mixed",
     "outcome",
     "ramp",
     "runs_uncompiled",

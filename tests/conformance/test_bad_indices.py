@@ -1,0 +1,37 @@
+"""An index that eager refuses is refused, and harms nothing."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+
+from tests.support import conformance, outcome
+
+
+@conformance
+def test_bad_indices_raise(compile):
+    """An index that eager refuses is refused, and the next call works."""
+    x, results = torch.randn(3, 4), []
+    programs = [
+        (lambda x, i: x[i] + 1, 3),
+        (lambda x, i: x[i] + 1, -4),
+        (lambda x, i: F.embedding(i, x) + 1, -1),
+        (lambda x, i: x.index_add(0, i, x[:2]), -1),
+        (lambda x, i: F.cross_entropy(x[:2], i), -1),
+        (lambda x, i: x.gather(1, i[None]) + 1, 2**40),
+    ]
+    for program, bad in programs:
+        f = compile(program)
+        results += [outcome(functools.partial(f, x, torch.tensor([0, bad]))), f(x, torch.tensor([0, 1]))]
+    return results
+
+
+@conformance
+def test_bad_index_writes_nothing_outside(compile):
+    """A refused write leaves the memory around its target alone."""
+
+    def f(rows, where):
+        rows[where] = 7.0
+
+    arena = torch.zeros(64, 4096)
+    return outcome(lambda: compile(f)(arena[8:16], torch.tensor([11, 30]))), arena

@@ -1,0 +1,117 @@
+"""Rounding, wrapping, special values and random numbers."""
+
+import torch
+import torch.nn.functional as F
+
+from tests.support import conformance, outcome
+from tests.support.training import mlp, state
+
+
+@conformance
+def test_integer_division(compile):
+    """Signs round as in eager, and a zero divisor raises instead of killing the process."""
+    f = compile(lambda a, b: (a // b, a % b, torch.fmod(a, b), torch.div(a, b, rounding_mode="trunc")))
+    a = torch.tensor([7, -7, 7, -7, 2**62 + 1])
+    return f(a, torch.tensor([2, 2, -2, -2, 3])), outcome(lambda: f(a, torch.tensor([1, 0, 1, 1, 1])))
+
+
+@conformance
+def test_narrow_integers_wrap(compile):
+    """Each step wraps in its own type."""
+    f = compile(lambda a, b: ((a + 200) // 2, (b * 3) > 0, (a - 250).float(), (b + b).abs()))
+    return f(torch.arange(256).to(torch.uint8), torch.arange(-128, 128).to(torch.int8))
+
+
+@conformance
+def test_not_a_number_propagates(compile):
+    """NaN, infinities and signed zeros go through maxima, clamps and softmax as in eager."""
+
+    def f(x):
+        return x.amax(1), x.argmax(1), x.relu(), x.clamp(-1, 1), torch.minimum(x, -x), x.softmax(1), x * 0, 1 / -x
+
+    x = torch.randn(5, 70)
+    x[0, 33], x[1, 69], x[2], x[3] = float("nan"), float("inf"), float("-inf"), 0.0
+    return compile(f)(x)
+
+
+@conformance
+def test_long_and_offset_reductions(compile):
+    """A long sum does not drift, and a variance survives a large mean."""
+    f = compile(lambda a, b: (a.sum(), a.mean(), b.var(1)))
+    return f(torch.full((6_000_001,), 0.1), torch.randn(3, 5000) + 1000)
+
+
+@conformance
+def test_half_precision_rounds_where_eager_does(compile):
+    """Adding and removing a large number loses the same bits."""
+    f = compile(lambda x: (((x + 256) - 256).float(), (x.float() * 1.001).bfloat16().float()))
+    return f(torch.randn(300).bfloat16())
+
+
+@conformance
+def test_bf16_autocast(compile):
+    """bf16 autocast entered inside and around the compiled call, with a float32 island."""
+    model, x = mlp(), torch.randn(4, 8)
+
+    def f(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            h = model(x)
+            with torch.autocast("cpu", enabled=False):
+                island = x @ model[0].weight.t()
+        return h, island, h.float().softmax(-1)
+
+    f, results = compile(f, fullgraph=True), []
+    for outer in (False, True):
+        with torch.autocast("cpu", torch.bfloat16, enabled=outer):
+            h, island, probabilities = f(x)
+        grads = torch.autograd.grad(h.float().square().mean() + island.mean(), list(model.parameters()))
+        results.append((h, island, probabilities.bfloat16(), [g.bfloat16() for g in grads]))
+    return results
+
+
+@conformance
+def test_dropout_same_seed(compile):
+    """Random operators draw eager's numbers and leave the generator where eager leaves it."""
+
+    def f(x, image):
+        noise = torch.randn_like(x) + torch.empty_like(x).uniform_() + torch.bernoulli(torch.full_like(x, 0.3))
+        drop_path = x.new_empty(x.shape[0], 1).bernoulli_(0.7)
+        return F.dropout(x.t(), 0.4), F.dropout(x, 0.2) * drop_path + noise, F.dropout2d(image, 0.5)
+
+    x = torch.randn(6, 8, requires_grad=True)
+    out = compile(f, fullgraph=True)(x, torch.randn(2, 4, 3, 3))
+    (out[0].sum() + out[1].square().sum()).backward()
+    return out, x.grad, torch.rand(4)
+
+
+@conformance
+def test_complex(compile):
+    """Rotary embeddings and a Fourier layer in complex numbers, with conjugates and gradients."""
+
+    def f(x, w):
+        turn = torch.polar(torch.ones(4), torch.arange(4.0))
+        rotated = torch.view_as_real(torch.view_as_complex(x.reshape(3, 4, 2)) * turn).flatten(1)
+        spectrum = torch.fft.rfft(rotated) * w.conj()
+        return torch.fft.irfft(spectrum), spectrum.mH @ spectrum, spectrum.conj().imag * 2
+
+    x, w = torch.randn(3, 8, requires_grad=True), torch.randn(5, dtype=torch.cfloat, requires_grad=True)
+    out = compile(f, fullgraph=True)(x, w)
+    sum(part.abs().mean() for part in out).backward()
+    return out, x.grad, w.grad
+
+
+@conformance
+def test_empty_and_zero_dim(compile):
+    """A detection-style loss with no boxes, a 0-d parameter and a 0-d step counter."""
+    model = mlp()
+
+    def f(boxes, scale, step):
+        step += 1
+        h = model(boxes) * scale.exp()
+        return h.softmax(0), h.sum() + scale.softmax(0) * step, torch.cat([torch.empty(0), h]), h.mean()
+
+    boxes, scale = torch.randn(0, 8, requires_grad=True), torch.tensor(0.5, requires_grad=True)
+    step = torch.tensor(0)
+    out = compile(f, fullgraph=True)(boxes, scale, step)
+    out[1].backward()
+    return out, boxes.grad, scale.grad, step, state(model)

@@ -1,0 +1,56 @@
+"""Compiled updates of parameters and of their state."""
+
+import copy
+import functools
+
+import torch
+
+from tests.support import conformance
+from tests.support.training import adamw, mlp, state, train
+
+
+def optimizer_steps(compile, make):
+    model = mlp()
+    optimizer = make(model)
+    step = compile(optimizer.step)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(torch.randn(4, 8)).square().mean().backward()
+        step()
+    return state(model), [dict(sorted(s.items())) for s in optimizer.state.values()]
+
+
+@conformance
+def test_optimizer_step_foreach(compile):
+    """A compiled foreach AdamW step updates parameters and state in place."""
+    return optimizer_steps(compile, lambda model: adamw(model, foreach=True))
+
+
+@conformance
+def test_optimizer_step_single_tensor(compile):
+    """Compiled per-tensor steps of AdamW with amsgrad and of Nesterov SGD."""
+    sgd = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9, nesterov=True, foreach=False)
+    return (
+        optimizer_steps(compile, lambda model: adamw(model, foreach=False, amsgrad=True)),
+        optimizer_steps(compile, lambda model: sgd(model.parameters())),
+    )
+
+
+@conformance
+def test_ema(compile):
+    """An exponential moving average of the weights, with a decay that changes on every step."""
+    model = mlp()
+    average = copy.deepcopy(model)
+
+    @torch.no_grad()
+    def update(decay):
+        ours, theirs = list(average.parameters()), list(model.parameters())
+        torch._foreach_lerp_(ours[:2], theirs[:2], 0.1)
+        for a, p in zip(ours[2:], theirs[2:]):
+            a.mul_(decay).add_(p * (1 - decay))
+
+    update = compile(update, fullgraph=True)
+    for decay in (0.5, 0.9, 0.99):
+        train(model, torch.optim.SGD(model.parameters(), lr=0.5), lambda: model(torch.randn(4, 8)).std(), 1)
+        update(decay)
+    return state(average)
