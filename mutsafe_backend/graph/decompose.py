@@ -19,9 +19,9 @@ from ..compat import fakes
 from ..compat.pure_trace import LazyGraphModule, tree_leaves
 from ..errors import DecompositionError, warn
 from ..options import Decompositions
+from .fake_storages import correct_aliasing, follow_replaced_inputs, values_of
 from .stand_in import Mismatch, StandIn
 from .stock import STOCK
-from .storages import correct_aliasing, follow_replaced_inputs, values_of
 from .template import Decomposition, signature, trace_template
 
 # What a node says about its own value. The rest of its metadata says where it came from, and passes to its pieces.
