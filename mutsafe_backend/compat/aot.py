@@ -1,5 +1,118 @@
-"""AOTAutograd's entry point."""
+"""AOTAutograd's entry point, the fake tensors that it traces with, and Dynamo's graphs as it wants them."""
 
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.utils import counters
+from torch._functorch import config
+from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx import Graph, GraphModule
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-__all__ = ["aot_autograd"]
+set_grad_enabled = torch._C._set_grad_enabled
+
+_SETTINGS = {
+    "backward_pass_autocast": "off",  # Eager's backward runs outside autocast, in the dtypes that forward chose.
+    "guess_tangent_strides_as_outputs": False,  # An output whose elements overlap cannot hold a gradient.
+}
+
+
+def run_aot_autograd(
+    module: GraphModule, inputs: Sequence[Any], *, partition: Callable[..., Any], compile_module: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Trace with no decomposition table. `compile_module(kind, module)` returns a boxed function."""
+
+    def compiler(kind: str) -> Callable[..., Any]:
+        def compile_boxed(half: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+            if kind == "forward":
+                _donate_nothing()
+            function = compile_module(kind, half)
+            function._boxed_call = True
+            return function
+
+        return compile_boxed
+
+    backend = aot_autograd(
+        inference_compiler=compiler("inference"),
+        fw_compiler=compiler("forward"),
+        bw_compiler=compiler("backward"),
+        partition_fn=partition,
+        keep_inference_input_mutations=True,
+    )
+    with config.patch(_SETTINGS):
+        return backend(module, inputs)
+
+
+def forget_failed_trace() -> None:
+    """DDP's graph splitter takes a rise in this counter to mean that it holds a function of AOTAutograd's."""
+    counters["aot_autograd"]["total"] -= 1
+
+
+def _donate_nothing() -> None:
+    """With any saved tensor listed as donated, `retain_graph=True` raises, even if none is ever reused."""
+    context = TracingContext.try_get()
+    if context and context.fw_metadata and context.fw_metadata.bw_donated_idxs:
+        context.fw_metadata.bw_donated_idxs.clear()  # In place: with tensor subclasses, two records share the list.
+
+
+def editable_copy(module: GraphModule) -> GraphModule:
+    """A copy of Dynamo's graph that still tells AOTAutograd which inputs are parameters."""
+    graph, copies = Graph(), {}  # type: ignore[var-annotated]
+    for node in module.graph.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        if hasattr(node, "_dynamo_source"):
+            copies[node]._dynamo_source = node._dynamo_source
+    copy = _LazyGraphModule(module, graph)
+    copy.meta.update(module.meta)
+    if hasattr(module, "_param_name_to_source"):
+        copy._param_name_to_source = module._param_name_to_source
+    return copy
+
+
+def forget_sources(module: GraphModule) -> None:
+    """For a graph whose placeholders are no longer those that Dynamo made."""
+    module.meta.pop("dynamo_compile_id", None)
+
+
+@contextlib.contextmanager
+def compiling_during_a_call() -> Iterator[None]:
+    """What Dynamo sets up around a backend, for tracing with static shapes after Dynamo has finished."""
+    with compile_lock, tracing(TracingContext(FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True))):
+        yield
+
+
+def fake_of(tensor: Tensor) -> Tensor:
+    """The fake tensor, with Dynamo's symbols for its sizes, that AOTAutograd would trace this input as."""
+    if isinstance(tensor, FakeTensor):
+        return tensor
+    context = TracingContext.try_get()
+    symbols = context.tensor_to_context.get(tensor) if context else None
+    source = symbols.tensor_source if symbols else None
+    return fake_mode_for(tensor).from_tensor(tensor, symbolic_context=symbols, source=source, trace=symbols is None)
+
+
+def fake_mode_for(*values: Any) -> FakeTensorMode:
+    mode = detect_fake_mode(values)
+    assert mode is not None, "a backend is called inside a tracing context"
+    return mode
+
+
+def on_own_storage(fake: Tensor, *, keep_place: bool) -> Tensor:
+    """A fake tensor like this one that is no view. Unless it keeps its place, it starts where its storage does."""
+    with fake_mode_for(fake), torch.no_grad():
+        if keep_place:
+            storage = fake.new_empty(fake.untyped_storage().nbytes() // fake.element_size())
+            twin = storage.as_strided(fake.shape, fake.stride(), fake.storage_offset()).detach()
+        else:
+            twin = fake.new_empty_strided(fake.shape, fake.stride())
+    torch._C._set_conj(twin, fake.is_conj())
+    torch._C._set_neg(twin, fake.is_neg())
+    torch._mirror_autograd_meta_to(fake, twin)  # type: ignore[attr-defined]
+    return twin

@@ -1,28 +1,156 @@
-"""Stage 2: trace forward and backward into one pure graph, with nothing decomposed."""
+"""Stage 2: trace forward and backward into one pure graph, with nothing decomposed, and compile its halves."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+import traceback
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from functorch.compile import min_cut_rematerialization_partition
+import torch
 from torch.fx import GraphModule
 
-from ..compat.aot import aot_autograd
+from ..compat.aot import editable_copy, fake_of, forget_failed_trace, on_own_storage, run_aot_autograd
+from ..compat.calls import call_name
+from ..compat.tensors import is_autograd_view, is_wrapper, storage_key
+from .calling import as_eager_runs_it
 from .half import BoxedFunction, Half
+from .ledger import Ledger, Unrepresentable
+from .mutations import check_mutations
+from .observer import Observer
+from .partition import partition
+
+# Calls whose results can depend on where in its storage a tensor starts.
+_ADDRESSING = ("as_strided", "storage_offset", "slice_scatter", "select_scatter", "diagonal_scatter")
+
+# Eager raises these only if backward runs. AOTAutograd raises them at once.
+_BACKWARD_FAILURES = {
+    "modified by an inplace operation": "it overwrites a tensor that its backward pass needs",
+    "is not implemented": "one of its operators has no derivative",
+}
 
 
-def trace(
-    graph: GraphModule, inputs: Sequence[Any], *, compile_half: Callable[[Half], BoxedFunction]
-) -> Callable[..., Any]:
-    def compile_module(kind: Any, module: GraphModule, example_inputs: Sequence[Any]) -> BoxedFunction:
-        run = compile_half(Half(kind, module))
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
+@dataclass(frozen=True)
+class Effects:
+    """What a graph does to its inputs, by position. The strings are source lines."""
 
-    return aot_autograd(
-        inference_compiler=partial(compile_module, "inference"),
-        fw_compiler=partial(compile_module, "forward"),
-        bw_compiler=partial(compile_module, "backward"),
-        partition_fn=min_cut_rematerialization_partition,
-        keep_inference_input_mutations=True,
-    )(graph, inputs)
+    written: Mapping[int, str]
+    copied_back: Mapping[int, str]
+    versioned: Sequence[int]  # The caller must bump these version counters.
+    addressed: Mapping[int, str]
+    read_outside: Sequence[int]
+    differentiates: bool
+
+
+@dataclass(frozen=True)
+class Traced:
+    """Right for calls in which no written input overlaps another, and no addressed input has moved."""
+
+    function: Callable[..., Sequence[Any]]
+    examples: Sequence[Any]  # The inputs as traced, with Dynamo's symbols.
+    effects: Effects
+
+
+CompileGraph = Callable[[GraphModule, Sequence[Any]], Traced]
+
+
+def trace(graph: GraphModule, inputs: Sequence[Any], *, compile_half: Callable[[Half], BoxedFunction]) -> Traced:
+    """Raises Unrepresentable before anything is compiled, if at all."""
+    calls = {call_name(node) for each in graph.modules() if isinstance(each, GraphModule) for node in each.graph.nodes}
+    addresses_storage = any(word in name for name in calls for word in _ADDRESSING)
+    examples = _separate_examples(inputs, keep_places=addresses_storage)
+    tracing = _Tracing(compile_half)
+    function = tracing.run(graph, examples)
+    stored = tracing.ledger.inputs
+    effects = Effects(
+        written={each.position: each.written_at for each in stored if each.written_at},
+        copied_back=dict(tracing.copied_back()),
+        versioned=tracing.ledger.versioned,
+        addressed={
+            each.position: each.addressed_at
+            for each in stored
+            if each.addressed_at and addresses_storage and not each.wrapped
+        },
+        read_outside=[each.position for each in stored if each.read_outside],
+        differentiates=tracing.has_backward or "grad" in calls,
+    )
+    return Traced(function, examples, effects)
+
+
+def _separate_examples(inputs: Sequence[Any], *, keep_places: bool) -> list[Any]:
+    """Each input on a storage of its own. AOTAutograd would merge inputs that share one, and not guard that."""
+    sharing = Counter(map(storage_key, inputs))
+
+    def example(value: Any) -> Any:
+        if storage_key(value) is None or is_wrapper(value):
+            return value
+        fake = fake_of(value)
+        starts_at_zero = isinstance(fake.storage_offset(), int) and fake.storage_offset() == 0
+        if starts_at_zero and sharing[storage_key(value)] == 1 and not is_autograd_view(fake):
+            return fake
+        return on_own_storage(fake, keep_place=keep_places)
+
+    return [example(value) for value in inputs]
+
+
+class _Tracing:
+    """One run of AOTAutograd, and the calls that it makes back to us."""
+
+    def __init__(self, compile_half: Callable[[Half], BoxedFunction]) -> None:
+        self._compile_half = compile_half
+        self.ledger = Ledger()
+        self._observer = Observer(self.ledger)
+        self.has_backward = False
+
+    def run(self, graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Sequence[Any]]:
+        try:
+            with self._observer.installed():
+                return run_aot_autograd(
+                    self._announcing(graph), examples, partition=self._partition, compile_module=self._compile
+                )
+        except Unrepresentable:
+            forget_failed_trace()
+            raise
+        except RuntimeError as error:
+            reason = next((reason for words, reason in _BACKWARD_FAILURES.items() if words in str(error)), None)
+            if reason is None or not _came_from_backward(error):
+                raise
+            forget_failed_trace()
+            raise Unrepresentable(reason, self.ledger.last_write) from error
+
+    def copied_back(self) -> tuple[tuple[int, str], ...]:
+        return tuple((each.position, each.written_at) for each in self.ledger.inputs if each.copied_back)
+
+    def _announcing(self, module: GraphModule) -> GraphModule:
+        """A copy that tells the analysis where its forward pass begins and ends."""
+        ledger, module = self.ledger, editable_copy(module)
+        graph = module.graph
+
+        def begin_forward(arguments: Sequence[Any]) -> None:
+            ledger.begin_forward(arguments)
+
+        def end_forward(results: Sequence[Any]) -> None:
+            ledger.end_forward(results)
+
+        placeholders = graph.find_nodes(op="placeholder")
+        with graph.inserting_after(placeholders[-1]) if placeholders else graph.inserting_before(None):
+            graph.call_function(begin_forward, (placeholders,))
+        with graph.inserting_before(graph.output_node()):
+            graph.call_function(end_forward, graph.output_node().args)
+        return module
+
+    def _partition(self, joint: GraphModule, joint_inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
+        self.has_backward = True
+        with self._observer.suspended():
+            check_mutations(joint, stage="joint graph")
+            return partition(joint, joint_inputs, self.ledger, **settings)
+
+    def _compile(self, kind: Any, module: GraphModule) -> BoxedFunction:
+        with self._observer.suspended():
+            if kind == "inference":
+                check_mutations(module, stage="joint graph")
+            half = Half(kind, module, self.copied_back() if kind == "forward" else ())
+            return as_eager_runs_it(half, self._compile_half(half), self.ledger.versioned_in_backward())
+
+
+def _came_from_backward(error: BaseException) -> bool:
+    return any(frame.f_code is torch.autograd.grad.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -1,0 +1,55 @@
+"""What can be told from the target of a call in Dynamo's graph, which still speaks torch's Python interface."""
+
+import functools
+
+import torch
+from torch.fx import Node
+
+from .functionalization import is_view
+from .operators import Operator
+
+_MODULES = (
+    *("torch", "torch._C._autograd", "torch._C._linalg", "torch._C._nn", "torch._ops.aten"),
+    *("torch.functional", "torch.nn.functional", "_operator", "builtins"),
+)
+
+# Calls that may return an argument or a view of one, although no schema of that name says so.
+_UNDECLARED_ALIASES = frozenset(
+    {
+        *("getitem", "getattr", "_get_data_attr", "unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"),
+        *("atleast_1d", "atleast_2d", "atleast_3d", "dropout", "type", "type_as", "cpu", "cuda"),
+        *("double", "float", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool"),
+        *("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor", "ilshift", "irshift"),
+    }
+)
+
+
+def call_name(node: Node) -> str:
+    """The name of the method or function, without namespace or overload. Empty if the node is no call."""
+    if node.op == "call_method":
+        return str(node.target)
+    target = node.target.overloadpacket if isinstance(node.target, Operator) else node.target
+    return getattr(target, "__name__", "") if node.op == "call_function" else ""
+
+
+def may_return_alias(node: Node) -> bool:
+    """Whether to believe example values that share memory. Fake kernels take short cuts that real ones do not."""
+    if node.op != "call_method" and getattr(node.target, "__module__", None) not in _MODULES:
+        return False
+    name = call_name(node)
+    in_place = name.endswith("_") or "out" in node.kwargs or node.kwargs.get("inplace") is True
+    return in_place or name in _UNDECLARED_ALIASES or (not name.startswith("_") and any(map(is_view, _overloads(name))))
+
+
+def changes_metadata(node: Node) -> bool:
+    """Whether the call changes its first argument's shape, strides, storage or `requires_grad`."""
+    name = call_name(node)
+    return name in ("requires_grad_", "shallow_copy_data_") or (
+        name.endswith("_") and any(torch.Tag.inplace_view in overload.tags for overload in _overloads(name))
+    )
+
+
+@functools.cache
+def _overloads(name: str) -> tuple[Operator, ...]:
+    packet = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
+    return tuple(getattr(packet, each) for each in packet.overloads()) if hasattr(packet, "overloads") else ()  # type: ignore[union-attr]

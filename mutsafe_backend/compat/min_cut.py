@@ -1,0 +1,64 @@
+"""Torch's min-cut partitioner, with our own answers to what is a view, what fuses and what may be recomputed."""
+
+from collections.abc import Callable, Sequence
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+from functorch.compile import min_cut_rematerialization_partition
+from torch._functorch import config, partitioners
+from torch.fx import GraphModule, Node
+
+NodeTest = Callable[[Node], bool]
+
+is_checkpointed: NodeTest = partitioners.must_recompute
+_STOCK = partitioners.get_default_op_list()
+recomputable_in_torch: NodeTest = _STOCK.is_recomputable
+fusible_in_torch: NodeTest = _STOCK.is_fusible
+
+# The functions that lead from the partitioner's entry point to its lists of operators.
+_CALL_CHAIN = ("choose_saved_values_set", "solve_min_cut")
+
+
+def min_cut(
+    joint: GraphModule,
+    joint_inputs: Any,
+    *,
+    num_fwd_outputs: int,
+    free_inputs: Sequence[int],
+    is_view: NodeTest,
+    is_fusible: NodeTest,
+    is_recomputable: NodeTest,
+) -> tuple[GraphModule, GraphModule]:
+    """Cut the graph without merging any nodes and without saving any view."""
+    kinds = SimpleNamespace(
+        **vars(_STOCK),
+        is_view=is_view,
+        is_fusible=is_fusible,
+        is_recomputable=is_recomputable,
+        is_random=_STOCK.is_random,
+        is_compute_intensive=_STOCK.is_compute_intensive,
+    )
+    # The lists have no parameter, and patching torch's module would reach other backends and threads.
+    # So its functions run with a private copy of their globals.
+    scope = vars(partitioners) | {"get_default_op_list": lambda: kinds}
+    scope.update({name: _in_scope(scope[name], scope) for name in _CALL_CHAIN})
+    with config.patch(cse=False, recompute_views=True):
+        return _in_scope(min_cut_rematerialization_partition, scope)(
+            joint, joint_inputs, num_fwd_outputs=num_fwd_outputs, static_lifetime_input_indices=list(free_inputs)
+        )
+
+
+def _in_scope(function: Any, scope: dict[str, Any]) -> Callable[..., Any]:
+    if getattr(function, "__globals__", None) is not vars(partitioners):
+        return function  # Someone has wrapped it.
+    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def is_tangent(node: Node) -> bool:
+    return node.op == "placeholder" and "tangents" in str(node.target)
+
+
+def traced_in_backward(node: Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")

@@ -1,0 +1,100 @@
+"""Stands between autograd and functionalization while AOTAutograd traces, and sorts the operators that pass."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx.node import map_aggregate
+
+from ..compat import functionalization as functional
+from ..compat.functionalization import FunctionalTensor, Interposer
+from ..compat.operators import Operator
+from ..compat.tensors import bump_versions, storage_key
+from .footprint import Footprint
+from .ledger import Input, Ledger, Unrepresentable
+from .writes import tensors_in, write
+
+aten = torch.ops.aten
+
+# Their results alias their input although their schemas deny it. Autograd has already taken them at their word.
+_SAFE_FORMS = {
+    aten.unsafe_split.Tensor: aten.split.Tensor,
+    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+    aten._unsafe_view.default: aten.view.default,
+}
+_RESTRIDES = (aten.as_strided.default, aten.as_strided_.default, aten.as_strided_copy.default)
+_SCATTERS = (
+    aten.slice_scatter.default,
+    aten.select_scatter.default,
+    aten.diagonal_scatter.default,
+    aten.as_strided_scatter.default,
+)
+_STORAGE_CHANGES = ("set_", "set_data", "shallow_copy_data_", "resize_", "resize_as_", "resize_storage_bytes_")
+
+
+class Observer(Interposer):
+    """Fills in the ledger, repairs what it can, and raises Unrepresentable at what it cannot."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self._ledger = ledger
+
+    def dispatch(self, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if not isinstance(operator, Operator):
+            return self._call_higher_order(operator, args, kwargs)
+        if functional.written_parameters(operator):
+            if torch.Tag.inplace_view not in operator.tags and _name(operator) not in _STORAGE_CHANGES:
+                return write(self._ledger, operator, args, kwargs)
+            self._before_relayout(operator, args[0])
+        source = args[0] if args else None
+        if not isinstance(source, FunctionalTensor) or storage_key(source) is None:
+            return operator(*args, **kwargs)
+        operator = _SAFE_FORMS.get(operator, operator)
+        if functional.is_view(operator):
+            if not functional.has_own_rule(operator):
+                raise Unrepresentable(f"the custom operator {operator} returns a view of an argument")
+            self._ledger.storage_of(source)
+        if operator in _RESTRIDES:
+            self._ledger.note_restride(*functional.by_name(operator, args, kwargs).values())
+        result = operator(*args, **kwargs)
+        if operator in _SCATTERS:
+            self._ledger.note_scatter(source, result)
+        elif operator is aten.clone.default and not (self._ledger.in_forward or functional.in_backward()):
+            # AOTAutograd's own copy of an input that is written under autograd. It stands for the input.
+            return result if Footprint.of(result).same_as(Footprint.of(source)) else aten.copy(source, source)
+        return result
+
+    def _before_relayout(self, operator: Operator, tensor: Any) -> None:
+        """The operator changes which memory a tensor covers, and not what the memory holds."""
+        if not isinstance(tensor, FunctionalTensor):
+            return
+        if _name(operator) in _STORAGE_CHANGES:
+            if not _name(operator).startswith("resize") or self._ledger.has_met(tensor):
+                raise Unrepresentable(f"{operator} changes the storage of a tensor")
+        elif (storage := self._ledger.storage_of(tensor)).root is tensor:
+            if isinstance(storage, Input):
+                raise Unrepresentable(f"{operator} changes the shape or strides of an input")
+            storage.root = aten.alias(tensor)
+
+    def _call_higher_order(self, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """These have no schema to go by, so their writes are found afterwards."""
+        leaves: list[Any] = []
+        map_aggregate((tuple(args), dict(kwargs)), leaves.append)
+        operands = tensors_in(leaves)
+        before = [functional.count_writes(operand) for operand in operands]
+        result = operator(*args, **kwargs)
+        written = [operand for operand, count in zip(operands, before) if functional.count_writes(operand) != count]
+        is_kernel = operator is functional.triton_kernel_wrapper_mutation
+        if len({storage_key(target) for target in written}) < len(written):
+            raise Unrepresentable(f"{operator} writes memory that several of its operands share")
+        for target in written:
+            root = self._ledger.note_write(target).root
+            if not (functional.writes_reach_base(target) if is_kernel else target is root):
+                raise Unrepresentable(f"{operator} writes through a view")
+        if not is_kernel:
+            bump_versions(written)
+        return result
+
+
+def _name(operator: Operator) -> str:
+    return operator.overloadpacket.__name__

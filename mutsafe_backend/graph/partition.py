@@ -1,0 +1,187 @@
+"""Stage 3: cut the joint graph so that no write which eager allows can spoil a gradient.
+
+Min-cut may save for backward any value that it likes, inputs and results included, which the forward or its
+caller can then overwrite. So backward gets such a tensor itself only if eager's backward saves it too, and
+otherwise a copy. The solver prices a saved tensor by its size, which is just what the copy costs.
+"""
+
+import operator
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.utils.checkpoint import CheckpointPolicy
+
+from ..compat.aot import fake_mode_for
+from ..compat.min_cut import is_checkpointed, is_tangent, min_cut, traced_in_backward
+from ..compat.schemas import INPUT_UPDATES
+from ..compat.tensors import StorageKey, hint_of, storage_key
+from .common_subexpressions import merge_common_subexpressions
+from .footprint import Footprint
+from .ledger import Ledger
+from .recomputation import is_fusible, is_recomputable, is_view
+
+aten = torch.ops.aten
+
+
+def partition(
+    joint: GraphModule,
+    joint_inputs: Any,
+    ledger: Ledger,
+    *,
+    num_fwd_outputs: int,
+    static_lifetime_input_indices: Sequence[int] | None = None,
+) -> tuple[GraphModule, GraphModule]:
+    graph = joint.graph
+    graph.eliminate_dead_code()
+    primals = [node for node in graph.find_nodes(op="placeholder") if not is_tangent(node)]
+    parameters = set(static_lifetime_input_indices or ())
+    read_outside = {storage.traced_as for storage in ledger.inputs if storage.read_outside}
+    updated_in_backward = _updated(graph, in_backward=True)
+    updated_in_forward = _updated(graph, in_backward=False)
+    for primal in primals:
+        if primal in updated_in_forward and primal in updated_in_backward:
+            _read_from_snapshot(primal)
+
+    saved_by_eager = _read_by_backward(graph)
+    # Copying a write back bumps a version counter after the forward, and views of one base share theirs.
+    may_be_bumped = any(storage.copied_back for storage in ledger.inputs)
+    lent = updated_in_backward | {
+        primal
+        for n, primal in enumerate(primals)
+        if _storage(primal) in saved_by_eager
+        and primal not in updated_in_forward
+        and (n in parameters or not may_be_bumped)
+    }
+
+    merge_common_subexpressions(graph)
+    forward, backward = min_cut(
+        joint,
+        joint_inputs,
+        num_fwd_outputs=num_fwd_outputs,
+        free_inputs=[n for n, primal in enumerate(primals) if n in parameters and primal in lent],
+        is_view=is_view,
+        is_fusible=is_fusible,
+        is_recomputable=is_recomputable,
+    )
+    _save_copies(forward, num_fwd_outputs, {primal.name for primal in lent}, saved_by_eager, read_outside)
+    return forward, backward
+
+
+def _updated(graph: Graph, *, in_backward: bool) -> set[Node]:
+    """The inputs that one of the two passes updates."""
+    return {
+        placeholder
+        for placeholder in graph.find_nodes(op="placeholder")
+        for user in placeholder.users
+        if _is_update_of(placeholder, user) and traced_in_backward(user) == in_backward
+    }
+
+
+def _is_update_of(placeholder: Node, node: Node) -> bool:
+    return node.target in INPUT_UPDATES and node.args[0] is placeholder
+
+
+def _read_from_snapshot(primal: Node) -> None:
+    """Backward needs this input as a destination, and must not take it for the value it had before forward."""
+    graph = primal.graph
+    readers = [user for user in primal.users if not _is_update_of(primal, user) and user.op != "output"]
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        snapshot = _call(graph, aten.copy.default, primal, primal)
+    snapshot.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    for reader in readers:
+        reader.replace_input_with(primal, snapshot)
+
+
+def _read_by_backward(graph: Graph) -> set[StorageKey | None]:
+    """As traced, backward reads exactly what eager saves. For a checkpointed region, that is its inputs."""
+    backward: set[Node] = set()
+    read = set()
+    for node in graph.nodes:
+        if node.op == "output":
+            break
+        if is_tangent(node) or traced_in_backward(node) or not backward.isdisjoint(node.all_input_nodes):
+            backward.add(node)
+        if (node in backward or is_checkpointed(node)) and _reads_elements(node):
+            read |= {_storage(operand) for operand in node.all_input_nodes}
+    return read
+
+
+def _reads_elements(node: Node) -> bool:
+    is_size = isinstance(node.meta.get("val"), torch.SymInt) and node.target is not aten._local_scalar_dense.default
+    return not is_size and not is_view(node)
+
+
+def _save_copies(
+    forward: GraphModule,
+    num_results: int,
+    lent_inputs: Collection[str],
+    saved_by_eager: Collection[StorageKey | None],
+    read_outside: Collection[StorageKey | None],
+) -> None:
+    """Replace each saved tensor that someone else can reach by a copy, unless a write to it would raise as in eager."""
+    graph, output = forward.graph, forward.graph.output_node()
+    outputs: Any = output.args[0]
+    results, saved = outputs[:num_results], outputs[num_results:]
+    inputs = {_storage(node) for node in graph.find_nodes(op="placeholder")}
+    returned = {_storage(node) for node in results if isinstance(node, Node)}
+
+    def safe(node: Node) -> Node:
+        key = _storage(node)
+        if key is None or node.name in lent_inputs or (key not in inputs and key not in returned):
+            return node
+        # Only the very tensor that the caller gets has the version counter that a write would bump.
+        if key not in inputs and key in saved_by_eager and node in results:
+            return node
+        first_update = next((each for each in node.users if _is_update_of(node, each)), output)
+        with graph.inserting_before(first_update):
+            return _copy_of(node, whole_storage=key in read_outside)
+
+    output.args = ((*results, *map_arg(saved, safe)),)
+    forward.recompile()
+
+
+def _copy_of(node: Node, *, whole_storage: bool) -> Node:
+    """With the strides that backward was traced for."""
+    graph, value = node.graph, node.meta["val"]
+    if Footprint.of(value).is_dense() and not whole_storage:
+        return _call(graph, aten.clone.default, node)
+    sizes = [_number(node, aten.sym_size.int, dim) for dim in range(value.dim())]
+    strides = [_number(node, aten.sym_stride.int, dim) for dim in range(value.dim())]
+    if whole_storage:
+        length, offset = (
+            hint_of(value.untyped_storage().nbytes()) // value.itemsize,
+            _number(node, aten.sym_storage_offset.default),
+        )
+        span = _call(graph, aten.as_strided.default, node, [length], [1], 0)
+    else:
+        length, offset = 1, 0
+        for size, stride in zip(sizes, strides):
+            length = _call(
+                graph, operator.add, length, _call(graph, operator.mul, _call(graph, operator.sub, size, 1), stride)
+            )
+        span = _call(graph, aten.as_strided.default, node, [length], [1])
+    return _call(graph, aten.as_strided.default, _call(graph, aten.clone.default, span), sizes, strides, offset)
+
+
+def _number(tensor: Node, query: Callable[..., Any], *args: Any) -> Any:
+    return _call(tensor.graph, query, tensor, *args)
+
+
+def _call(graph: Graph, target: Callable[..., Any], *args: Any) -> Any:
+    """A new node with its value, or just the number if the call gives a constant."""
+    values = map_arg(args, lambda node: node.meta["val"])
+    with fake_mode_for(*values):
+        value = target(*values)
+    if isinstance(value, int):
+        return value
+    node = graph.call_function(target, args)
+    node.meta["val"] = value
+    if trace := next(filter(None, (each.meta.get("stack_trace") for each in node.all_input_nodes)), None):
+        node.meta["stack_trace"] = trace
+    return node
+
+
+def _storage(node: Node) -> StorageKey | None:
+    return storage_key(node.meta.get("val"))
