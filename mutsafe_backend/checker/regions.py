@@ -115,7 +115,9 @@ def _leads(digit: Monomial, strides: Mapping[Monomial, Index]) -> bool:
 
 def ends_within(inner: Layout, outer: Layout) -> bool:
     """Whether memory that was allocated for `outer` has room for `inner`."""
-    return nonnegative(outer.end - inner.end)
+    # An empty layout gets no memory, whatever its `end` comes to.
+    allocated = less(0, outer.numel) or nonnegative(outer.numel - inner.numel)
+    return allocated and nonnegative(outer.end - inner.end)
 
 
 def lies_among(inner: Layout, outer: Layout) -> bool:
