@@ -66,8 +66,11 @@ def test_disjoint_regions_share_no_byte(kind):
 @KINDS
 def test_union_includes_both_regions(kind):
     rng, proven = random.Random(1), 0
-    for _ in range(600):
-        a, b, other = (random_access(rng, kind) for _ in range(3))
+    for _ in range(400):
+        address, width = a = random_access(rng, kind)
+        # Neighbours of one shape are what unions are made of, and where a loose proof would show.
+        neighbours = ((address + rng.choice(kind["offsets"]), width) for _ in range(2))
+        b, other = (neighbour if rng.random() < 0.7 else random_access(rng, kind) for neighbour in neighbours)
         if disjoint(region_of(*a) | region_of(*b), region_of(*other)):
             proven += 1
             for sizes in SIZES:
