@@ -1,6 +1,9 @@
 """Small helpers for writing test programs."""
 
 import torch
+from torch._dynamo.exc import TorchDynamoException
+
+from mutsafe_backend import MutsafeError
 
 
 def ramp(*shape, dtype=torch.float32):
@@ -17,7 +20,7 @@ def outcome(call):
     """What the call returns, or "raised" if it is refused. A failure to compile is no refusal."""
     try:
         return call()
-    except torch._dynamo.exc.TorchDynamoException:
+    except (TorchDynamoException, MutsafeError):
         raise
     except (IndexError, RuntimeError):
         return "raised"
