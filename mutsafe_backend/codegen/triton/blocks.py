@@ -1,0 +1,116 @@
+"""Block sizes and warps: a heuristic, and the alternatives that autotuning tries."""
+
+from dataclasses import dataclass, replace
+
+from ...ir.expr import Reduce
+from ...ir.index import leaves_of
+from .nest import Nest, accesses
+
+VECTOR_BYTES = 16  # The widest load.
+_WARP = 32
+_MAX_WARPS = 16
+_REGISTERS = 48 * 1024  # What one program's blocks may take of a multiprocessor's 64 Ki.
+_LINE_BYTES = 128  # Memory is fetched most efficiently in contiguous pieces of this size.
+_BUSY = 256  # Programs that keep a large GPU busy.
+_INTERPRETED_ELEMENTS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Blocks:
+    rows: int
+    columns: int  # 1 if the nest has none.
+    warps: int
+
+
+def lanes(nest: Nest) -> int:
+    """The adjacent elements that a thread must hold for each of its accesses to be as wide as can be."""
+    sizes = [access.dtype.itemsize for access in accesses(nest.kernel) if nest.axes[-1] in leaves_of(access.address)]
+    return VECTOR_BYTES // min([*sizes, 4])
+
+
+def choose(nest: Nest, rows: int, columns: int) -> Blocks:
+    """Blocks for so many rows and columns. They change only when a size passes a power of two."""
+    per_thread = max(lanes(nest), 8 if _registers_per_element(nest) <= 8 else 4)
+    size = 4 * _WARP * per_thread
+    if nest.is_flat:
+        return Blocks(size, 1, 4)  # Whatever the length, so that tensors of all sizes can share a launch.
+    height = _power_above(min(rows, nest.run or rows))
+    block_rows, block_columns = (_tile if nest.tiled else _whole_rows)(nest, height, columns, size)
+    warps = min(max(block_rows * block_columns // (_WARP * per_thread), 1), _MAX_WARPS)
+    return Blocks(block_rows, block_columns, warps)
+
+
+def _tile(nest: Nest, height: int, columns: int, size: int) -> tuple[int, int]:
+    """A tile of about `size` elements, at most `height` rows high."""
+    if nest.contiguous_rows or nest.run:
+        # Transposing needs whole lines in both directions. Partials need many programs, so few columns for each.
+        size *= 2
+        width = max(_line(nest), size // height)
+    elif nest.column and isinstance(nest.column.extent, int):
+        width = max(columns & -columns, size // height)  # Leaves no ragged end.
+    else:
+        width = max(_power_above(columns) // 4, _WARP, size // height)  # Leaves a short one.
+    width = min(width, size, _power_above(columns))
+    return min(size // width, height), width
+
+
+def _whole_rows(nest: Nest, height: int, columns: int, size: int) -> tuple[int, int]:
+    """A block that holds all the columns if the registers do, or else one to loop over them with."""
+    # Where memory runs down the rows, a block needs a line of them. Otherwise they only fill the program.
+    is_downward = nest.contiguous_rows and not nest.contiguous_columns
+    least_rows = min(_line(nest), height) if is_downward else 1
+    room = _room(nest) // least_rows
+    width = _power_above(columns)
+    if width > room:
+        width = max(min(4 * size // least_rows, _power_above(room) // 4), 1)
+    spare_rows = height if nest.run else height // _BUSY
+    return max(least_rows, min(size // width, spare_rows)), width
+
+
+def alternatives(nest: Nest, chosen: Blocks) -> list[Blocks]:
+    """`chosen`, then its neighbours that fit in registers."""
+    rows, columns, warps = chosen.rows, chosen.columns, chosen.warps
+    found = [
+        chosen,
+        Blocks(rows, columns, warps // 2),
+        Blocks(rows, columns, warps * 2),
+        Blocks(rows * 2, columns, warps),
+        Blocks(rows * 2, columns, warps * 2),
+        Blocks(rows // 2, columns, warps),
+        Blocks(rows * 2, columns // 2, warps),
+    ]
+    room = max(_room(nest), rows * columns)
+    return [b for b in found if 0 < b.rows * b.columns <= room and 0 < b.warps <= _MAX_WARPS]
+
+
+def for_interpreter(nest: Nest, rows: int, columns: int) -> Blocks:
+    """The interpreter pays for each operation and hardly for its size. More rows leave the text as it is."""
+    chosen = choose(nest, rows, columns)
+    height = _power_above(min(rows, nest.run or rows))
+    if nest.is_flat:
+        height = max(height, chosen.rows)  # Short tensors still share a launch.
+    return replace(chosen, rows=min(height, max(_INTERPRETED_ELEMENTS // chosen.columns, 1)))
+
+
+def _line(nest: Nest) -> int:
+    return _LINE_BYTES // VECTOR_BYTES * lanes(nest)
+
+
+def _room(nest: Nest) -> int:
+    """The largest block that does not spill."""
+    return _REGISTERS // _registers_per_element(nest)
+
+
+def _registers_per_element(nest: Nest) -> int:
+    """An estimate: every block that is loaded or accumulated stays live, and one more is being computed."""
+    kernel = nest.kernel
+    held = [load.dtype for load in kernel.loads if nest.axes[-1] in load.loops]
+    held += [partial.body.dtype for partial in kernel.partials]
+    held += [store.body.dtype for store in kernel.stores[1:] if nest.axes[-1] in store.loops]
+    held += [node.dtype for node in kernel.nodes if isinstance(node, Reduce)][:1]
+    return 1 + sum(2 if dtype.itemsize == 8 else 1 for dtype in held)
+
+
+def _power_above(size: int) -> int:
+    """The least power of two that is at least `size`."""
+    return 1 << max(size - 1, 0).bit_length()

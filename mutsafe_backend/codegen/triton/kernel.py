@@ -1,0 +1,102 @@
+"""One kernel, and how it is launched for the sizes and addresses of a call."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ...ir.kernel import Kernel
+from ...runtime.triton_devices import Device, Variant
+from . import blocks as heuristic
+from .blocks import VECTOR_BYTES, Blocks
+from .nest import fold
+from .signature import Signature, evaluated_indices
+from .sizes import Sizes, evaluate, peak
+from .source import Source, write
+
+_INT32_LIMIT = (1 << 31) - (1 << 21)  # Leaves room for the lanes of a block that lie beyond the end.
+_REMEMBERED_SIZES = 256
+
+
+class Geometry(NamedTuple):
+    """All of a launch but its pointers and scalars."""
+
+    variant: Variant
+    programs: int
+    integers: tuple[int, ...]
+
+
+class TritonKernel:
+    def __init__(self, kernel: Kernel, device: Device) -> None:
+        # The kernel is given bare addresses, so nothing later would notice one on another device.
+        assert all(value.device == kernel.device for value in kernel.values), kernel.name
+        self.kernel, self.device = kernel, device
+        self.nest = fold(kernel)
+        self.signature = Signature(self.nest)
+        self.arity = len(kernel.values) + len(kernel.symbols) + len(kernel.scalars)
+        # Folding simplifies, which may drop or reorder what the kernel is given.
+        self._tensors = [kernel.values.index(value) for value in self.signature.pointers]
+        self._symbols = slice(len(kernel.values), len(kernel.values) + len(kernel.symbols))
+        self._scalars = [self._symbols.stop + kernel.scalars.index(scalar) for scalar in self.signature.scalars]
+        self._source = functools.cache(functools.partial(write, self.nest, self.signature))
+        self._remembered = functools.lru_cache(_REMEMBERED_SIZES)(self.geometry)
+
+    def expected(self) -> Geometry:
+        """For the sizes that the graph was traced with, and aligned tensors."""
+        return self._remembered(tuple(symbol.hint for symbol in self.kernel.symbols), (), None)
+
+    def bind(self, args: Sequence[Any], blocks: Blocks | None = None) -> tuple[Geometry, list[Any]]:
+        """The launch for the launcher's `args`, and the arguments that it takes."""
+        pointers = [args[position].data_ptr() for position in self._tensors]
+        is_aligned = math.gcd(VECTOR_BYTES, *pointers) == VECTOR_BYTES
+        misaligned = () if is_aligned else tuple(n for n, pointer in enumerate(pointers) if pointer % VECTOR_BYTES)
+        geometry = self._remembered(self.symbols_in(args), misaligned, blocks)
+        return geometry, [*pointers, *geometry.integers, *[args[position] for position in self._scalars]]
+
+    def symbols_in(self, args: Sequence[Any]) -> tuple[int, ...]:
+        return tuple(args[self._symbols])
+
+    def extents(self, symbols: Sequence[int]) -> tuple[int, int]:
+        """The numbers of rows and of columns."""
+        sizes, column = dict(zip(self.kernel.symbols, symbols)), self.nest.column
+        return evaluate(self.nest.row.extent, sizes), evaluate(column.extent, sizes) if column else 1
+
+    def geometry(self, symbols: tuple[int, ...], misaligned: tuple[int, ...], blocks: Blocks | None) -> Geometry:
+        nest, signature = self.nest, self.signature
+        sizes = dict(zip(self.kernel.symbols, symbols))
+        rows, columns = self.extents(symbols)
+        blocks = blocks or self.blocks(rows, columns)
+        programs = -(-rows // (nest.run or blocks.rows)) * (-(-columns // blocks.columns) if nest.tiled else 1)
+        integers = tuple(evaluate(index, sizes) for index in signature.integers)
+        source: Source = self._source(looped=not nest.tiled and columns > blocks.columns)
+        index_type = "i32" if self._largest_index(sizes, rows, columns) < _INT32_LIMIT else "i64"
+        variant = Variant(
+            text=source.text,
+            name=source.name,
+            types=signature.types(index_type),
+            divisors=(
+                *(1 if n in misaligned else VECTOR_BYTES for n in range(len(signature.pointers))),
+                *map(self._divisor, integers),
+                *[1] * len(signature.scalars),
+            ),
+            constants=(0, index_type, blocks.rows, blocks.columns)[: 1 + len(signature.constants)],
+            warps=blocks.warps,
+            asserts=bool(self.kernel.checks),
+        )
+        return Geometry(variant, programs, integers)
+
+    def blocks(self, rows: int, columns: int) -> Blocks:
+        choose = heuristic.for_interpreter if self.device.is_interpreter else heuristic.choose
+        return choose(self.nest, rows, columns)
+
+    def _largest_index(self, sizes: Sizes, rows: int, columns: int) -> int:
+        nest = self.nest
+        peaks = [rows + (nest.run or 0), columns, *(peak(index, sizes) for index in evaluated_indices(nest))]
+        for partial in nest.kernel.partials:
+            peaks.append((rows // partial.run + 1) * peak(partial.result.layout.strides[0], sizes))
+        return max(peaks)
+
+    def _divisor(self, integer: int) -> int:
+        """What Triton is told divides `integer`. Each answer costs a compilation, so only useful ones are given."""
+        divisor = math.gcd(integer, heuristic.lanes(self.nest))
+        return divisor if divisor >= 4 else 1

@@ -1,0 +1,95 @@
+"""How Triton spells the IR's constants and operations, such that they round as eager's do."""
+
+import math
+import re
+
+import torch
+
+from ...ir.expr import EXACT_FUNCTIONS, HALF_TYPES, TRANSCENDENTALS, Const, Op
+from ..emitter import IndexSyntax
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+_INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+
+_COMMON = {name: f"{{}} {symbol} {{}}" for name, symbol in _INFIX.items()} | {
+    "abs": "tl.abs({})",
+    "where": "tl.where({}, {}, {})",
+    "minimum": "minimum({}, {})",
+    "maximum": "maximum({}, {})",
+}
+_INTEGER = _COMMON | {"neg": "-{}", "not": "~{}", "div": "{} // {}", "fmod": "{} % {}"}
+# `tl.exp` and its like are fast approximations, and before Triton 3.8 `-x` is `0 - x`, which loses -0.0.
+_FLOAT64 = (
+    _COMMON
+    | {name: f"libdevice.{name}({{}})" for name in (*EXACT_FUNCTIONS, *TRANSCENDENTALS)}
+    | {name: f"libdevice.{name}({{}}, {{}})" for name in ("copysign", "pow", "atan2", "fmod")}
+    | {"neg": "{} * -1.0", "div": "{} / {}", "sqrt": "tl.sqrt({})"}
+)
+_FLOAT32 = _FLOAT64 | {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
+
+INDICES = IndexSyntax("floordiv({}, {})", "floormod({}, {})", "tl.minimum({}, {})", "({} // {})", "({} % {})")
+
+# The functions that a kernel may call, each after those that it calls.
+_LIBRARY = {
+    "add": "(a, b):\n    return a + b",
+    "mul": "(a, b):\n    return a * b",
+    "minimum": "(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "maximum": "(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    # Triton infers contiguity from `//` and `%` as if no operand were negative, so none is.
+    "floordiv": """(a, b):
+    quotient = tl.where(a < 0, -1 - a, a) // b
+    return tl.where(a < 0, -1 - quotient, quotient)""",
+    "floormod": "(a, b):\n    return a - floordiv(a, b) * b",
+    # Kahan's summation. Once the sum is infinite, its error would be NaN.
+    "add_compensated": """(total, error, term):
+    term = term - error
+    result = total + term
+    return result, tl.where(tl.abs(result) < float("inf"), (result - total) - term, 0.0)""",
+}
+
+
+def library_for(text: str) -> list[str]:
+    """The definitions of the functions that `text` needs."""
+    definitions: list[str] = []
+    for name, rest in reversed(_LIBRARY.items()):
+        if any(re.search(rf"(?<![\w.]){name}[(,]", user) for user in (text, *definitions)):
+            definitions.insert(0, f"@triton.jit\ndef {name}{rest}\n")
+    return definitions
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch.", "tl.")
+
+
+def constant(node: Const, shape: str = "()") -> str:
+    """A typed constant: Triton would round a bare literal to float32 in a comparison or a call."""
+    number, dtype = node.number, node.dtype
+    if dtype in HALF_TYPES:
+        return f"{constant(Const(number, torch.float32), shape)}.to({type_name(dtype)})"
+    if number == 0 and math.copysign(1, number) < 0:  # `tl.full` drops the sign of a zero.
+        bits = 8 * dtype.itemsize
+        return f"tl.full({shape}, {-(1 << bits - 1)}, tl.int{bits}).to({type_name(dtype)}, bitcast=True)"
+    literal = repr(number) if math.isfinite(number) else f'float("{number}")'
+    return f"tl.full({shape}, {literal}, {type_name(dtype)})"
+
+
+def operation(node: Op, operands: list[str]) -> str:
+    source = node.args[-1].dtype
+    if node.name == "bitcast" and torch.bool not in (source, node.dtype):
+        return f"{operands[0]}.to({type_name(node.dtype)}, bitcast=True)"
+    if node.name in ("cast", "bitcast"):
+        return operands[0] + "".join(f".to({type_name(step)})" for step in _conversions(source, node.dtype))
+    return spell(node.name, source, *operands)
+
+
+def spell(name: str, dtype: torch.dtype, *operands: str) -> str:
+    forms = _FLOAT64 if dtype == torch.float64 else _FLOAT32 if dtype.is_floating_point else _INTEGER
+    return forms[name].format(*operands)
+
+
+def _conversions(source: torch.dtype, target: torch.dtype) -> list[torch.dtype]:
+    """The types that eager converts through, which decide how a number rounds or wraps."""
+    steps = [torch.float32] if source in HALF_TYPES or target in HALF_TYPES else []
+    if source.is_floating_point and target in (torch.uint8, torch.int8, torch.int16):
+        steps.append(torch.int64 if target == torch.uint8 else torch.int32)
+    return [step for step in steps if step not in (source, target)] + [target]

@@ -1,0 +1,55 @@
+"""Triton's compiler and driver, without the argument binding of its JIT. Importing this needs Triton."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.language.extra import libdevice
+from triton.runtime.jit import JITFunction
+
+# What a kernel's text runs in. `triton.jit` itself gives nothing to compile if TRITON_INTERPRET is set.
+GLOBALS = {"triton": SimpleNamespace(jit=JITFunction), "tl": tl, "libdevice": libdevice}
+
+_EAGER_ARITHMETIC = {
+    "enable_fp_fusion": False,  # Eager rounds a product before it adds to it.
+    "enable_reflect_ftz": False,  # Or libdevice flushes subnormal numbers to zero.
+    "sanitize_overflow": False,  # Integers wrap, also where assertions are on.
+}
+
+
+def target_named(name: str) -> Any:
+    """The target for an architecture such as "sm_90" or "gfx942"."""
+    if name.startswith("sm_"):
+        return GPUTarget("cuda", int(name.removeprefix("sm_")), 32)
+    return GPUTarget("hip", name, 64)
+
+
+def driver() -> Any:
+    return triton.runtime.driver.active
+
+
+def has_driver() -> bool:
+    return any(backend.driver.is_active() for backend in triton.backends.backends.values())
+
+
+def build(
+    function: Any,
+    target: Any,
+    types: Sequence[str],
+    divisors: Sequence[int],
+    constants: Sequence[int | str],
+    warps: int,
+    asserts: bool,
+) -> Any:
+    names = function.arg_names
+    signature = dict(zip(names, [*types, *["constexpr"] * len(constants)], strict=True))
+    values = [tl.str_to_ty(constant, None) if isinstance(constant, str) else constant for constant in constants]
+    attributes = {(n,): [["tt.divisibility", divisor]] for n, divisor in enumerate(divisors) if divisor > 1}
+    source = ASTSource(function, signature, dict(zip(names[len(types) :], values)), attributes)
+    # Without `debug`, Triton silently drops assertions. Without stages, it does not buffer loads in shared memory.
+    options = {"num_warps": warps, "num_stages": 1, "debug": asserts, **_EAGER_ARITHMETIC}
+    return triton.compile(source, target=target, options=options)

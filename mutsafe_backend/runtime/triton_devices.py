@@ -1,0 +1,125 @@
+"""Where Triton kernels run: compiled on a GPU, and in Triton's interpreter on a CPU."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from ..errors import ToolchainError
+from . import modules
+
+
+class Variant(NamedTuple):
+    """The function `name` in `text`, and all that it is compiled for."""
+
+    text: str
+    name: str
+    types: tuple[str, ...]  # Of the run-time parameters, as Triton names them.
+    divisors: tuple[int, ...]  # What divides each of their values.
+    constants: tuple[int | str, ...]  # For the remaining parameters. A string names a type.
+    warps: int
+    asserts: bool
+
+
+class Device(Protocol):
+    is_interpreter: bool
+
+    def prepare(self, variants: Iterable[Variant]) -> None:
+        """Get ready for `variants`. Any other is made ready by its first launch."""
+
+    def launch(self, variant: Variant, programs: int, args: Sequence[Any]) -> int:
+        """Run with pointers given as addresses. Returns the mask of the checks that are known to have failed."""
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+@functools.cache
+def device_for(device: torch.device) -> Device:
+    if not is_installed():
+        raise ToolchainError("Triton is not installed; install mutsafe-backend[triton], or choose another target")
+    return Interpreter() if device.type == "cpu" else Gpu(device.index or 0)
+
+
+class Interpreter:
+    is_interpreter = True
+
+    def __init__(self) -> None:
+        from ..compat import triton_interpreter
+
+        self._interpreter = triton_interpreter
+        self._load = functools.cache(lambda text: modules.execute(text, triton_interpreter.GLOBALS))
+
+    def prepare(self, variants: Iterable[Variant]) -> None:
+        for variant in variants:
+            self._load(variant.text)
+
+    def launch(self, variant: Variant, programs: int, args: Sequence[Any]) -> int:
+        function = self._load(variant.text)[variant.name]
+        failed = self._interpreter.run(function, self.order(programs), variant.types, args, variant.constants)
+        # The message of an assertion starts with "check <number>:".
+        return sum(1 << number for number in {int(message.split(":")[0].split()[1]) for message in failed})
+
+    def order(self, programs: int) -> Iterable[int]:
+        return range(programs)
+
+
+class Gpu:
+    is_interpreter = False
+
+    def __init__(self, index: int) -> None:
+        from ..compat import triton_compiler
+
+        self._triton = triton_compiler
+        self._index = index
+        self._binaries: dict[Variant, Any] = {}
+
+    def prepare(self, variants: Iterable[Variant]) -> None:
+        missing = [variant for variant in dict.fromkeys(variants) if variant not in self._binaries]
+        if not missing or not self._triton.has_driver():  # Fake tensors can be on a GPU that is not there.
+            return
+        with self.selected():
+            target = self._triton.driver().get_current_target()
+        # Triton's passes release the GIL, and its assembler is a process of its own.
+        with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
+            self._binaries.update(zip(missing, pool.map(lambda variant: compile_for(target, variant), missing)))
+
+    def launch(self, variant: Variant, programs: int, args: Sequence[Any]) -> int:
+        driver = self._triton.driver()
+        if driver.get_current_device() != self._index:
+            with self.selected():
+                return self.launch(variant, programs, args)
+        binary = self._binaries.get(variant)
+        if binary is None:
+            binary = self._binaries[variant] = compile_for(driver.get_current_target(), variant)
+        binary[programs, 1, 1](*args, *variant.constants, stream=driver.get_current_stream(self._index))
+        return 0  # A failed check is a device assert, which a later call reports, as in eager.
+
+    @contextlib.contextmanager
+    def selected(self) -> Iterator[None]:
+        driver = self._triton.driver()
+        before = driver.get_current_device()
+        driver.set_current_device(self._index)
+        try:
+            yield
+        finally:
+            driver.set_current_device(before)
+
+
+def compile_for(target: Any, variant: Variant) -> Any:
+    """Triton's compiled kernel. Building it needs no GPU."""
+    from ..compat import triton_compiler
+
+    function = modules.execute(variant.text, triton_compiler.GLOBALS)[variant.name]
+    try:
+        return triton_compiler.build(
+            function, target, variant.types, variant.divisors, variant.constants, variant.warps, variant.asserts
+        )
+    except Exception as error:
+        raise ToolchainError(f"Triton failed on {variant.name} in {function.fn.__code__.co_filename}") from error
