@@ -54,22 +54,20 @@ class Contents:
         raise Rejection(f"the {verb} of {access} does not find {access.value} there, but {found}")
 
     def _first_overlap(self, read: Access, start: int) -> Access | None:
-        """Skips whole aligned blocks of writes, so that many late reads of old values do not take quadratic time."""
+        """Skips aligned blocks of writes at once, so that many late reads of old values do not take quadratic time."""
         while start < len(self._writes):
-            if read.may_overlap(self._writes[start]):
-                return self._writes[start]
             length = 1
-            while self._misses_block(read, start, 2 * length):
+            while start % (2 * length) == 0 and start + 2 * length <= len(self._writes):
                 length *= 2
+            while length > 1 and not disjoint(read.region, self._span(start, length)):
+                length //= 2
+            if length == 1 and read.may_overlap(self._writes[start]):
+                return self._writes[start]
             start += length
         return None
 
-    def _misses_block(self, read: Access, start: int, length: int) -> bool:
-        if start % length or start + length > len(self._writes):
-            return False
-        return disjoint(read.region, self._span(start, length))
-
     def _span(self, start: int, length: int) -> Region:
+        """A region that includes `length` writes, from number `start` on."""
         if length == 1:
             return self._writes[start].region
         if (start, length) not in self._spans:

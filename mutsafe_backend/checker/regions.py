@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import permutations
 
@@ -15,8 +15,10 @@ from ..ir.arithmetic import Range, bounds, exact_quotient, floordiv, less, nonne
 from ..ir.index import Index, Lookup, Monomial, Var, by_varying_part, leaves_of, product
 from ..ir.layout import Layout
 
+_remember = functools.lru_cache(maxsize=1 << 12)
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Region:
     """Every byte address that is a sum of one multiple of each stride, taken from that stride's range.
 
@@ -26,17 +28,13 @@ class Region:
 
     ranges: Mapping[Index, Range | None]
 
-    def hull(self, modulus: Index = 0) -> Range | None:
-        """The least and the greatest address, leaving out the strides that are multiples of `modulus`."""
-        return _sum(reach for stride, reach in self.ranges.items() if exact_quotient(stride, modulus) is None)
-
     def __or__(self, other: Region) -> Region:
         """A region that includes both."""
         strides = {**self.ranges, **other.ranges}
         return Region({s: _enclosing(self.ranges.get(s, (0, 0)), other.ranges.get(s, (0, 0))) for s in strides})
 
 
-@functools.lru_cache(maxsize=1 << 12)
+@_remember
 def region_of(address: Index, width: int) -> Region:
     """The bytes of the elements at `address`, over all iterations and whatever its lookups find."""
     terms = by_varying_part(address * width)
@@ -50,7 +48,13 @@ def region_of(address: Index, width: int) -> Region:
 
 def disjoint(a: Region, b: Region) -> bool:
     moduli = (stride for stride in {**a.ranges, **b.ranges} if stride != 1)
-    return _apart(a.hull(), b.hull()) or any(_apart_modulo(a.hull(m), b.hull(m), m) for m in moduli)
+    return _apart(_hull(a), _hull(b)) or any(_apart_modulo(_hull(a, m), _hull(b, m), m) for m in moduli)
+
+
+@_remember
+def _hull(region: Region, modulus: Index = 0) -> Range | None:
+    """The least and the greatest address, leaving out the strides that are multiples of `modulus`."""
+    return _sum(reach for stride, reach in region.ranges.items() if exact_quotient(stride, modulus) is None)
 
 
 def _apart(a: Range | None, b: Range | None) -> bool:
@@ -62,10 +66,13 @@ def _apart_modulo(a: Range | None, b: Range | None, modulus: Index) -> bool:
     if a is None or b is None:
         return False
     nearest, farthest = b[0] - a[1], b[1] - a[0]
-    # These only guess which multiples; the comparisons are the proof.
+
+    def lies_after(multiple: Index) -> bool:
+        return less(multiple * modulus, nearest) and less(farthest, (multiple + 1) * modulus)
+
+    # Division only guesses which multiple it is. The comparisons are the proof.
     periods = floordiv(b[0], modulus) - floordiv(a[0], modulus)
-    guesses = (periods, periods - 1, floordiv(nearest, modulus))
-    return any(less(q * modulus, nearest) and less(farthest, (q + 1) * modulus) for q in guesses)
+    return lies_after(periods) or lies_after(periods - 1) or lies_after(floordiv(nearest, modulus))
 
 
 def _sum(ranges: Iterable[Range | None]) -> Range | None:
@@ -86,7 +93,8 @@ def _enclosing(a: Range | None, b: Range | None) -> Range | None:
     return None if low is None or high is None else (low, high)
 
 
-def injective(address: Index, loops: Sequence[Var]) -> bool:
+@_remember
+def injective(address: Index, loops: tuple[Var, ...]) -> bool:
     """Whether no two iterations of `loops` have the same address.
 
     The address is read as a number with mixed bases. A digit whose stride exceeds all that the others can

@@ -130,7 +130,7 @@ def test_injective_addresses_never_repeat(kind):
     rng, proven = random.Random(3), 0
     for _ in range(1500):
         address, loops = random_address(rng, **kind)
-        if len(loops) > 1 and injective(address, loops):
+        if len(loops) > 1 and injective(address, tuple(loops)):
             proven += 1
             lookups = [leaf for leaf in leaves_of(address) if isinstance(leaf, Lookup)]
             for sizes in SIZES:
@@ -149,10 +149,10 @@ def test_nested_strides_are_injective_in_any_order_and_direction():
 
 def test_lookups_are_injective_only_beside_the_loops_that_they_depend_on():
     found = Lookup(Position(ROW), S)
-    assert injective(ROW * S + found, [ROW])
-    assert injective(POSITION * T + ROW, [ROW])
-    assert not injective(found, [ROW])
-    assert not injective(ROW + found, [ROW])
+    assert injective(ROW * S + found, (ROW,))
+    assert injective(POSITION * T + ROW, (ROW,))
+    assert not injective(found, (ROW,))
+    assert not injective(ROW + found, (ROW,))
 
 
 def random_layout(rng, extents, strides, offsets):
