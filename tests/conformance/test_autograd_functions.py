@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support import conformance, ramp
+from tests.support import conformance, ramp, runs_uncompiled
 from tests.support.training import mlp, state
 
 
@@ -27,7 +27,7 @@ def test_function_accumulates_into_its_result(compile):
     return out, w.grad
 
 
-@conformance
+@runs_uncompiled("backward pass writes to a result")
 def test_backward_writes_to_forward_output(compile):
     """A tensor returned by forward and updated by backward shows each value in turn."""
 

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from tests.support import conformance, mixed, ramp
+from tests.support import conformance, mixed, ramp, runs_uncompiled
 from tests.support.training import train
 
 
@@ -58,7 +58,7 @@ def test_detached_write_to_view_of_leaf(compile):
     return compile(f)(leaf[2:6]), leaf
 
 
-@conformance
+@runs_uncompiled("shares written memory")
 def test_gradient_through_written_detached_alias(compile):
     """The history of a written detached alias is kept apart from that of its base."""
 

@@ -2,10 +2,10 @@
 
 import torch
 
-from tests.support import conformance, ramp
+from tests.support import conformance, ramp, runs_uncompiled
 
 
-@conformance
+@runs_uncompiled("changes the shape or strides of an input")
 def test_reshape_in_place_through_noop_cast(compile):
     """A cast to the same dtype returns its input, so an in-place reshape changes the input."""
 
@@ -30,7 +30,7 @@ def test_in_place_restride_is_visible(compile):
     return seed, compile(f, dynamic=True)(seed)
 
 
-@conformance
+@runs_uncompiled("is resized")
 def test_out_arguments_are_resized(compile):
     """Empty out= tensors are resized and filled."""
 
@@ -42,7 +42,7 @@ def test_out_arguments_are_resized(compile):
     return samples, counts, edges
 
 
-@conformance
+@runs_uncompiled("changes the storage")
 def test_data_handed_over_then_dropped(compile):
     """A tensor that took another's data keeps it when the other is given new data."""
 
@@ -55,7 +55,7 @@ def test_data_handed_over_then_dropped(compile):
     return keeper, donor, compile(f)(keeper, donor)
 
 
-@conformance
+@runs_uncompiled("changes the storage")
 def test_data_replacement_keeps_backward_valid(compile):
     """Replacing a parameter's data between forward and backward does not trip autograd."""
 

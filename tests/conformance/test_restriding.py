@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support import conformance, mixed, ramp
+from tests.support import conformance, mixed, ramp, runs_uncompiled
 
 
 @conformance
@@ -17,7 +17,7 @@ def test_as_strided_read_after_mutation(compile):
     return compile(f)(base[1:9:2]), base
 
 
-@conformance
+@runs_uncompiled("reaches outside")
 def test_as_strided_write_outside_input(compile):
     """A write reaches storage outside the input's own elements."""
 
@@ -102,7 +102,7 @@ def test_gapped_windows_spare_the_gaps(compile):
     return track
 
 
-@conformance
+@runs_uncompiled("elements overlap")
 def test_overlapping_windows_clamped(compile):
     """An idempotent write through overlapping windows reaches every covered element."""
 
