@@ -76,6 +76,12 @@ def editable_copy(module: GraphModule) -> GraphModule:
     return copy
 
 
+def plain_function(module: GraphModule) -> Callable[..., Any]:
+    """The graph's generated code, without the wrapper that prints it when it raises."""
+    _LazyGraphModule.force_recompile(module)
+    return module.forward
+
+
 def forget_sources(module: GraphModule) -> None:
     """For a graph whose placeholders are no longer those that Dynamo made."""
     module.meta.pop("dynamo_compile_id", None)

@@ -100,6 +100,18 @@ def returns_argument(operator: Operator) -> bool:
     return any(result.alias_info for result in operator._schema.returns)
 
 
+def is_foreach(operator: Operator) -> bool:
+    return operator.name().startswith("aten::_foreach_")
+
+
+@functools.cache
+def kernel_bumps_versions(operator: Operator) -> bool:
+    """Whether the real kernel writes by calling in-place operators. The fake one does not, and so bumps nothing."""
+    prefix = operator.name().replace("::", "/") + "/"
+    in_python = (kernel.startswith(prefix) and not kernel.endswith("/Meta") for kernel in torch.library._impls)
+    return is_foreach(operator) or (not has_own_rule(operator) and any(in_python))
+
+
 def _has_kernel(operator: Operator, key: str) -> bool:
     name = operator.name()
     return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from ..compat.aot import editable_copy
+from ..compat.aot import editable_copy, plain_function
 from ..compat.tensors import FakeTensor, bump_versions, hint_of, storage_key
 from ..errors import UnsupportedError, warn
 from .ledger import Unrepresentable
@@ -44,7 +44,7 @@ class _Uncompiled:
         if refusal.description not in self._warned:
             self._warned.add(refusal.description)
             warn(f"a graph runs uncompiled because {refusal.description}")
-        return self._graph.forward
+        return plain_function(self._graph)
 
 
 def _guarded(
@@ -61,10 +61,10 @@ def _guarded(
         if effects.addressed:
             overlaps = [*overlaps, *places.exposed_to_writes(arguments)]
         if overlaps or (effects.addressed and places.have_moved(arguments)):
-            try:
-                function = variants.function_for(arguments, overlaps)
-            except Unrepresentable as refusal:
-                return uncompiled.because(refusal)(*arguments)
+            variant = variants.variant_for(arguments, overlaps)
+            if isinstance(variant, Unrepresentable):
+                return uncompiled.because(variant)(*arguments)
+            function = variant
         # Before the call, so that what it saves for backward is saved at the new versions.
         bump_versions(versioned(arguments))
         results = function(*arguments)

@@ -30,8 +30,12 @@ class Unrepresentable(Exception):
 
     def __init__(self, reason: str, line: str | None = None) -> None:
         # Kept apart from `args`, to which FX appends a dump of the node.
-        self.description = f"{reason}, at {line or traced_line()}"
+        self.reason, self.line = reason, line or traced_line()
         super().__init__(self.description)
+
+    @property
+    def description(self) -> str:
+        return f"{self.reason}, at {self.line}"
 
 
 @dataclass(eq=False)

@@ -57,11 +57,12 @@ class Observer(Interposer):
         if operator in _RESTRIDES:
             self._ledger.note_restride(*functional.by_name(operator, args, kwargs).values())
         result = operator(*args, **kwargs)
-        if operator in _SCATTERS:
+        if operator in _SCATTERS and not Footprint.of(source).may_overlap_itself():
+            result = _with_layout_of(source, result)  # The real kernels keep it, but not every fake one does.
             self._ledger.note_scatter(source, result)
         elif operator is aten.clone.default and not (self._ledger.in_forward or functional.in_backward()):
             # AOTAutograd's own copy of an input that is written under autograd. It stands for the input.
-            return result if Footprint.of(result).same_as(Footprint.of(source)) else aten.copy(source, source)
+            result = _with_layout_of(source, result)
         return result
 
     def _before_relayout(self, operator: Operator, tensor: Any) -> None:
@@ -94,6 +95,10 @@ class Observer(Interposer):
         if not is_kernel:
             bump_versions(written)
         return result
+
+
+def _with_layout_of(model: Tensor, tensor: Tensor) -> Tensor:
+    return tensor if Footprint.of(tensor).same_as(Footprint.of(model)) else aten.copy(model, tensor)
 
 
 def _name(operator: Operator) -> str:

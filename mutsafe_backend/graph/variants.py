@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
-from ..compat.aot import compiling_during_a_call, editable_copy, forget_sources
+from ..compat.aot import compiling_during_a_call, editable_copy, fake_of, forget_sources, on_own_storage
 from ..compat.tensors import inner_tensors, is_wrapper, storage_key
 from .footprint import Footprint
 from .ledger import Unrepresentable
@@ -21,6 +21,8 @@ from .separation import Overlap
 from .trace import CompileGraph, Traced
 
 MOST_VARIANTS = 16
+
+Variant = Callable[..., Sequence[Any]] | Unrepresentable
 
 
 @dataclass(frozen=True)
@@ -39,25 +41,26 @@ class _Span:
 class Variants:
     def __init__(self, module: GraphModule, traced: Traced, compile_graph: CompileGraph) -> None:
         self._module, self._traced, self._compile_graph = module, traced, compile_graph
-        self._known: dict[Hashable, Callable[..., Sequence[Any]] | Unrepresentable] = {}
+        self._known: dict[Hashable, Variant] = {}
 
-    def function_for(self, arguments: Sequence[Any], overlaps: Sequence[Overlap]) -> Callable[..., Sequence[Any]]:
-        """Raises Unrepresentable if this call cannot have one."""
+    def variant_for(self, arguments: Sequence[Any], overlaps: Sequence[Overlap]) -> Variant:
+        """A function for this call, or the reason why it can have none."""
         effects = self._traced.effects
         line = effects.written[overlaps[0][0]] if overlaps else next(iter(effects.addressed.values()))
-        spans = tuple(self._span(arguments, members, line) for members in _sharing_storage(arguments, overlaps, line))
+        try:
+            spans = tuple(self._span(arguments, group, line) for group in _sharing_storage(arguments, overlaps, line))
+        except Unrepresentable as refusal:
+            return refusal
         places = tuple(place_of(arguments[position]) for position in effects.addressed)
         key = (spans, places, tuple(map(_static_part, arguments)))
         if key not in self._known:
             if len(self._known) >= MOST_VARIANTS:
-                raise Unrepresentable(f"its inputs have lain in memory in more than {MOST_VARIANTS} ways", line)
+                return Unrepresentable(f"its inputs have lain in memory in more than {MOST_VARIANTS} ways", line)
             try:
                 self._known[key] = self._compile(arguments, spans, line)
             except Unrepresentable as refusal:
-                self._known[key] = refusal
-        if isinstance(variant := self._known[key], Unrepresentable):
-            raise variant.with_traceback(None)
-        return variant
+                self._known[key] = Unrepresentable(refusal.reason, refusal.line)  # Without the frames of the trace.
+        return self._known[key]
 
     def _span(self, arguments: Sequence[Any], members: tuple[int, ...], line: str) -> _Span:
         tensors, effects = [arguments[position] for position in members], self._traced.effects
@@ -85,7 +88,12 @@ class Variants:
 
         module = _specialised(self._module, arguments, spans, set(kept))
         with compiling_during_a_call():
-            function = self._compile_graph(module, inputs_of(arguments)).function
+            examples = inputs_of(arguments)
+            # The graph counts its offsets from the start of each span, wherever that lies.
+            examples[: len(spans)] = [
+                on_own_storage(fake_of(each), keep_place=False) for each in examples[: len(spans)]
+            ]
+            function = self._compile_graph(module, examples).function
         return lambda *arguments: function(*inputs_of(arguments))
 
 

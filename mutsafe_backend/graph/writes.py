@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from ..compat import functionalization as functional
-from ..compat.functionalization import FunctionalTensor, holding, value_of
+from ..compat.functionalization import FunctionalTensor, holding, is_foreach, value_of
 from ..compat.operators import Operator
-from ..compat.tensors import autograd_base, storage_key
+from ..compat.tensors import autograd_base, bump_versions, storage_key
 from .footprint import Footprint, collisions
 from .ledger import Input, Ledger, Storage, Unrepresentable
 
@@ -39,18 +39,19 @@ def write(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: Mappi
         if not functional.runs_on_copies(operator):
             raise Unrepresentable(f"{operator} writes an argument and returns something other than new tensors")
         if not functional.returns_argument(operator):
-            with _recording(ledger, targets, tracked=False):
+            with _recording(ledger, operator, targets, tracked=False):
                 return _call_custom(ledger, operator, arguments, targets, operands)
-    if _is_foreach(operator) and len(args[0]) > 1 and _entries_share_storage(args, targets):
+    if is_foreach(operator) and len(args[0]) > 1 and _entries_share_storage(args, targets):
         # Eager goes through the lists in order, so a later entry sees the writes to an earlier one.
         for n in range(len(args[0])):
             write(ledger, operator, [each[n : n + 1] if isinstance(each, list) else each for each in args], kwargs)
         return None
     _check_operands(operator, targets, operands)
+    if operator is aten.normal_.default and not Footprint.of(targets[0]).is_dense():
+        raise Unrepresentable("normal_ fills a tensor with gaps, for which it draws other numbers than for a copy")
     tracked = torch.is_grad_enabled() and _changes_history(operator) and any(each.requires_grad for each in operands)
-    with _recording(ledger, targets, tracked=tracked):
-        result = _call_builtin(ledger, operator, args, kwargs, targets)
-    return result
+    with _recording(ledger, operator, targets, tracked=tracked):
+        return _call_builtin(ledger, operator, args, kwargs, targets)
 
 
 def tensors_in(values: Sequence[Any]) -> list[Tensor]:
@@ -59,7 +60,7 @@ def tensors_in(values: Sequence[Any]) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def _recording(ledger: Ledger, targets: Sequence[Tensor], *, tracked: bool) -> Iterator[None]:
+def _recording(ledger: Ledger, operator: Operator, targets: Sequence[Tensor], *, tracked: bool) -> Iterator[None]:
     """Tell AOTAutograd which writes change the history of an input. By itself it goes by the grad mode alone."""
     hidden: dict[Storage, int] = {}
     for target in targets:
@@ -71,6 +72,8 @@ def _recording(ledger: Ledger, targets: Sequence[Tensor], *, tracked: bool) -> I
         else:
             hidden[storage] = functional.count_writes(target)
     yield
+    if functional.kernel_bumps_versions(operator):
+        bump_versions(targets)
     for storage, before in hidden.items():
         for _ in range(functional.count_writes(storage.root) - before):
             functional.hide_write(storage.root)
@@ -82,7 +85,7 @@ def _call_builtin(
     """A view is written by way of a stand-in, so that the new value can be looked at before it reaches the base."""
     regions = [_without_broadcast(target) if operator in _FILLS else target for target in targets]
     before = [value_of(region) for region in regions]
-    stand_ins = [each if functional.is_base(each) else holding(old) for each, old in zip(regions, before)]
+    stand_ins = [each if _is_base(ledger, each) else holding(old) for each, old in zip(regions, before)]
     args, kwargs = _substitute((tuple(args), dict(kwargs)), targets, stand_ins)
     result = operator(*args, **kwargs)
     for region, old, stand_in in zip(regions, before, stand_ins):
@@ -131,12 +134,22 @@ def _store(storage: Storage, target: Tensor, old: Tensor, new: Tensor) -> None:
     """Give `target`, which held `old`, the contents of `new`."""
     if old.shape != new.shape:
         raise Unrepresentable("an `out` argument is resized")
-    if not functional.writes_reach_base(target):
-        target, new = storage.root, _scatter(storage.root, target, holding(new))
-        old = value_of(target)
-    if not _same_layout(old, new):
-        new = value_of(aten.copy(holding(old), holding(new)))
-    functional.assign(target, new)
+    root = storage.root
+    if target is not root:
+        old_root = value_of(root)
+        if functional.writes_reach_base(target):
+            functional.assign(target, _laid_out_like(old, new))
+            new = value_of(root)
+            if _same_layout(old_root, new):
+                return
+        else:
+            new = _scatter(root, target, holding(new))
+        old = old_root
+    functional.assign(root, _laid_out_like(old, new))
+
+
+def _laid_out_like(old: Tensor, new: Tensor) -> Tensor:
+    return new if _same_layout(old, new) else value_of(aten.copy(holding(old), holding(new)))
 
 
 def _scatter(root: Tensor, view: Tensor, contents: Tensor) -> Tensor:
@@ -187,6 +200,10 @@ def _substitute(values: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> An
     return map_aggregate(values, lambda value: replacements.get(id(value), value)) if replacements else values
 
 
+def _is_base(ledger: Ledger, tensor: Tensor) -> bool:
+    return ledger.storage_of(tensor).root is tensor and functional.is_base(tensor)
+
+
 def _same_layout(first: Tensor, second: Tensor) -> bool:
     return Footprint.of(first).same_as(Footprint.of(second))
 
@@ -195,15 +212,11 @@ def _same_encoding(first: Tensor, second: Tensor) -> bool:
     return (first.dtype, first.is_conj(), first.is_neg()) == (second.dtype, second.is_conj(), second.is_neg())
 
 
-def _is_foreach(operator: Operator) -> bool:
-    return operator.name().startswith("aten::_foreach_")
-
-
 def _is_elementwise(operator: Operator) -> bool:
-    return torch.Tag.pointwise in operator.tags or operator is aten.copy_.default or _is_foreach(operator)
+    return torch.Tag.pointwise in operator.tags or operator is aten.copy_.default or is_foreach(operator)
 
 
 @functools.cache
 def _changes_history(operator: Operator) -> bool:
     """True of in-place operators. Autograd ignores a write on the side, such as batch norm's to its statistics."""
-    return functional.returns_argument(operator) or _is_foreach(operator)
+    return functional.returns_argument(operator) or is_foreach(operator)
