@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from ..compat import functionalization as functional
