@@ -56,7 +56,7 @@ def _smaller_programs(program):
 
 def _run(program, backend, options):
     f, calls = program.load()
-    torch.compiler.reset()
+    torch._dynamo.reset_code_caches()  # A full reset would also empty the cache of fake kernels, which is slow to fill.
     graphs_before = counters["stats"]["unique_graphs"]
     compiled = torch.compile(f, backend=backend, dynamic=program.dynamic or None, options=options)
     with warnings.catch_warnings(record=True) as caught:

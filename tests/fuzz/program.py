@@ -20,12 +20,16 @@ class Call:
     arguments: tuple[tuple[str, str], ...]
     overwritten: tuple[str, ...] = ()  # The arguments that the caller writes between forward and backward.
 
-    def source(self, name, parameters):
-        arguments = [(name, expression) for name, expression in self.arguments if name in parameters]
-        lines = [f"{name} = {expression}" for name, expression in (*self.buffers, *arguments)]
+    def source(self, function_name, parameters):
+        needed, lines = set(parameters), []
+        for name, expression in reversed((*self.buffers, *self.arguments)):
+            if name in needed:
+                needed.update(_words(expression))
+                lines.insert(0, f"{name} = {expression}")
+        buffers = [name for name, _ in self.buffers if name in needed]
         overwritten = ", ".join(name for name in self.overwritten if name in parameters)
-        lines.append(f"return {_dictionary(arguments)}, {_dictionary(self.buffers)}, [{overwritten}]")
-        return _function(name, [], lines)
+        lines.append(f"return {_dictionary(parameters)}, {_dictionary(buffers)}, [{overwritten}]")
+        return _function(function_name, [], lines)
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Program:
     def source(self):
         """The function `f`, and `calls`, the functions that build its arguments."""
         body = [*self.statements, f"return [{', '.join(self.results)}]"]
-        mentioned = set(re.findall(r"\w+", "\n".join(body)))
+        mentioned = _words("\n".join(body))
         parameters = [name for name, _ in self.calls[0].arguments if name in mentioned]
         calls = {f"call_{number}": call for number, call in enumerate(self.calls, 1)}
         functions = [_function("f", parameters, body), *(call.source(name, parameters) for name, call in calls.items())]
@@ -76,5 +80,9 @@ def _function(name, parameters, lines):
     return f"def {name}({', '.join(parameters)}):\n" + textwrap.indent("\n".join(lines), "    ") + "\n"
 
 
-def _dictionary(definitions):
-    return f"dict({', '.join(f'{name}={name}' for name, _ in definitions)})"
+def _words(text):
+    return set(re.findall(r"\w+", text))
+
+
+def _dictionary(names):
+    return f"dict({', '.join(f'{name}={name}' for name in names)})"

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 
 from .generate import programs
 from .judge import judge
@@ -13,7 +13,14 @@ from .program import Call, Program
 from .undefined import RefuseUndefined, UndefinedResult
 
 
-@settings(max_examples=60, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=60,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.generate, Phase.shrink],
+    suppress_health_check=list(HealthCheck),
+)
 @given(program=programs())
 def test_generated_programs_match_eager(target, program):
     verdict = judge(program, "mutsafe", {"target": target})
@@ -28,7 +35,6 @@ def program_of(*statements, results=()):
 @pytest.mark.parametrize(
     ("statement", "impostor", "noticed"),
     [
-        ("y = x * 1", lambda x: (x,), "share the storage"),
         ("y = x * 1", lambda x: (x * 1.01,), "values of result"),
         ("y = x * 1", lambda x: (x.double(),), "dtype"),
         ("y = x * 1", lambda x: (x.repeat_interleave(2)[::2],), "strides"),
@@ -42,6 +48,12 @@ def test_judge_notices_a_wrong_backend(statement, impostor, noticed):
     verdict = judge(program_of(statement, results=("y",)), lambda graph, inputs: impostor, None)
     assert verdict.outcome == "wrong"
     assert noticed in verdict.detail
+
+
+def test_judge_notices_shared_storage():
+    program = program_of("y = x * 2", "z = x * 2", results=("y", "z"))
+    verdict = judge(program, lambda graph, inputs: lambda x: (x * 2,) * 2, None)
+    assert "share the storage" in verdict.detail
 
 
 @pytest.mark.parametrize(

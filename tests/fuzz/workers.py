@@ -99,6 +99,8 @@ def _serve(connection, settings):
     torch.set_num_threads(settings.threads)
     logging.disable(logging.ERROR)  # Torch logs every error that it raises.
     gc.freeze()  # Dynamo collects after each compilation; keep torch's own objects out of that.
+    # For a statistic, Dynamo flushes the processor's caches and times each new set of guards.
+    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
 
     def announce_and_judge(program):
         connection.send((program, overlapping))
