@@ -1,7 +1,7 @@
 """The fake tensors in `node.meta["val"]`: their storages, their symbols, and running operators on them."""
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_
 from torch.fx import Graph, Node
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._pytree import tree_leaves
+
+from .tensors import storage_key
 
 __all__ = [
     "FakeTensorMode",
@@ -48,11 +50,6 @@ def fake_execution(mode: FakeTensorMode) -> Iterator[None]:
 
 def is_strided(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided
-
-
-def storage_key(tensor: torch.Tensor) -> Hashable:
-    """Equal for tensors that share a storage, for as long as they live."""
-    return tensor.untyped_storage()._cdata
 
 
 def on_storage(tensor: torch.Tensor, owner: torch.Tensor) -> torch.Tensor:
