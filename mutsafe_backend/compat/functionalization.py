@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._guards import detect_fake_mode
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2, can_auto_functionalize
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, disable_fake_tensor_cache
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils import _python_dispatch
 
@@ -152,9 +153,17 @@ def count_writes(tensor: Any) -> int:
     return torch._functionalize_mutation_counter(tensor.elem)  # type: ignore[attr-defined]
 
 
-def hide_write(tensor: Any) -> None:
-    """Keep one more of the writes to this storage inside the graph, with no bump of the version counter."""
-    tensor.mark_mutation_hidden_from_autograd()
+def hide_writes(tensor: Any) -> None:
+    """Have AOTAutograd keep the writes so far inside the graph, and leave the version counter to us."""
+    for _ in range(count_writes(tensor)):
+        tensor.mark_mutation_hidden_from_autograd()
+
+
+def keeping_offsets() -> contextlib.AbstractContextManager[None]:
+    """A new fake tensor that comes from the cache of fake results has lost its storage offset."""
+    mode = detect_fake_mode()
+    assert mode is not None
+    return disable_fake_tensor_cache(mode)
 
 
 def call_on_copies(

@@ -6,13 +6,13 @@ from typing import Any
 from torch.fx import GraphModule
 
 from ..compat.aot import editable_copy, plain_function
-from ..compat.tensors import FakeTensor, bump_versions, hint_of, storage_key
+from ..compat.tensor_state import bump_versions, hint_of, storage_key
 from ..errors import UnsupportedError, warn
 from .ledger import Unrepresentable
 from .results import Rebuild, split_off_views
 from .separation import Overlap, SeparationCheck, picker
 from .trace import CompileGraph, Traced
-from .variants import Variants, place_of
+from .variants import Variant, Variants
 
 
 def admit(
@@ -26,7 +26,7 @@ def admit(
     except Unrepresentable as refusal:
         return uncompiled.because(refusal)
     if traced.effects.written or traced.effects.addressed or traced.effects.versioned:
-        return _guarded(traced, Variants(module, traced, compile_graph), rebuild, uncompiled)
+        return _guarded(traced, Variants(module, traced.effects, compile_graph), rebuild, uncompiled)
     function = traced.function
     return function if rebuild is None else lambda *arguments: rebuild(arguments, function(*arguments))
 
@@ -51,20 +51,19 @@ def _guarded(
     traced: Traced, variants: Variants, rebuild: Rebuild | None, uncompiled: _Uncompiled
 ) -> Callable[..., Any]:
     effects = traced.effects
-    check = SeparationCheck(traced.examples, effects.written)
-    must_check, versioned = check.can_fail, picker(effects.versioned)
-    places = _Places(traced)
+    separation = SeparationCheck(traced.examples, effects.written)
+    placement = _PlacementCheck(traced) if effects.addressed else None
+    may_overlap, versioned = separation.can_fail, picker(effects.versioned)
 
     def call(*arguments: Any) -> Any:
-        function = traced.function
-        overlaps = check.overlaps(arguments) if must_check else ()
-        if effects.addressed:
-            overlaps = [*overlaps, *places.exposed_to_writes(arguments)]
-        if overlaps or (effects.addressed and places.have_moved(arguments)):
-            variant = variants.variant_for(arguments, overlaps)
-            if isinstance(variant, Unrepresentable):
-                return uncompiled.because(variant)(*arguments)
-            function = variant
+        function: Variant = traced.function
+        overlaps = separation.overlaps(arguments) if may_overlap else ()
+        if placement is not None:
+            overlaps = [*overlaps, *placement.overlaps(arguments)]
+        if overlaps or (placement is not None and placement.has_changed(arguments)):
+            function = variants.variant_for(arguments, overlaps)
+        if isinstance(function, Unrepresentable):
+            return uncompiled.because(function)(*arguments)
         # Before the call, so that what it saves for backward is saved at the new versions.
         bump_versions(versioned(arguments))
         results = function(*arguments)
@@ -73,30 +72,27 @@ def _guarded(
     return call
 
 
-class _Places:
-    """What the trace assumed about inputs whose storage the graph addresses directly."""
+class _PlacementCheck:
+    """What the trace assumed about the inputs whose storage the graph addresses directly."""
 
     def __init__(self, traced: Traced) -> None:
-        self._effects = traced.effects
-        self._traced = {position: place_of(traced.examples[position]) for position in traced.effects.addressed}
+        effects, examples = traced.effects, traced.examples
+        offsets = {position: examples[position].storage_offset() for position in effects.addressed}
+        # A symbolic offset is one of the graph's inputs.
+        self._offsets = {position: offset for position, offset in offsets.items() if isinstance(offset, int)}
+        self._room = {n: hint_of(examples[n].untyped_storage().nbytes()) for n in effects.read_outside}
+        self._written = effects.written
 
-    def have_moved(self, arguments: Sequence[Any]) -> bool:
-        for position, (traced_offset, traced_size) in self._traced.items():
-            if type(arguments[position]) is FakeTensor:
-                continue
-            offset, size = place_of(arguments[position])
-            # A symbolic offset is one of the graph's inputs.
-            if isinstance(traced_offset, int) and offset != traced_offset:
-                return True
-            if position in self._effects.read_outside and size < hint_of(traced_size):
-                return True
-        return False
+    def has_changed(self, arguments: Sequence[Any]) -> bool:
+        return any(arguments[n].storage_offset() != offset for n, offset in self._offsets.items()) or any(
+            arguments[n].untyped_storage().nbytes() != size for n, size in self._room.items()
+        )
 
-    def exposed_to_writes(self, arguments: Sequence[Any]) -> list[Overlap]:
+    def overlaps(self, arguments: Sequence[Any]) -> list[Overlap]:
         """An input that is read outside its own elements counts as overlapping all of its storage."""
         return [
             (written, read)
-            for read in self._effects.read_outside
-            for written in self._effects.written
+            for read in self._room
+            for written in self._written
             if storage_key(arguments[written]) == storage_key(arguments[read])
         ]

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..compat.tensors import StorageKey, bump_versions, storage_key, untracked
+from ..compat.tensor_state import StorageKey, bump_versions, storage_key, untracked
 from .half import BoxedFunction, Half
 from .mutations import updated_inputs
 from .separation import SeparationCheck, picker

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from ..compat.functionalization import written_parameters
 from ..compat.operators import Operator
-from ..compat.tensors import StorageKey, storage_key
+from ..compat.tensor_state import StorageKey, storage_key
 
 _UNREPEATABLE = (torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.traceback import get_current_meta
 
-from ..compat.functionalization import in_backward, value_of
-from ..compat.tensors import StorageKey, inner_tensors, is_wrapper, storage_key, version_of
+from ..compat.functionalization import hide_writes, in_backward, value_of
+from ..compat.tensor_state import StorageKey, autograd_base, inner_tensors, is_wrapper, storage_key, version_of
 from .footprint import Footprint
 from .source import source_line
 
@@ -92,8 +92,12 @@ class Ledger:
             each.version_after_forward = version_of(each.root)
             each.copied_back &= each.root.requires_grad
             has_new_history = states[each.position][1] is not self._states[each.position][1]
-            if has_new_history and not (each.copied_back or each.wrapped):
+            if each.copied_back or each.wrapped:
+                continue
+            if has_new_history:
                 raise Unrepresentable("an autograd function marks an input as dirty", each.written_at)
+            # AOTAutograd would go by the grad mode, and take a write through `detach()` for a tracked one.
+            hide_writes(each.root)
 
     def storage_of(self, tensor: Tensor) -> Storage:
         """The first tensor met on a storage is its root, since making a view is a meeting."""
@@ -105,7 +109,8 @@ class Ledger:
     def has_met(self, tensor: Tensor) -> bool:
         return storage_key(tensor) in self._storages
 
-    def note_write(self, tensor: Tensor) -> Storage:
+    def note_write(self, tensor: Tensor, *, tracked: bool) -> Storage:
+        """`tracked` says whether autograd gives the tensor a new history."""
         storage, line = self.storage_of(tensor), traced_line()
         if storage.written_at is None and Footprint.of(storage.root).may_overlap_itself():
             raise Unrepresentable("it writes to a tensor whose elements overlap each other")
@@ -114,6 +119,8 @@ class Ledger:
         elif in_backward() and (storage.returned or (isinstance(storage, Input) and storage.copied_back)):
             raise Unrepresentable("its backward pass writes to a result of its forward pass")
         storage.written_at = line
+        if isinstance(storage, Input) and tracked and autograd_base(tensor) is storage.root:
+            storage.copied_back = True
         _check_reach(storage)
         return storage
 

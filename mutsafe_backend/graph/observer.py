@@ -4,16 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from ..compat import functionalization as functional
 from ..compat.functionalization import FunctionalTensor, Interposer
 from ..compat.operators import Operator
-from ..compat.tensors import bump_versions, storage_key
+from ..compat.tensor_state import bump_versions, storage_key
 from .footprint import Footprint
 from .ledger import Input, Ledger, Unrepresentable
-from .writes import tensors_in, write
+from .writes import tensors_in, with_layout_of, write
 
 aten = torch.ops.aten
 
@@ -57,13 +56,15 @@ class Observer(Interposer):
             self._ledger.storage_of(source)
         if operator in _RESTRIDES:
             self._ledger.note_restride(*functional.by_name(operator, args, kwargs).values())
-        result = operator(*args, **kwargs)
         if operator in _SCATTERS and not Footprint.of(source).may_overlap_itself():
-            result = _with_layout_of(source, result)  # The real kernels keep it, but not every fake one does.
+            with functional.keeping_offsets():
+                result = with_layout_of(source, operator(*args, **kwargs))
             self._ledger.note_scatter(source, result)
-        elif operator is aten.clone.default and not (self._ledger.in_forward or functional.in_backward()):
+            return result
+        result = operator(*args, **kwargs)
+        if operator is aten.clone.default and not (self._ledger.in_forward or functional.in_backward()):
             # AOTAutograd's own copy of an input that is written under autograd. It stands for the input.
-            result = _with_layout_of(source, result)
+            result = with_layout_of(source, result)
         return result
 
     def _before_relayout(self, operator: Operator, tensor: Any) -> None:
@@ -90,16 +91,12 @@ class Observer(Interposer):
         if len({storage_key(target) for target in written}) < len(written):
             raise Unrepresentable(f"{operator} writes memory that several of its operands share")
         for target in written:
-            root = self._ledger.note_write(target).root
+            root = self._ledger.note_write(target, tracked=False).root
             if not (functional.writes_reach_base(target) if is_kernel else target is root):
                 raise Unrepresentable(f"{operator} writes through a view")
         if not is_kernel:
             bump_versions(written)
         return result
-
-
-def _with_layout_of(model: Tensor, tensor: Tensor) -> Tensor:
-    return tensor if Footprint.of(tensor).same_as(Footprint.of(model)) else aten.copy(model, tensor)
 
 
 def _name(operator: Operator) -> str:

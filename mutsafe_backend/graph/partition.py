@@ -16,7 +16,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ..compat.aot import fake_mode_for
 from ..compat.min_cut import is_checkpointed, is_tangent, min_cut, traced_in_backward
 from ..compat.schemas import INPUT_UPDATES
-from ..compat.tensors import StorageKey, hint_of, storage_key
+from ..compat.tensor_state import StorageKey, hint_of, storage_key
 from .common_subexpressions import merge_common_subexpressions
 from .footprint import Footprint
 from .ledger import Ledger

@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 
 from ..compat.aot import set_grad_enabled
 from ..compat.calls import call_name, changes_metadata, may_return_alias
-from ..compat.tensors import FakeTensor, StorageKey, is_autograd_view, storage_key
+from ..compat.tensor_state import FakeTensor, StorageKey, is_autograd_view, storage_key
 
 # From the graph's arguments and its remaining results, the results that Dynamo expects.
 Rebuild = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..compat.tensors import FakeTensor, inner_tensors, is_wrapper
+from ..compat.tensor_state import FakeTensor, inner_tensors, is_wrapper
 from .footprint import Footprint, collisions, neighbourhoods
 
 # The positions of a written input and of another that it overlaps.

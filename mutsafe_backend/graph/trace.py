@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 from ..compat.aot import editable_copy, fake_of, forget_failed_trace, on_own_storage, run_aot_autograd
 from ..compat.calls import call_name
-from ..compat.tensors import is_autograd_view, is_wrapper, storage_key
+from ..compat.tensor_state import is_autograd_view, is_wrapper, storage_key
 from .calling import as_eager_runs_it
 from .half import BoxedFunction, Half
 from .ledger import Ledger, Unrepresentable

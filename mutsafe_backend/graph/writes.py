@@ -5,10 +5,9 @@ right if each view has an inverse and each new value has the layout of the old. 
 It works below autograd, which therefore records the program exactly as it does in eager.
 """
 
-import contextlib
 import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,9 +17,9 @@ from torch.fx.node import map_aggregate
 from ..compat import functionalization as functional
 from ..compat.functionalization import FunctionalTensor, holding, is_foreach, value_of
 from ..compat.operators import Operator
-from ..compat.tensors import autograd_base, bump_versions, storage_key
+from ..compat.tensor_state import bump_versions, storage_key
 from .footprint import Footprint, collisions
-from .ledger import Input, Ledger, Storage, Unrepresentable
+from .ledger import Ledger, Storage, Unrepresentable
 
 aten = torch.ops.aten
 
@@ -39,8 +38,8 @@ def write(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: Mappi
         if not functional.runs_on_copies(operator):
             raise Unrepresentable(f"{operator} writes an argument and returns something other than new tensors")
         if not functional.returns_argument(operator):
-            with _recording(ledger, operator, targets, tracked=False):
-                return _call_custom(ledger, operator, arguments, targets, operands)
+            _record(ledger, operator, targets, operands)
+            return _call_custom(ledger, operator, arguments, targets, operands)
     if is_foreach(operator) and len(args[0]) > 1 and _entries_share_storage(args, targets):
         # Eager goes through the lists in order, so a later entry sees the writes to an earlier one.
         for n in range(len(args[0])):
@@ -49,9 +48,8 @@ def write(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: Mappi
     _check_operands(operator, targets, operands)
     if operator is aten.normal_.default and not Footprint.of(targets[0]).is_dense():
         raise Unrepresentable("normal_ fills a tensor with gaps, for which it draws other numbers than for a copy")
-    tracked = torch.is_grad_enabled() and _changes_history(operator) and any(each.requires_grad for each in operands)
-    with _recording(ledger, operator, targets, tracked=tracked):
-        return _call_builtin(ledger, operator, args, kwargs, targets)
+    _record(ledger, operator, targets, operands)
+    return _call_builtin(ledger, operator, args, kwargs, targets)
 
 
 def tensors_in(values: Sequence[Any]) -> list[Tensor]:
@@ -59,24 +57,12 @@ def tensors_in(values: Sequence[Any]) -> list[Tensor]:
     return [each for each in flat if isinstance(each, FunctionalTensor) and storage_key(each) is not None]
 
 
-@contextlib.contextmanager
-def _recording(ledger: Ledger, operator: Operator, targets: Sequence[Tensor], *, tracked: bool) -> Iterator[None]:
-    """Tell AOTAutograd which writes change the history of an input. By itself it goes by the grad mode alone."""
-    hidden: dict[Storage, int] = {}
+def _record(ledger: Ledger, operator: Operator, targets: Sequence[Tensor], operands: Sequence[Tensor]) -> None:
+    tracked = torch.is_grad_enabled() and _changes_history(operator) and any(each.requires_grad for each in operands)
     for target in targets:
-        storage = ledger.note_write(target)
-        if not isinstance(storage, Input) or storage.wrapped:
-            continue
-        if tracked and autograd_base(target) is storage.root:
-            storage.copied_back = True
-        else:
-            hidden[storage] = functional.count_writes(target)
-    yield
+        ledger.note_write(target, tracked=tracked)
     if functional.kernel_bumps_versions(operator):
         bump_versions(targets)
-    for storage, before in hidden.items():
-        for _ in range(functional.count_writes(storage.root) - before):
-            functional.hide_write(storage.root)
 
 
 def _call_builtin(
@@ -149,7 +135,14 @@ def _store(storage: Storage, target: Tensor, old: Tensor, new: Tensor) -> None:
 
 
 def _laid_out_like(old: Tensor, new: Tensor) -> Tensor:
-    return new if _same_layout(old, new) else value_of(aten.copy(holding(old), holding(new)))
+    return new if _same_layout(old, new) else value_of(with_layout_of(holding(old), holding(new)))
+
+
+def with_layout_of(model: Tensor, tensor: Tensor) -> Tensor:
+    if _same_layout(model, tensor):
+        return tensor
+    with functional.keeping_offsets():
+        return aten.copy(model, tensor)
 
 
 def _scatter(root: Tensor, view: Tensor, contents: Tensor) -> Tensor:

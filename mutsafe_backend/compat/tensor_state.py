@@ -1,0 +1,60 @@
+"""What a tensor keeps to itself: its storage's identity, its version, its base, its inner tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper
+
+__all__ = ["FakeTensor", "is_wrapper"]
+
+StorageKey = int
+
+# Takes a sequence of tensors, and skips those made in inference mode.
+bump_versions = torch._C._increment_version
+
+# Inside it, views are not recorded as views and writes bump no version.
+untracked = torch._C._AutoDispatchBelowADInplaceOrView
+
+
+def storage_key(value: Any) -> StorageKey | None:
+    """Equal for two live tensors exactly when they share a storage. None for what has no storage."""
+    if isinstance(value, Tensor) and value.layout == torch.strided and torch._C._has_storage(value):
+        return torch._C._storage_address(value)  # type: ignore[attr-defined]
+    return None
+
+
+def inner_tensors(value: Any) -> list[Tensor]:
+    """The tensors that hold a value's memory: itself, those a wrapper subclass wraps, or none."""
+    if is_wrapper(value):
+        return [tensor for name in value.__tensor_flatten__()[0] for tensor in inner_tensors(getattr(value, name))]
+    return [] if storage_key(value) is None else [value]
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def autograd_base(tensor: Tensor) -> Tensor:
+    """The tensor whose history a write to this one changes."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def hint_of(number: Any) -> int | None:
+    """The value that a size has in the call being compiled. None if it depends on data."""
+    return number.node.hint if isinstance(number, torch.SymInt) else number
+
+
+def is_autograd_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def only_forwards_gradients(tensor: Tensor) -> bool:
+    """Whether it is its own autograd base, or a view whose gradient goes there unseen and unchanged."""
+    base = tensor._base
+    return base is None or (
+        (tensor.dtype, tensor.requires_grad) == (base.dtype, base.requires_grad)
+        and not (tensor.retains_grad or tensor._backward_hooks)
+        and torch._C._autograd._get_creation_meta(tensor) == torch._C._autograd.CreationMeta.DEFAULT
+    )

@@ -1,0 +1,184 @@
+"""Writes that functionalization gets wrong by itself."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from mutsafe_backend import MutsafeWarning, UnsupportedError
+
+from ..support import Compiler, conformance, outcome, ramp, runs_uncompiled
+
+
+@torch.library.custom_op("admit::double_then_add", mutates_args=["target"])
+def double_then_add(target: torch.Tensor, terms: list[torch.Tensor]) -> None:
+    target.mul_(2)
+    for term in terms:
+        target.add_(term.clone())
+
+
+@conformance
+def test_custom_operator_sees_its_own_writes(compile):
+    def f(x, y):
+        double_then_add(x, [x, y[0].expand(6)])
+        work = y * 2
+        double_then_add(work[1:5], [work[2:]])
+        return work
+
+    x, y = ramp(6), -ramp(6)
+    return compile(f)(x, y), x, y
+
+
+@conformance
+def test_custom_operator_on_a_view_in_another_dtype(compile):
+    def f(waves):
+        double_then_add(torch.view_as_real(waves)[:, 1], [])
+
+    waves = torch.complex(ramp(4), -ramp(4))
+    return compile(f)(waves), waves
+
+
+@runs_uncompiled("returns something other than new tensors")
+def test_custom_operator_that_writes_and_returns_an_alias(compile):
+    with torch.library._scoped_library("admit_alias", "FRAGMENT") as library:
+        library.define("bump(Tensor(a!) x) -> Tensor(a!)")
+        library.impl("bump", lambda x: x.add_(1), "CompositeExplicitAutograd")
+        x = ramp(3)
+        return compile(lambda x: torch.ops.admit_alias.bump(x).mul_(2) + 1)(x), x
+
+
+@conformance
+def test_write_through_windows_of_a_gapped_input_in_training(compile):
+    def f(x, gain):
+        x.unfold(0, 2, 3).mul_(gain)
+        return x.sin()
+
+    weight, gain = ramp(20).requires_grad_(), ramp(2).requires_grad_()
+    activation = weight * 0.1
+    out = compile(f)(activation[3::2], gain)
+    (out.sum() + activation.sum()).backward()
+    return out, activation, weight.grad, gain.grad
+
+
+@conformance
+def test_layout_survives_a_write(compile):
+    def f(x):
+        x.lerp_(torch.ones(4, 3).t(), 0.5)
+        row = x[0].contiguous()
+        x.neg_()
+        return row
+
+    buffer = ramp(3, 8)
+    return compile(f)(buffer[:, ::2]), buffer
+
+
+@conformance
+def test_foreach_entries_are_written_in_order(compile):
+    x, y = ramp(3), ramp(3) * 10
+    compile(lambda x, y: torch._foreach_add_([x, y, x], [y, x, y]))(x, y)
+    return x, y
+
+
+@conformance
+def test_unsafe_chunks_inside_inference_mode(compile):
+    def f(x):
+        with torch.inference_mode():
+            work = x * 2
+            work.unsafe_chunk(2)[1].neg_()
+            return work + 1
+
+    return compile(f)(ramp(4))
+
+
+@conformance
+def test_write_through_windows_under_a_checkpoint(compile):
+    def block(x):
+        work = x * 2
+        work.unfold(0, 2, 3).mul_(3)
+        return work.sin()
+
+    x = ramp(8).requires_grad_()
+    out = compile(lambda x: checkpoint(block, x, use_reentrant=False))(x)
+    out.sum().backward()
+    return out, x.grad
+
+
+@conformance
+def test_writes_inside_a_branch(compile):
+    def taken(x):
+        work = x * 2
+        work.unfold(0, 2, 3).mul_(3)
+        work.unsafe_split(4)[1].add_(1)
+        return work
+
+    return compile(lambda x: torch.cond(x.sum() > 0, taken, torch.neg, (x,)))(ramp(8))
+
+
+@conformance
+def test_writes_inside_a_nested_region(compile):
+    @torch.compiler.nested_compile_region
+    def region(x):
+        work = x * 2
+        work.unfold(0, 2, 3).mul_(3)
+        return work.sin()
+
+    x = ramp(8).requires_grad_()
+    out = compile(lambda x: region(region(x)))(x)
+    out.sum().backward()
+    return out, x.grad
+
+
+@conformance
+def test_overlapping_views_that_nothing_writes_are_ordinary_code(compile):
+    def f(x, total):
+        total.add_(x.unfold(0, 3, 1).sum(0) + x[:1].expand(3) + x.as_strided((3,), (2,)))
+
+    x, total = ramp(6), ramp(3)
+    return compile(f)(x, total), total
+
+
+@runs_uncompiled("overlaps another of its operands")
+def test_operands_that_eager_refuses(compile):
+    return outcome(lambda: compile(lambda x: x[1:].add_(x[:-1]))(ramp(5)))
+
+
+@runs_uncompiled("draws other numbers")
+def test_normal_noise_in_a_tensor_with_gaps(compile):
+    x = ramp(64)
+    return compile(lambda x: x[::2].normal_())(x), x
+
+
+@runs_uncompiled("overwrites a tensor that its backward pass needs")
+@pytest.mark.filterwarnings("ignore:Error detected in")
+def test_backward_that_would_raise_need_not_run(compile):
+    return compile(lambda x: x.exp().add_(1))(ramp(3).requires_grad_())
+
+
+@runs_uncompiled("has no derivative")
+def test_backward_that_does_not_exist_need_not_run(compile):
+    return compile(lambda x: torch.special.zeta(x + 1, 2.0))(ramp(3).requires_grad_())
+
+
+@conformance
+def test_compiled_autograd(compile):
+    x = ramp(4).requires_grad_()
+    loss = x.sin().square().sum()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        compile(lambda loss: loss.backward())(loss)
+    return x.grad
+
+
+def smear(x):
+    x.unfold(0, 3, 1).add_(1)
+
+
+def test_one_warning_gives_the_reason_and_the_line(target):
+    f = Compiler(target=target)(smear)
+    with pytest.warns(MutsafeWarning, match=r"overlap each other, at .*\.py:\d+: x\.unfold\(0, 3, 1\)") as caught:
+        f(ramp(6)), f(ramp(6))
+    assert len(caught) == 1
+
+
+def test_strict_raises_instead(compile):
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed) as caught:
+        compile(smear)(ramp(6))
+    assert isinstance(caught.value.inner_exception, UnsupportedError)
