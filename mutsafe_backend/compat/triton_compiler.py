@@ -11,6 +11,8 @@ from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 from triton.runtime.jit import JITFunction
 
+VERSION = triton.__version__
+
 # What a kernel's text runs in. `triton.jit` itself gives nothing to compile if TRITON_INTERPRET is set.
 GLOBALS = {"triton": SimpleNamespace(jit=JITFunction), "tl": tl, "libdevice": libdevice}
 
@@ -50,6 +52,9 @@ def build(
     values = [tl.str_to_ty(constant, None) if isinstance(constant, str) else constant for constant in constants]
     attributes = {(n,): [["tt.divisibility", divisor]] for n, divisor in enumerate(divisors) if divisor > 1}
     source = ASTSource(function, signature, dict(zip(names[len(types) :], values)), attributes)
-    # Without `debug`, Triton silently drops assertions. Without stages, it does not buffer loads in shared memory.
-    options = {"num_warps": warps, "num_stages": 1, "debug": asserts, **_EAGER_ARITHMETIC}
-    return triton.compile(source, target=target, options=options)
+    options = {
+        "num_warps": max(warps * 32 // target.warp_size, 1),  # As many threads where a warp has 64.
+        "num_stages": 1,  # Loads go straight to registers.
+        "debug": asserts,  # Or Triton silently drops assertions.
+    }
+    return triton.compile(source, target=target, options=options | _EAGER_ARITHMETIC)

@@ -103,7 +103,8 @@ class _Libdevice:
         return _tensor(result.astype(operands[0].handle.data.dtype), operands[0].dtype, is_block=is_block)
 
 
-_NUMPY_NAMES = {"pow": "power", "asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2"}
+_NUMPY_NAMES = {"pow": "power", "nearbyint": "rint"}
+_NUMPY_NAMES |= {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2"}
 _LANGUAGE = {name: _bound(item) if tl.core.is_builtin(item) else item for name, item in vars(tl).items()}
 
 # What a kernel's text runs in.

@@ -22,7 +22,7 @@ class Variant(NamedTuple):
     types: tuple[str, ...]  # Of the run-time parameters, as Triton names them.
     divisors: tuple[int, ...]  # What divides each of their values.
     constants: tuple[int | str, ...]  # For the remaining parameters. A string names a type.
-    warps: int
+    warps: int  # Of 32 threads.
     asserts: bool
 
 
@@ -100,6 +100,20 @@ class Gpu:
             binary = self._binaries[variant] = compile_for(driver.get_current_target(), variant)
         binary[programs, 1, 1](*args, *variant.constants, stream=driver.get_current_stream(self._index))
         return 0  # A failed check is a device assert, which a later call reports, as in eager.
+
+    def time(self, variant: Variant, programs: int, args: Sequence[Any]) -> float:
+        """The median time of many launches, each with a cold cache."""
+        with self.selected():
+            benchmark = self._triton.driver().get_benchmarker()
+            return benchmark(lambda: self.launch(variant, programs, args), warmup=2, rep=10, return_mode="median")
+
+    def is_capturing(self) -> bool:
+        with self.selected():
+            return self._triton.driver().get_device_interface().is_current_stream_capturing()
+
+    def description(self) -> str:
+        """What a timing depends on, besides the kernel."""
+        return f"{self._triton.driver().get_device_interface().get_device_name(self._index)}, {self._triton.VERSION}"
 
     @contextlib.contextmanager
     def selected(self) -> Iterator[None]:

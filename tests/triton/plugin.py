@@ -25,7 +25,7 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(autouse=True)
-def triton_kernels(request, _compiled_texts):
+def triton_kernels(request, _compiled):
     """After the test, compiles what the interpreter was given, with the blocks that a GPU would have."""
     if not triton_devices.is_installed():
         yield
@@ -36,19 +36,19 @@ def triton_kernels(request, _compiled_texts):
     def recording(kernel, symbols, misaligned, chosen):
         if kernel.device.is_interpreter:
             on_gpu = geometry(kernel, symbols, misaligned, blocks.choose(kernel.nest, *kernel.extents(symbols)))
-            launched.setdefault(on_gpu.variant.text, on_gpu.variant)
+            launched.setdefault((on_gpu.variant.text, on_gpu.variant.types), on_gpu.variant)
         return geometry(kernel, symbols, misaligned, chosen)
 
     with mock.patch.object(TritonKernel, "geometry", recording), stressed(request.config.getoption("--triton-stress")):
         yield
     if not request.config.getoption("--no-sm90"):
-        for text in launched.keys() - _compiled_texts:
-            assert compile_for("sm_90", launched[text]).asm["cubin"]
-            _compiled_texts.add(text)
+        for key in launched.keys() - _compiled:
+            assert compile_for("sm_90", launched[key]).asm["cubin"]
+            _compiled.add(key)
 
 
 @pytest.fixture(scope="session")
-def _compiled_texts():
+def _compiled():
     return set()
 
 

@@ -19,7 +19,7 @@ def emit(batches: Sequence[Batch], *, autotune: bool = False) -> list[Built]:
     for batch in batches:
         device = device_for(batch[0].device)
         kernels = [TritonKernel(kernel, device) for kernel in batch]
-        launcher = BatchLauncher(kernels, device)
+        launcher = BatchLauncher(kernels, device, autotune=autotune)
         expected[device] += launcher.expected()
         built.append(Built([kernel.expected().variant.text for kernel in kernels], launcher))
     for device, variants in expected.items():

@@ -36,8 +36,10 @@ def choose(nest: Nest, rows: int, columns: int) -> Blocks:
         return Blocks(size, 1, 4)  # Whatever the length, so that tensors of all sizes can share a launch.
     height = _power_above(min(rows, nest.run or rows))
     block_rows, block_columns = (_tile if nest.tiled else _whole_rows)(nest, height, columns, size)
-    warps = min(max(block_rows * block_columns // (_WARP * per_thread), 1), _MAX_WARPS)
-    return Blocks(block_rows, block_columns, warps)
+    elements = block_rows * block_columns
+    # Several small programs on a multiprocessor hide each other's waits, so only a block that needs them gets 16 warps.
+    most_warps = _MAX_WARPS if 2 * elements > _room(nest) else _MAX_WARPS // 2
+    return Blocks(block_rows, block_columns, min(max(elements // (_WARP * per_thread), 1), most_warps))
 
 
 def _tile(nest: Nest, height: int, columns: int, size: int) -> tuple[int, int]:
@@ -102,13 +104,12 @@ def _room(nest: Nest) -> int:
 
 
 def _registers_per_element(nest: Nest) -> int:
-    """An estimate: every block that is loaded or accumulated stays live, and one more is being computed."""
+    """An estimate: every block that is loaded or stored stays live, and one more while a row is reduced."""
     kernel = nest.kernel
     held = [load.dtype for load in kernel.loads if nest.axes[-1] in load.loops]
-    held += [partial.body.dtype for partial in kernel.partials]
-    held += [store.body.dtype for store in kernel.stores[1:] if nest.axes[-1] in store.loops]
+    held += [store.body.dtype for store in kernel.stores if nest.axes[-1] in store.loops]
     held += [node.dtype for node in kernel.nodes if isinstance(node, Reduce)][:1]
-    return 1 + sum(2 if dtype.itemsize == 8 else 1 for dtype in held)
+    return max(sum(2 if dtype.itemsize == 8 else 1 for dtype in held), 1)
 
 
 def _power_above(size: int) -> int:

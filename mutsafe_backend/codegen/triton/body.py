@@ -29,7 +29,7 @@ class Body:
     def __init__(self, nest: Nest, signature: Signature) -> None:
         self._nest, self._signature = nest, signature
         self.lines: list[str] = []
-        self.names: ChainMap[Expr | Lookup, str] = ChainMap()
+        self.names: ChainMap[object, str] = ChainMap()  # Of expressions and lookups.
         self._numbers = itertools.count()
 
     def add(self, line: str) -> None:
@@ -113,7 +113,10 @@ class Body:
     def _load(self, node: Load) -> str:
         pointer = self.pointer(node.value, node.address, node.dtype)
         mask = self._mask(node.loops, node.address, node.mask)
-        if mask and not any(isinstance(leaf, Var) for leaf in leaves_of(node.address)):
+        if node.loops == {self._nest.column} and not self._nest.contiguous_rows:
+            # Each row loads its own copy from the cache, or Triton passes one around in shared memory.
+            pointer += " + tl.full([ROWS, 1], 0, INDEX)"
+        elif mask and not any(isinstance(leaf, Var) for leaf in leaves_of(node.address)):
             pointer += f" + tl.full({self.shape(())}, 0, INDEX)"  # A mask may be a block only if the pointer is.
         return f"tl.load({pointer}, {mask})" if mask else f"tl.load({pointer})"
 

@@ -12,10 +12,10 @@ from .blocks import VECTOR_BYTES, Blocks
 from .nest import fold
 from .signature import Signature, evaluated_indices
 from .sizes import Sizes, evaluate, peak
-from .source import Source, write
+from .source import write
 
 _INT32_LIMIT = (1 << 31) - (1 << 21)  # Leaves room for the lanes of a block that lie beyond the end.
-_REMEMBERED_SIZES = 256
+REMEMBERED_SIZES = 256
 
 
 class Geometry(NamedTuple):
@@ -39,7 +39,7 @@ class TritonKernel:
         self._symbols = slice(len(kernel.values), len(kernel.values) + len(kernel.symbols))
         self._scalars = [self._symbols.stop + kernel.scalars.index(scalar) for scalar in self.signature.scalars]
         self._source = functools.cache(functools.partial(write, self.nest, self.signature))
-        self._remembered = functools.lru_cache(_REMEMBERED_SIZES)(self.geometry)
+        self._remembered = functools.lru_cache(REMEMBERED_SIZES)(self.geometry)
 
     def expected(self) -> Geometry:
         """For the sizes that the graph was traced with, and aligned tensors."""
@@ -68,7 +68,7 @@ class TritonKernel:
         blocks = blocks or self.blocks(rows, columns)
         programs = -(-rows // (nest.run or blocks.rows)) * (-(-columns // blocks.columns) if nest.tiled else 1)
         integers = tuple(evaluate(index, sizes) for index in signature.integers)
-        source: Source = self._source(looped=not nest.tiled and columns > blocks.columns)
+        source = self._source(looped=not nest.tiled and columns > blocks.columns)
         index_type = "i32" if self._largest_index(sizes, rows, columns) < _INT32_LIMIT else "i64"
         variant = Variant(
             text=source.text,

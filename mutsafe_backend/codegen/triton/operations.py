@@ -24,6 +24,7 @@ _FLOAT64 = (
     | {name: f"libdevice.{name}({{}})" for name in (*EXACT_FUNCTIONS, *TRANSCENDENTALS)}
     | {name: f"libdevice.{name}({{}}, {{}})" for name in ("copysign", "pow", "atan2", "fmod")}
     | {"neg": "{} * -1.0", "div": "{} / {}", "sqrt": "tl.sqrt({})"}
+    | {"rint": "libdevice.nearbyint({})"}  # AMD's `rint` fails on float64.
 )
 _FLOAT32 = _FLOAT64 | {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
 

@@ -8,8 +8,9 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ...ir.expr import TRUE, Combiner, Expr, Reduce, identity
+from ...ir.expr import TRUE, Combiner, Expr, Load, Reduce, identity
 from ...ir.index import Var
+from ...ir.kernel import Kernel
 from ...ir.statements import Check, Partial, Statement, Store, Update
 from ...ir.traversal import lookups_in
 from ..emitter import reduction_passes
@@ -93,6 +94,8 @@ class _Writer:
         """Everything for one block of rows."""
         statements = self.kernel.statements
         if not self.looped:
+            # Warps meet in each reduction, and a load that came after one could not overlap those before it.
+            self.compute(_loads_before_reductions(self.kernel))
             self.perform(statements)
             return
         for reductions in reduction_passes(self.kernel):
@@ -219,6 +222,14 @@ class _Writer:
         pointer = body.pointer(partial.result, partial.address, partial.body.dtype)
         pointer += f" + program * ({body.index(partial.result.layout.strides[0])})"
         return f"tl.broadcast_to({pointer}, {body.shape(columns)})", "col_ok" if columns else "None"
+
+
+def _loads_before_reductions(kernel: Kernel) -> list[Load]:
+    late: set[Expr] = set()
+    for node in kernel.nodes:
+        if isinstance(node, Reduce) or not late.isdisjoint(node.children):
+            late.add(node)
+    return [load for load in kernel.loads if load not in late] if late else []
 
 
 def _roots(statements: Iterable[Statement]) -> Iterator[Expr]:

@@ -1,0 +1,71 @@
+"""What is particular to CPU tensors."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from mutsafe_backend.codegen.triton import emit
+from mutsafe_backend.ir.expr import Reduce
+from mutsafe_backend.ir.index import Lookup
+
+from .kernels import Bench, loops
+from .plugin import compile_for, stressed
+
+
+@pytest.mark.parametrize("stress", [False, True])
+def test_a_launch_says_which_checks_failed(stress):
+    bench = Bench()
+    i, j = loops(5, 7)
+    x = torch.ones(5, 7)
+    element = bench.load(x, i, j)
+    # The lanes beyond the ends load zeros, which would fail the first check.
+    checks = bench.check((i, j), element > 0), bench.check((i,), Reduce("add", (j,), element) < 8)
+    with stressed(stress):
+        (built,) = emit([[bench.kernel((i,), (j,), *checks)]])
+        failed = []
+        for x[0, 0], x[4, 6] in [(1, 1), (1, 0), (5, 1), (5, 0), (1, 1)]:
+            failed.append(built.launch(x))
+    assert failed == [0, 0b01, 0b10, 0b11, 0]
+
+
+def test_the_last_write_to_an_element_wins():
+    bench = Bench()
+    index, source, out = torch.randint(0, 1000, (40, 192)), torch.rand(40, 192), torch.zeros(1000)
+    last = dict(zip(index.flatten().tolist(), source.flatten().tolist()))
+    over = loops(40, 192)
+    bench.run(over, (), bench.update(out, over, Lookup(bench.load(index, *over), 1000), bench.load(source, *over)))
+    assert out.tolist() == [last.get(position, 0) for position in range(1000)]
+
+
+def test_threads_may_interpret_and_compile_at_once():
+    def kernel(bench, x, step):
+        over = loops(len(x))
+        return bench.kernel(over, (), bench.define(x, over, bench.load(x, *over) + step))
+
+    def interpret(step):
+        x = torch.zeros(200_000)
+        (built,) = emit([[kernel(Bench(), x, step)]])
+        while not compilation.done() or not x[0]:
+            built.launch(x, x)
+        return x.eq(x[0]).all() and x[0] % step == 0
+
+    with ThreadPoolExecutor(3) as pool:
+        # A constant that no earlier run has left in Triton's cache.
+        (variant,) = emit([[kernel(Bench("cuda:0"), torch.zeros(8), torch.seed())]])[0].launch.expected()
+        compilation = pool.submit(compile_for, "sm_90", variant)
+        assert all(pool.map(interpret, (2, 3))) and compilation.result().kernel
+
+
+def test_without_triton_the_package_imports_and_the_emitter_says_what_is_missing():
+    script = """
+import sys
+sys.modules["triton"] = None
+import types, torch
+from mutsafe_backend.codegen.triton import emit
+emit([[types.SimpleNamespace(device=torch.device("cpu"))]])
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "ToolchainError: Triton is not installed" in result.stderr.splitlines()[-1]
