@@ -81,6 +81,18 @@ def test_softmax_in_place(bench, shape, downward):
     assert_close((x, peaks), expected, rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_long_softmax_with_infinities(bench, dtype):
+    x, out = 30 * torch.randn(6, 33000, dtype=dtype), torch.empty(6, dtype=dtype)
+    x[0, :-3], x[1], x[2, 5000], x[3, 7], x[4] = -math.inf, -math.inf, math.inf, math.nan, x[4].sort().values / 30
+    i, j = loops(*x.shape)
+    element = bench.load(x, i, j)
+    total = Reduce("add", (j,), apply("exp", element - Reduce("maximum", (j,), element)))
+    bench.run((i,), (j,), bench.define(out, (i,), total))
+    expected = (x - x.amax(1, keepdim=True)).exp().sum(1)
+    assert_close(out, expected, rtol=16 * torch.finfo(dtype).eps, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
 def test_every_combiner_over_several_loops(bench, dtype):
     x = torch.randint(-2, 3, (3, 2, 5, 4)).to(dtype)[..., :3]
@@ -100,6 +112,8 @@ def test_a_long_sum_does_not_drift(bench):
     term = bench.load(torch.tensor([0.1, 0.1]), mod(j, 2))
     bench.run((), columns, bench.define(out, (), Reduce("add", columns, term)))
     assert_close(out, torch.tensor(0.1) * count, rtol=3e-7, atol=0)
+    bench.run((), columns, bench.define(out, (), Reduce("add", columns, where(below(j, 1), math.inf, term))))
+    assert out.item() == math.inf
 
 
 @pytest.mark.parametrize("rows, columns", [(0, 4), (4, 0), (3, 1), (6, 33), (1, 30000)])

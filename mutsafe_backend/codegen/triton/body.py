@@ -8,14 +8,14 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from ...ir.expr import TRUE, Const, Expr, Load, Negative, Op, Position, Scalar
+from ...ir.expr import TRUE, Combiner, Const, Expr, Load, Negative, Op, Position, Scalar
 from ...ir.index import Atom, Index, Lookup, Var, leaves_of
 from ...ir.statements import Check, Store, Update
 from ...ir.traversal import lookups_in, postorder
 from ...ir.values import Value
 from . import operations
 from .nest import Nest
-from .signature import Signature
+from .signature import Signature, block_size
 
 _ATOMICS = {"add": "tl.atomic_add", "minimum": "tl.atomic_min", "maximum": "tl.atomic_max"}
 
@@ -29,7 +29,7 @@ class Body:
     def __init__(self, nest: Nest, signature: Signature) -> None:
         self._nest, self._signature = nest, signature
         self.lines: list[str] = []
-        self.names: ChainMap[object, str] = ChainMap()  # Of expressions and lookups.
+        self.names: ChainMap[Expr | Lookup, str] = ChainMap()
         self._numbers = itertools.count()
 
     def add(self, line: str) -> None:
@@ -50,12 +50,8 @@ class Body:
 
     def shape(self, axes: Iterable[Var]) -> str:
         chosen = set(axes)
-        sizes = [f"{axis}s".upper() if axis in chosen else "1" for axis in self._nest.axes]
+        sizes = [block_size(axis) if axis in chosen else "1" for axis in self._nest.axes]
         return f"[{', '.join(sizes)}]"
-
-    def masks(self, axes: Iterable[Var]) -> list[str]:
-        chosen = set(axes)
-        return [f"{axis}_ok" for axis in self._nest.axes if axis in chosen]
 
     def compute(self, node: Expr) -> None:
         """Name `node`, whose children have names."""
@@ -78,7 +74,7 @@ class Body:
     def missing(self, roots: Iterable[Expr]) -> list[Expr]:
         """What is still to be computed for `roots`, in order."""
         roots = list(roots)
-        nodes = list(postorder(roots, self.names))
+        nodes = list(postorder(roots, self.names.keys()))
         # As the mask of an access, TRUE is left unsaid.
         is_used = any(isinstance(node, Op) and TRUE in node.args for node in nodes) or TRUE in roots
         return [node for node in nodes if node is not TRUE or is_used]
@@ -96,9 +92,12 @@ class Body:
         offset = self.index(address)
         return base if address == 0 else f"{base} + {offset if offset.isalnum() else f'({offset})'}"
 
-    def check(self, statement: Check, axes: Iterable[Var]) -> None:
+    def reduce(self, combiner: Combiner, block: str, axis: Var) -> str:
+        return f"tl.reduce({block}, {self._nest.axes.index(axis)}, {combiner}, keep_dims=True)"
+
+    def check(self, statement: Check) -> None:
         number = self._nest.kernel.checks.index(statement)
-        excused = "".join(f" | ~{mask}" for mask in self.masks(axes))
+        excused = "".join(f" | ~{mask}" for mask in self._bounds(statement.loops))
         message = re.sub(r"[^\w ,.:()\[\]-]", " ", statement.message, flags=re.ASCII)
         self.add(f'tl.device_assert({self.names[statement.body]}{excused}, "check {number}: {message}")')
 
@@ -122,7 +121,11 @@ class Body:
 
     def _mask(self, axes: Iterable[Var], address: Index, condition: Expr) -> str:
         in_range = [f"{self._lookup(lookup)}_ok" for lookup in lookups_in(address)]
-        return " & ".join([*self.masks(axes), *in_range, *([] if condition is TRUE else [self.names[condition]])])
+        return " & ".join([*self._bounds(axes), *in_range, *([] if condition is TRUE else [self.names[condition]])])
+
+    def _bounds(self, axes: Iterable[Var]) -> list[str]:
+        chosen = set(axes)
+        return [f"{axis}_ok" for axis in self._nest.axes if axis in chosen]
 
     def _lookup(self, lookup: Lookup) -> str:
         if lookup not in self.names:

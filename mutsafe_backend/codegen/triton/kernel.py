@@ -12,7 +12,7 @@ from .blocks import VECTOR_BYTES, Blocks
 from .nest import fold
 from .signature import Signature, evaluated_indices
 from .sizes import Sizes, evaluate, peak
-from .source import write
+from .source import Sweep, write
 
 _INT32_LIMIT = (1 << 31) - (1 << 21)  # Leaves room for the lanes of a block that lie beyond the end.
 REMEMBERED_SIZES = 256
@@ -66,9 +66,9 @@ class TritonKernel:
         sizes = dict(zip(self.kernel.symbols, symbols))
         rows, columns = self.extents(symbols)
         blocks = blocks or self.blocks(rows, columns)
-        programs = -(-rows // (nest.run or blocks.rows)) * (-(-columns // blocks.columns) if nest.tiled else 1)
+        down, across = -(-rows // (nest.run or blocks.rows)), -(-columns // blocks.columns)
         integers = tuple(evaluate(index, sizes) for index in signature.integers)
-        source = self._source(looped=not nest.tiled and columns > blocks.columns)
+        source = self._source(Sweep.HELD if nest.tiled else Sweep.of(across))
         index_type = "i32" if self._largest_index(sizes, rows, columns) < _INT32_LIMIT else "i64"
         variant = Variant(
             text=source.text,
@@ -83,7 +83,7 @@ class TritonKernel:
             warps=blocks.warps,
             asserts=bool(self.kernel.checks),
         )
-        return Geometry(variant, programs, integers)
+        return Geometry(variant, down * across if nest.tiled else down, integers)
 
     def blocks(self, rows: int, columns: int) -> Blocks:
         choose = heuristic.for_interpreter if self.device.is_interpreter else heuristic.choose

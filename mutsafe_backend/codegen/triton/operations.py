@@ -46,6 +46,10 @@ _LIBRARY = {
     term = term - error
     result = total + term
     return result, tl.where(tl.abs(result) < float("inf"), (result - total) - term, 0.0)""",
+    # A running maximum, and a sum of exponentials relative to it. Two equal infinities are not NaN apart.
+    "add_exponential": """(peak, total, term):
+    ratio = libdevice.exp(tl.where(term == peak, 0.0, 0.0 - tl.abs(term - peak)))
+    return maximum(peak, term), tl.where(term > peak, total * ratio + 1.0, total + ratio)""",
 }
 
 

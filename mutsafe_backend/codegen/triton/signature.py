@@ -27,7 +27,7 @@ class Signature:
         }
         self.symbols: dict[Symbol, str] = {symbol: f"s{n}" for n, symbol in enumerate(_symbols_in_text(nest))}
         self.scalars: dict[Scalar, str] = {scalar: f"k{n}" for n, scalar in enumerate(kernel.scalars)}
-        self.constants = ("INDEX", *(f"{axis}s".upper() for axis in nest.axes))
+        self.constants = ("INDEX", *map(block_size, nest.axes))
 
     @property
     def integers(self) -> list[Index]:
@@ -43,6 +43,10 @@ class Signature:
             *[index_type] * len(self.integers),
             *("fp64" if scalar.dtype.is_floating_point else "i64" for scalar in self.scalars),
         )
+
+
+def block_size(axis: Var) -> str:
+    return f"{axis}s".upper()
 
 
 def evaluated_indices(nest: Nest) -> list[Index]:

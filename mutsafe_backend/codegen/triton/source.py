@@ -1,14 +1,15 @@
 """A kernel's text: which rows and columns a program takes, and the order of its work.
 
-Block sizes and the type of indices are compile-time parameters, so one text serves all of them.
+Block sizes and the type of indices are compile-time parameters, so one text serves many of them.
 """
 
 import contextlib
+import enum
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ...ir.expr import TRUE, Combiner, Expr, Load, Reduce, identity
+from ...ir.expr import TRUE, Expr, Load, Reduce, identity
 from ...ir.index import Var
 from ...ir.kernel import Kernel
 from ...ir.statements import Check, Partial, Statement, Store, Update
@@ -17,9 +18,22 @@ from ..emitter import reduction_passes
 from . import operations
 from .body import Body
 from .nest import Nest
-from .signature import Signature
+from .reductions import Accumulator, SoftmaxAccumulator, padded, reduce_at_once, softmax_normalizers
+from .signature import Signature, block_size
 
-_SHORT_RUN = 256  # A sum of so many terms, one after the other, needs no compensation.
+_SHORT_LOOP = 256  # A sum of so many terms, one after the other, does not drift.
+
+
+class Sweep(enum.Enum):
+    """How a program goes through its columns."""
+
+    HELD = enum.auto()  # They are one block, so each element is loaded once.
+    SHORT = enum.auto()  # A loop for each pass of reductions, and one for the statements.
+    LONG = enum.auto()  # The same, with compensated sums.
+
+    @staticmethod
+    def of(blocks: int) -> "Sweep":
+        return Sweep.HELD if blocks <= 1 else Sweep.SHORT if blocks <= _SHORT_LOOP else Sweep.LONG
 
 
 @dataclass(frozen=True)
@@ -28,31 +42,20 @@ class Source:
     text: str
 
 
-def write(nest: Nest, signature: Signature, *, looped: bool) -> Source:
-    """Unless it is `looped`, a program holds all of its columns in one block, and loads each element once."""
+def write(nest: Nest, signature: Signature, sweep: Sweep) -> Source:
     name = f"{nest.kernel.name}_kernel"
-    constants = [f"{constant}: tl.constexpr" for constant in signature.constants]
-    lines = _Writer(nest, signature, looped).write()
-    function = "\n".join(["@triton.jit", f"def {name}({', '.join([*signature.names, 'first', *constants])}):", *lines])
-    return Source(name, "\n\n".join([*operations.library_for(function), function + "\n"]))
-
-
-@dataclass(frozen=True)
-class _Accumulator:
-    """A block that each step of a loop is combined into, element by element."""
-
-    combiner: Combiner
-    body: Expr
-    total: str
-    error: str | None  # What a floating-point sum has lost to rounding.
+    parameters = [*signature.names, "first", *(f"{constant}: tl.constexpr" for constant in signature.constants)]
+    lines = _Writer(nest, signature, sweep).write()
+    function = "\n".join(["@triton.jit", f"def {name}({', '.join(parameters)}):", *lines, ""])
+    return Source(name, "\n\n".join([*operations.library_for(function), function]))
 
 
 class _Writer:
-    def __init__(self, nest: Nest, signature: Signature, looped: bool) -> None:
-        self.nest, self.signature, self.looped = nest, signature, looped
+    def __init__(self, nest: Nest, signature: Signature, sweep: Sweep) -> None:
+        self.nest, self.signature, self.sweep = nest, signature, sweep
         self.kernel, self.row, self.column = nest.kernel, nest.row, nest.column
         self.body = Body(nest, signature)
-        self.partials: dict[Statement, _Accumulator] = {}
+        self.partials: dict[Partial, Accumulator] = {}
 
     def write(self) -> list[str]:
         add, row, column = self.body.add, self.row, self.column
@@ -62,7 +65,7 @@ class _Writer:
             add(f"tiles = ({self.length(column)} + COLS - 1) // COLS")
             self.place(column, "program % tiles * COLS")
             add("program = program // tiles")
-        elif column and not self.looped:
+        elif column and self.sweep is Sweep.HELD:
             self.place(column, None)
         if self.nest.run:
             self.write_run(self.nest.run)
@@ -73,33 +76,35 @@ class _Writer:
 
     def write_run(self, run: int) -> None:
         """Loop over the program's run of rows, and store its partials."""
-        body = self.body
-        if not self.looped:
+        body, is_held = self.body, self.sweep is Sweep.HELD
+        if is_held:
             self.compute(_roots(self.kernel.statements), unless=self.row)
         for partial in self.kernel.partials:
-            if not (self.looped and self.column in self.axes(partial)):
-                self.partials[partial] = self.start(partial.combiner, partial.body, self.axes(partial), run)
+            axes = self.axes(partial)
+            if is_held or self.column not in axes:
+                is_long = run > _SHORT_LOOP
+                self.partials[partial] = Accumulator(body, partial.combiner, partial.body, axes, is_long=is_long)
         body.add(f"begin = program * {run}")
         body.add(f"end = tl.minimum(begin + {run}, {self.length(self.row)})")
         with body.loop("for row_start in range(begin, end, ROWS):"):
             self.place(self.row, "row_start", end="end", multiple_of=run)
             self.write_rows()
-        for partial in self.kernel.partials:
-            if partial in self.partials:
-                total = self.reduce(partial.combiner, self.partials[partial].total, self.row)
-                pointer, mask = self.partial_target(partial)
-                body.add(f"tl.store({pointer}, {total}, {mask})")
+        for partial, accumulator in self.partials.items():
+            total = accumulator.finish(self.row)
+            pointer, mask = self.partial_target(partial)
+            body.add(f"tl.store({pointer}, {total}, {mask})")
 
     def write_rows(self) -> None:
         """Everything for one block of rows."""
         statements = self.kernel.statements
-        if not self.looped:
+        if self.sweep is Sweep.HELD:
             # Warps meet in each reduction, and a load that came after one could not overlap those before it.
             self.compute(_loads_before_reductions(self.kernel))
             self.perform(statements)
             return
         for reductions in reduction_passes(self.kernel):
-            self.write_pass(reductions)
+            if remaining := [node for node in reductions if node not in self.body.names]:
+                self.write_pass(remaining)
         self.compute(_roots(statements), unless=self.column)
         if by_element := [statement for statement in statements if self.column in self.axes(statement)]:
             with self.column_loop():
@@ -108,24 +113,31 @@ class _Writer:
 
     def write_pass(self, reductions: Sequence[Reduce]) -> None:
         assert self.column
-        bodies = [node.body for node in reductions]
-        self.compute(bodies, unless=self.column)
-        accumulators = [self.start(node.combiner, node.body, self.nest.axes, None) for node in reductions]
+        body, axes, is_long = self.body, self.nest.axes, self.sweep is Sweep.LONG
+        terms = [node.body for node in reductions]
+        self.compute(terms, unless=self.column)
+        normalizers = {} if is_long else softmax_normalizers(self.kernel)
+        accumulators = [
+            SoftmaxAccumulator(body, node.body, normalizers[node], axes)
+            if node in normalizers
+            else Accumulator(body, node.combiner, node.body, axes, is_long=is_long)
+            for node in reductions
+        ]
         with self.column_loop():
-            self.compute(bodies)
+            self.compute(terms)
             for accumulator in accumulators:
-                self.accumulate(accumulator, self.column)
+                accumulator.step(self.column)
         for node, accumulator in zip(reductions, accumulators):
-            self.body.names[node] = self.reduce(node.combiner, accumulator.total, self.column)
+            body.names[node] = accumulator.finish(self.column)
 
     def perform(self, statements: Sequence[Statement]) -> None:
         """Evaluate all of the statements, and only then let any of them store."""
         self.compute(_roots(statements))
         for statement in statements:
             if isinstance(statement, Check):
-                self.body.check(statement, [axis for axis in self.nest.axes if axis in statement.loops])
-            elif statement in self.partials:
-                self.accumulate(self.partials[statement], self.row)
+                self.body.check(statement)
+            elif isinstance(statement, Partial) and statement in self.partials:
+                self.partials[statement].step(self.row)
             elif isinstance(statement, Partial):
                 self.accumulate_in_memory(statement)
         stores = [s for s in statements if isinstance(s, Store) and not isinstance(s, Partial)]
@@ -143,12 +155,27 @@ class _Writer:
                 continue
             if isinstance(node, Reduce):
                 assert self.column
-                terms = self.body.assign(self.padded(node.combiner, node.body, self.column))
-                self.body.names[node] = self.reduce(node.combiner, terms, self.column, from_identity=node)
+                self.body.names[node] = reduce_at_once(self.body, node, self.column)
             else:
                 self.body.compute(node)
 
-    # Axes.
+    def accumulate_in_memory(self, partial: Partial) -> None:
+        """A program that loops over its columns has no registers for their partials, so these stay in the result."""
+        body, combiner = self.body, partial.combiner
+        total = body.assign(body.reduce(combiner, padded(body, combiner, partial.body, self.row), self.row))
+        pointer, mask = self.partial_target(partial)
+        neutral = operations.constant(identity(combiner, partial.body.dtype))
+        earlier = body.assign(f"tl.load({pointer}, {mask} & (row_start > begin), {neutral})")
+        body.add("tl.debug_barrier()")
+        body.add(f"tl.store({pointer}, {combiner}({earlier}, {total}), {mask})")
+        body.add("tl.debug_barrier()")
+
+    def partial_target(self, partial: Partial) -> tuple[str, str]:
+        """The pointer and the mask for this program's part of the result."""
+        body, columns = self.body, self.axes(partial)[1:]
+        pointer = body.pointer(partial.result, partial.address, partial.body.dtype)
+        pointer += f" + program * ({body.index(partial.result.layout.strides[0])})"
+        return f"tl.broadcast_to({pointer}, {body.shape(columns)})", "col_ok" if columns else "None"
 
     def axes(self, statement: Statement) -> tuple[Var, ...]:
         return self.nest.axes if self.column in statement.loops else (self.row,)
@@ -158,7 +185,7 @@ class _Writer:
 
     def place(self, axis: Var, start: str | None, *, end: str | None = None, multiple_of: int = 0) -> None:
         """Define a block of `axis`. Given an `end`, that is the axis's length or a multiple of `multiple_of`."""
-        size = f"{axis}s".upper()
+        size = block_size(axis)
         spread = "" if not self.column else "[:, None]" if axis is self.row else "[None, :]"
         self.body.add(f"{axis} = {f'{start} + ' if start else ''}tl.arange(0, {size}){spread}.to(INDEX)")
         inside = f"{axis} < {end or self.length(axis)}"
@@ -175,53 +202,6 @@ class _Writer:
         with self.body.loop(f"for col_start in range(0, {end}, COLS):"):
             self.place(self.column, "col_start")
             yield
-
-    # Reductions.
-
-    def padded(self, combiner: Combiner, body: Expr, axis: Var) -> str:
-        """`body`, with the identity beyond the end of `axis`."""
-        neutral = operations.constant(identity(combiner, body.dtype))
-        return f"tl.where({axis}_ok, {self.body.names[body]}, {neutral})"
-
-    def reduce(self, combiner: Combiner, block: str, axis: Var, *, from_identity: Expr | None = None) -> str:
-        text = f"tl.reduce({block}, {self.nest.axes.index(axis)}, {combiner}, keep_dims=True)"
-        # Eager's sums start from 0.0, so they are never -0.0.
-        is_float_sum = from_identity and combiner == "add" and from_identity.dtype.is_floating_point
-        return self.body.assign(f"{text} + 0.0" if is_float_sum else text)
-
-    def start(self, combiner: Combiner, body: Expr, axes: Sequence[Var], terms: int | None) -> _Accumulator:
-        """An accumulator for at most so many `terms`."""
-        neutral = operations.constant(identity(combiner, body.dtype), self.body.shape(axes))
-        may_drift = combiner == "add" and body.dtype.is_floating_point and (terms is None or terms > _SHORT_RUN)
-        total = self.body.assign(neutral, "total")
-        return _Accumulator(combiner, body, total, self.body.assign(neutral, "error") if may_drift else None)
-
-    def accumulate(self, accumulator: _Accumulator, axis: Var) -> None:
-        total, error = accumulator.total, accumulator.error
-        term = self.padded(accumulator.combiner, accumulator.body, axis)
-        if error:
-            self.body.add(f"{total}, {error} = add_compensated({total}, {error}, {term})")
-        else:
-            self.body.add(f"{total} = {accumulator.combiner}({total}, {term})")
-
-    def accumulate_in_memory(self, partial: Partial) -> None:
-        """A looped program has no registers for a whole row of partials, so they stay in their result."""
-        body, combiner = self.body, partial.combiner
-        terms = f"tl.broadcast_to({self.padded(combiner, partial.body, self.row)}, {body.shape(self.nest.axes)})"
-        total = self.reduce(combiner, terms, self.row)
-        pointer, mask = self.partial_target(partial)
-        neutral = operations.constant(identity(combiner, partial.body.dtype))
-        earlier = body.assign(f"tl.load({pointer}, {mask} & (row_start > begin), {neutral})")
-        body.add("tl.debug_barrier()")
-        body.add(f"tl.store({pointer}, {combiner}({earlier}, {total}), {mask})")
-        body.add("tl.debug_barrier()")
-
-    def partial_target(self, partial: Partial) -> tuple[str, str]:
-        """The pointer and the mask for this program's part of the result."""
-        body, columns = self.body, self.axes(partial)[1:]
-        pointer = body.pointer(partial.result, partial.address, partial.body.dtype)
-        pointer += f" + program * ({body.index(partial.result.layout.strides[0])})"
-        return f"tl.broadcast_to({pointer}, {body.shape(columns)})", "col_ok" if columns else "None"
 
 
 def _loads_before_reductions(kernel: Kernel) -> list[Load]:
