@@ -3,14 +3,18 @@
 import functools
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
-from .functionalization import is_view
-from .operators import Operator
+from .functionalization import has_own_rule, is_view, written_parameters
+from .operators import Operator, OperatorPacket
 
 _MODULES = (
     *("torch", "torch._C._autograd", "torch._C._linalg", "torch._C._nn", "torch._ops.aten"),
     *("torch.functional", "torch.nn.functional", "_operator", "builtins"),
+)
+
+_AUGMENTED_ASSIGNMENTS = frozenset(
+    {"iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor", "ilshift", "irshift"}
 )
 
 # Calls that may return an argument or a view of one, although no schema of that name says so.
@@ -19,7 +23,6 @@ _UNDECLARED_ALIASES = frozenset(
         *("getitem", "getattr", "_get_data_attr", "unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"),
         *("atleast_1d", "atleast_2d", "atleast_3d", "dropout", "type", "type_as", "cpu", "cuda"),
         *("double", "float", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool"),
-        *("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor", "ilshift", "irshift"),
     }
 )
 
@@ -37,8 +40,23 @@ def may_return_alias(node: Node) -> bool:
     if node.op != "call_method" and getattr(node.target, "__module__", None) not in _MODULES:
         return False
     name = call_name(node)
-    in_place = name.endswith("_") or "out" in node.kwargs or node.kwargs.get("inplace") is True
-    return in_place or name in _UNDECLARED_ALIASES or (not name.startswith("_") and any(map(is_view, _overloads(name))))
+    declared = not name.startswith("_") and any(map(is_view, _overloads(name)))
+    return declared or name in _UNDECLARED_ALIASES or bool(written_operands(node))
+
+
+def is_custom_call(node: Node) -> bool:
+    return bool(operators := _operators(node)) and not has_own_rule(operators[0])
+
+
+def written_operands(node: Node) -> list[Node]:
+    """For a custom operator that writes, every operand."""
+    if is_custom_call(node):
+        return node.all_input_nodes if any(map(written_parameters, _operators(node))) else []
+    name, written = call_name(node), []
+    if node.kwargs.get("inplace") is True or name.endswith(("_", "setitem")) or name in _AUGMENTED_ASSIGNMENTS:
+        map_arg(node.args[:1], written.append)
+    map_arg(node.kwargs.get("out"), written.append)
+    return written
 
 
 def changes_metadata(node: Node) -> bool:
@@ -49,7 +67,13 @@ def changes_metadata(node: Node) -> bool:
     )
 
 
+def _operators(node: Node) -> list[Operator]:
+    if isinstance(node.target, OperatorPacket):
+        return [getattr(node.target, each) for each in node.target.overloads()]
+    return [node.target] if isinstance(node.target, Operator) else []
+
+
 @functools.cache
 def _overloads(name: str) -> tuple[Operator, ...]:
     packet = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
-    return tuple(getattr(packet, each) for each in packet.overloads()) if hasattr(packet, "overloads") else ()  # type: ignore[union-attr]
+    return tuple(getattr(packet, each) for each in packet.overloads()) if isinstance(packet, OperatorPacket) else ()

@@ -13,6 +13,7 @@ from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2, c
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
 from torch._subclasses.fake_tensor import FakeTensor, disable_fake_tensor_cache
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.traceback import get_current_meta
 from torch.utils import _python_dispatch
 
 from .operators import Operator
@@ -36,6 +37,9 @@ class Interposer(_python_dispatch.TorchDispatchMode):
         if any(kind is not FunctionalTensor and kind is not FakeTensor for kind in types):
             return NotImplemented  # The subclass comes back with operators on its inner tensors.
         kwargs = kwargs or {}
+        if in_backward():
+            # The mark is lost inside the backward of a custom autograd function.
+            get_current_meta().setdefault("partitioner_tag", "is_backward")
         if _hides_aliasing(operator):
             with self.installed():
                 return operator.decompose(*args, **kwargs)

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from types import FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from functorch.compile import min_cut_rematerialization_partition
 from torch._functorch import config, partitioners
+from torch._prims.rng_prims import run_and_save_rng_state
 from torch.fx import GraphModule, Node
 
 NodeTest = Callable[[Node], bool]
@@ -14,6 +15,12 @@ is_checkpointed: NodeTest = partitioners.must_recompute
 _STOCK = partitioners.get_default_op_list()
 recomputable_in_torch: NodeTest = _STOCK.is_recomputable
 fusible_in_torch: NodeTest = _STOCK.is_fusible
+
+_SETTINGS = {
+    "cse": False,
+    "recompute_views": True,
+    "graphsafe_rng_functionalization": False,  # It draws from generators of its own, and so not eager's numbers.
+}
 
 # The functions that lead from the partitioner's entry point to its lists of operators.
 _CALL_CHAIN = ("choose_saved_values_set", "solve_min_cut")
@@ -25,11 +32,12 @@ def min_cut(
     *,
     num_fwd_outputs: int,
     free_inputs: Sequence[int],
+    keep_order: bool,
     is_view: NodeTest,
     is_fusible: NodeTest,
     is_recomputable: NodeTest,
 ) -> tuple[GraphModule, GraphModule]:
-    """Cut the graph without merging any nodes and without saving any view."""
+    """Cut the graph without merging any nodes and without saving any view. `keep_order` applies to backward."""
     kinds = SimpleNamespace(
         **vars(_STOCK),
         is_view=is_view,
@@ -41,11 +49,26 @@ def min_cut(
     # The lists have no parameter, and patching torch's module would reach other backends and threads.
     # So its functions run with a private copy of their globals.
     scope = vars(partitioners) | {"get_default_op_list": lambda: kinds}
+    if keep_order:
+        scope["reordering_to_mimic_autograd_engine"] = lambda backward: backward
     scope.update({name: _in_scope(scope[name], scope) for name in _CALL_CHAIN})
-    with config.patch(cse=False, recompute_views=True):
-        return _in_scope(min_cut_rematerialization_partition, scope)(
+    with config.patch(_SETTINGS):
+        forward, backward = _in_scope(min_cut_rematerialization_partition, scope)(
             joint, joint_inputs, num_fwd_outputs=num_fwd_outputs, static_lifetime_input_indices=list(free_inputs)
         )
+    _give_values_to_replayed_draws(forward, backward)
+    return forward, backward
+
+
+def _give_values_to_replayed_draws(forward: GraphModule, backward: GraphModule) -> None:
+    """The partitioner leaves no `val` on the nodes with which a checkpoint saves and restores the generator."""
+    draws = forward.graph.find_nodes(op="call_function", target=run_and_save_rng_state)
+    states = [node for node in backward.graph.find_nodes(op="placeholder") if node.name.startswith("rng_state_output")]
+    for draw, saved_state in zip(draws, states, strict=True):
+        state, result = sorted(draw.users, key=lambda item: cast(int, item.args[1]))
+        draw.meta = result.meta | {"val": (state.meta["val"], result.meta["val"])}
+        (replay,) = saved_state.users
+        replay.meta = result.meta.copy()
 
 
 def _in_scope(function: Any, scope: dict[str, Any]) -> Callable[..., Any]:
@@ -62,3 +85,8 @@ def is_tangent(node: Node) -> bool:
 
 def traced_in_backward(node: Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def keep_in_own_pass(node: Node) -> None:
+    node.meta["partitioner_tag"] = "must_be_in_backward" if traced_in_backward(node) else "must_be_in_forward"
+    node.meta.pop("recompute", None)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-__all__ = ["FakeTensor", "is_wrapper"]
+__all__ = ["FakeTensor"]
 
 StorageKey = int
 
@@ -25,9 +25,20 @@ def storage_key(value: Any) -> StorageKey | None:
     return None
 
 
+def storage_keys(value: Any) -> list[StorageKey | None]:
+    return [storage_key(tensor) for tensor in inner_tensors(value)]
+
+
+def is_wrapper(value: Any) -> bool:
+    """A tensor subclass made of other tensors, or a list such as compiled autograd passes."""
+    return isinstance(value, list | tuple) or is_traceable_wrapper_subclass(value)
+
+
 def inner_tensors(value: Any) -> list[Tensor]:
-    """The tensors that hold a value's memory: itself, those a wrapper subclass wraps, or none."""
-    if is_wrapper(value):
+    """The tensors that hold a value's memory: itself, those it wraps, or none."""
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in inner_tensors(each)]
+    if is_traceable_wrapper_subclass(value):
         return [tensor for name in value.__tensor_flatten__()[0] for tensor in inner_tensors(getattr(value, name))]
     return [] if storage_key(value) is None else [value]
 

@@ -9,17 +9,17 @@ from torch.fx import Graph, Node
 
 from ..compat.functionalization import written_parameters
 from ..compat.operators import Operator
-from ..compat.tensor_state import StorageKey, storage_key
+from ..compat.tensor_state import storage_keys
 
 _UNREPEATABLE = (torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 
 
 def merge_common_subexpressions(graph: Graph) -> None:
     """Whatever leaves the graph keeps its own storage: two equal results are still two tensors."""
-    leaving = {key for node in graph.output_node().all_input_nodes for key in _storages(node)}
+    leaving = {key for node in graph.output_node().all_input_nodes for key in storage_keys(node.meta.get("val"))}
     first: dict[Hashable, Node] = {}
     for node in graph.nodes:
-        if _is_pure(node) and leaving.isdisjoint(_storages(node)):
+        if _is_pure(node) and leaving.isdisjoint(storage_keys(node.meta.get("val"))):
             placement = (node.meta.get("recompute"), node.meta.get("ac_graph_id"), repr(node.meta.get("custom")))
             earlier = first.setdefault((node.target, _key(node.args), _key(node.kwargs), placement), node)
             if earlier is not node:
@@ -38,12 +38,6 @@ def _is_pure(node: Node) -> bool:
         and not any(tag in target.tags for tag in _UNREPEATABLE)
         and "empty" not in target.name()  # Each is the destination of a different operator.
     )
-
-
-def _storages(node: Node) -> list[StorageKey]:
-    value = node.meta.get("val")
-    keys = map(storage_key, value if isinstance(value, list | tuple) else [value])
-    return [key for key in keys if key is not None]
 
 
 def _key(argument: Any) -> Hashable:

@@ -55,8 +55,8 @@ class Footprint(NamedTuple):
 
     def contains(self, other: "Footprint") -> bool:
         """True if each step that `other` takes is a step along these axes, and together they stay in bounds."""
-        if other._is_empty():
-            return True
+        if other._is_empty() or self._is_empty():
+            return other._is_empty()
         axes = self._coalesced()[::-1]
         reach = [0] * len(axes)
         for count, step in ((2, other.start - self.start), *other.axes):

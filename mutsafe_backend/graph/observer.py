@@ -4,14 +4,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 from torch.fx.node import map_aggregate
 
 from ..compat import functionalization as functional
 from ..compat.functionalization import FunctionalTensor, Interposer
 from ..compat.operators import Operator
 from ..compat.tensor_state import bump_versions, storage_key
+from .draws import anchor_if_drawn
 from .footprint import Footprint
 from .ledger import Input, Ledger, Unrepresentable
+from .unobserved import check_body
 from .writes import tensors_in, with_layout_of, write
 
 aten = torch.ops.aten
@@ -42,6 +45,11 @@ class Observer(Interposer):
     def dispatch(self, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if not isinstance(operator, Operator):
             return self._call_higher_order(operator, args, kwargs)
+        result = self._call(operator, args, kwargs)
+        anchor_if_drawn(operator, args, kwargs, result)
+        return result
+
+    def _call(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if functional.written_parameters(operator):
             if torch.Tag.inplace_view not in operator.tags and _name(operator) not in _STORAGE_CHANGES:
                 return write(self._ledger, operator, args, kwargs)
@@ -83,6 +91,9 @@ class Observer(Interposer):
         """These have no schema to go by, so their writes are found afterwards."""
         leaves: list[Any] = []
         map_aggregate((tuple(args), dict(kwargs)), leaves.append)
+        for body in leaves:
+            if isinstance(body, GraphModule):
+                check_body(body)
         operands = tensors_in(leaves)
         before = [functional.count_writes(operand) for operand in operands]
         result = operator(*args, **kwargs)

@@ -18,6 +18,7 @@ from ..compat.min_cut import is_checkpointed, is_tangent, min_cut, traced_in_bac
 from ..compat.schemas import INPUT_UPDATES
 from ..compat.tensor_state import StorageKey, hint_of, storage_key
 from .common_subexpressions import merge_common_subexpressions
+from .draws import pin_draws
 from .footprint import Footprint
 from .ledger import Ledger
 from .recomputation import is_fusible, is_recomputable, is_view
@@ -61,6 +62,7 @@ def partition(
         joint_inputs,
         num_fwd_outputs=num_fwd_outputs,
         free_inputs=[n for n, primal in enumerate(primals) if n in parameters and primal in lent],
+        keep_order=pin_draws(graph),
         is_view=is_view,
         is_fusible=is_fusible,
         is_recomputable=is_recomputable,

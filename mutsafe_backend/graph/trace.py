@@ -13,6 +13,7 @@ from ..compat.aot import editable_copy, fake_of, forget_failed_trace, on_own_sto
 from ..compat.calls import call_name
 from ..compat.tensor_state import is_autograd_view, is_wrapper, storage_key
 from .calling import as_eager_runs_it
+from .draws import remove_anchors
 from .half import BoxedFunction, Half
 from .ledger import Ledger, Unrepresentable
 from .mutations import check_mutations
@@ -146,6 +147,7 @@ class _Tracing:
 
     def _compile(self, kind: Any, module: GraphModule) -> BoxedFunction:
         with self._observer.suspended():
+            remove_anchors(module)
             if kind == "inference":
                 check_mutations(module, stage="joint graph")
             half = Half(kind, module, self.copied_back() if kind == "forward" else ())

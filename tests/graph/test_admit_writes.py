@@ -102,8 +102,8 @@ def test_write_through_windows_under_a_checkpoint(compile):
     return out, x.grad
 
 
-@conformance
-def test_writes_inside_a_branch(compile):
+@runs_uncompiled("body of a higher-order operator")
+def test_restrided_writes_inside_a_branch(compile):
     def taken(x):
         work = x * 2
         work.unfold(0, 2, 3).mul_(3)
@@ -113,8 +113,8 @@ def test_writes_inside_a_branch(compile):
     return compile(lambda x: torch.cond(x.sum() > 0, taken, torch.neg, (x,)))(ramp(8))
 
 
-@conformance
-def test_writes_inside_a_nested_region(compile):
+@runs_uncompiled("body of a higher-order operator")
+def test_restrided_writes_inside_a_nested_region(compile):
     @torch.compiler.nested_compile_region
     def region(x):
         work = x * 2
@@ -125,6 +125,16 @@ def test_writes_inside_a_nested_region(compile):
     out = compile(lambda x: region(region(x)))(x)
     out.sum().backward()
     return out, x.grad
+
+
+@conformance
+def test_plain_writes_inside_a_branch(compile):
+    def taken(x):
+        work = x * 2
+        work[1::3] += x[:1].expand(3)
+        return work
+
+    return compile(lambda x: torch.cond(x.sum() > 0, taken, torch.neg, (x,)))(ramp(8))
 
 
 @conformance
@@ -148,7 +158,6 @@ def test_normal_noise_in_a_tensor_with_gaps(compile):
 
 
 @runs_uncompiled("overwrites a tensor that its backward pass needs")
-@pytest.mark.filterwarnings("ignore:Error detected in")
 def test_backward_that_would_raise_need_not_run(compile):
     return compile(lambda x: x.exp().add_(1))(ramp(3).requires_grad_())
 

@@ -113,7 +113,8 @@ def test_each_random_operator_runs_once_and_in_its_own_pass(compile):
 
         @staticmethod
         def backward(ctx, grad):
-            return grad * torch.rand(4)
+            first, second = torch.rand(4), torch.rand(4)
+            return grad * second + first
 
     def f(x):
         torch.rand(3)
@@ -137,6 +138,11 @@ def test_random_operators_under_a_checkpoint(compile):
     out = compile(lambda x: checkpoint(block, x, use_reentrant=False) * torch.rand(8))(x)
     out.sum().backward()
     return out, x.grad, torch.rand(2)
+
+
+@conformance
+def test_unused_draw_in_inference(compile):
+    return compile(lambda x: (torch.rand_like(x), x + torch.rand(4))[1])(ramp(4)), torch.rand(2)
 
 
 def test_an_input_that_eager_saves_is_not_copied(compile):
