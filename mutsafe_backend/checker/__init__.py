@@ -4,6 +4,7 @@ This package imports only the IR. It shares no analysis with the planner, and re
 """
 
 from ..ir.plan import Plan
+from .fidelity import check_fidelity
 from .order import check_order
 from .rejection import Rejection
 from .replay import replay
@@ -16,6 +17,7 @@ def check_plan(plan: Plan) -> str | None:
     try:
         replay(plan)
         check_order(plan)
+        check_fidelity(plan)
     except Rejection as rejection:
         return str(rejection)
     return None

@@ -13,7 +13,7 @@ from ..ir.layout import Layout, axes
 from ..ir.plan import Buffer, Placement
 from ..ir.statements import Partial, Store
 from ..ir.traversal import postorder
-from ..ir.values import Origin, Value, View
+from ..ir.values import Host, Origin, Value, View
 from .regions import Region, disjoint, region_of
 from .rejection import Rejection, cite
 
@@ -27,6 +27,7 @@ class Access:
     elements: Index | Layout
     width: int
     origin: Origin
+    borrower: Value | Host | None = None  # Set if it is read only because this borrows it.
 
     @functools.cached_property
     def region(self) -> Region:
@@ -46,7 +47,8 @@ class Access:
 
     def __str__(self) -> str:
         part = f"all of {self.value}" if self.elements == self.value.layout else f"{self.value} at {self.elements}"
-        return f"{part} in {self.buffer} by {cite(self.origin)}"
+        loan = f", which {self.borrower} borrows," if self.borrower else ""
+        return f"{part} in {self.buffer}{loan} by {cite(self.origin)}"
 
 
 def buffer_of(value: Value, memory: Placement, origin: Origin) -> Buffer:

@@ -1,10 +1,10 @@
 """All of a plan's buffers: who owns each, what may be written to it, and what it holds."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from ..ir.plan import Buffer
-from ..ir.values import Value
+from ..ir.plan import Buffer, Placement
+from ..ir.values import Host, Origin, Value
 from .accesses import Access
 from .contents import Contents
 from .regions import ends_within, lies_among
@@ -16,36 +16,38 @@ class Memory:
         self._contents: defaultdict[Buffer, Contents] = defaultdict(Contents)
         self._callers: set[Buffer] = set()
         self._read_only: dict[Buffer, str] = {}  # With the reason.
-        self._lenders: dict[Buffer, Sequence[Access]] = {}
+        self._lenders: dict[Buffer | Host, Placement] = {}
 
     def receive_given(self, value: Value, buffer: Buffer, *, writable: bool) -> None:
-        self._receive(value, buffer)
+        self.receive(value, buffer, lenders={})
         self._callers.add(buffer)
         if not writable:
             self._read_only[buffer] = f"the program does not update {value}"
 
-    def receive_result(self, value: Value, buffer: Buffer, borrowed: Sequence[Access]) -> None:
-        self._receive(value, buffer)
-        if borrowed:
-            indirect = (access for direct in borrowed for access in self._lenders.get(direct.buffer, ()))
-            self._lenders[buffer] = list(dict.fromkeys((*borrowed, *indirect)))
-            self._read_only[buffer] = f"{value} may share the memory of {borrowed[0].value}"
-
-    def _receive(self, value: Value, buffer: Buffer) -> None:
+    def receive(self, value: Value, buffer: Buffer, lenders: Placement) -> None:
         if buffer.first is not value or buffer in self._contents:
             raise Rejection(f"{value} arrives in memory of its own, which {buffer} is not")
         self._contents[buffer].define(value)
+        self._lenders[buffer] = lenders
+        if lenders:
+            self._read_only[buffer] = f"{value} may share the memory of {next(iter(lenders))}"
+
+    def receive_host(self, host: Host, lenders: Placement) -> None:
+        """A tensor that only the launcher handles, such as a sparse one, may borrow too."""
+        self._lenders[host] = lenders
 
     def belongs_to_caller(self, buffer: Buffer) -> bool:
         return buffer in self._callers
 
-    def read(self, read: Access) -> None:
-        self._contents[read.buffer].read(read)
-        for lender in self._lenders.get(read.buffer, ()):
-            try:
-                self._contents[lender.buffer].read(lender)
-            except Rejection as rejection:
-                raise Rejection(f"the read of {read} needs memory that it borrows, and {rejection}") from None
+    def borrowed_reads(self, borrower: Buffer | Host, origin: Origin) -> Iterator[Access]:
+        """What a use of `borrower` reads besides."""
+        name = borrower.first if isinstance(borrower, Buffer) else borrower
+        for value, buffer in self._lenders.get(borrower, {}).items():
+            yield Access(value, buffer, value.layout, value.dtype.itemsize, origin, name)
+
+    def read(self, reads: Iterable[Access]) -> None:
+        for read in reads:
+            self._contents[read.buffer].read(read)
 
     def define(self, write: Access) -> None:
         self._admit(write)

@@ -7,14 +7,13 @@ from typing import Any
 from ..ir.index import Symbol, Symbolic
 from ..ir.plan import Copy, Invoke, Launch, Plan, Step
 from ..ir.program import Call, Output, Program, flatten
-from ..ir.statements import Check, Store
+from ..ir.statements import Store
 from ..ir.values import Host, Origin, Value, View
 from .rejection import Rejection, cite
 
 
 def check_order(plan: Plan) -> None:
     _check_calls(plan)
-    _check_checks(plan)
     _check_definitions(plan)
     _check_barriers(plan)
 
@@ -30,14 +29,6 @@ def _check_calls(plan: Plan) -> None:
     for due, call in zip(*([call for call in calls if call.ordered] for calls in (expected, actual))):
         if call is not due:
             raise Rejection(f"{cite(call.origin)} runs before {cite(due.origin)}, but their effects are ordered")
-
-
-def _check_checks(plan: Plan) -> None:
-    expected = Counter((node.origin, node.message) for node in plan.program.nodes if isinstance(node, Check))
-    kernels = (step.kernel for step in plan.steps if isinstance(step, Launch))
-    actual = Counter((check.origin, check.message) for kernel in kernels for check in kernel.checks)
-    for origin, message in expected - actual:
-        raise Rejection(f"no kernel makes the check {message!r} of {cite(origin)}")
 
 
 def _check_definitions(plan: Plan) -> None:
@@ -83,15 +74,19 @@ def _names_in(items: Iterable[Any]) -> Iterator[Host | Symbol]:
 
 
 def _check_barriers(plan: Plan) -> None:
-    """Nothing runs before a barrier that it follows in the program."""
+    """A step that needs sizes found at run time stays after the barriers that may define or check them."""
     follows = _latest_barriers(plan.program)
     passed: set[Call] = set()
     for step in plan.steps:
-        for key in _nodes_run(step):
-            if (barrier := follows.get(key)) and barrier not in passed:
+        for barrier in (follows.get(node) for node in _nodes_run(step)):
+            if barrier and barrier not in passed and _needs_found_size(step, plan.program):
                 raise Rejection(f"{cite(_origin(step))} runs before {cite(barrier.origin)}, which settles its sizes")
         if isinstance(step, Invoke):
             passed.add(step.call)
+
+
+def _needs_found_size(step: Step, program: Program) -> bool:
+    return any(isinstance(name, Symbol) and name not in program.symbols for name in _names_in(_ingredients(step)))
 
 
 def _latest_barriers(program: Program) -> dict[Call | Value, Call | None]:

@@ -28,17 +28,22 @@ def check_kernel(kernel: Kernel, reads: Mapping[Load, Access], writes: Mapping[S
                 raise Rejection(f"the read of {read} races with the write of {write} in the same kernel: {reason}")
 
 
-def check_call(reads: Iterable[Access], writes: Iterable[Access]) -> None:
-    """Views of one updated value may overlap, as they do in eager. Nothing else may meet a write."""
+def check_updates(writes: Iterable[Access]) -> None:
+    """A call's views of one updated value may overlap, as they do in eager, but each value needs its own buffer."""
+    first: dict[Buffer, Access] = {}
+    for write in writes:
+        if (rival := first.setdefault(write.buffer, write)).value is not write.value:
+            raise Rejection(f"the write of {write} shares its buffer with the write of {rival} in the same step")
+
+
+def check_apart(reads: Iterable[Access], writes: Iterable[Access]) -> None:
+    """For reads that are made at an unknown time during the step."""
     written: defaultdict[Buffer, list[Access]] = defaultdict(list)
     for write in writes:
-        rivals = written[write.buffer]
-        if rivals and rivals[0].value is not write.value:
-            raise Rejection(f"the write of {write} shares its buffer with the write of {rivals[0]} in the same call")
-        rivals.append(write)
+        written[write.buffer].append(write)
     for read in reads:
         if clobber := next(filter(read.may_overlap, written[read.buffer]), None):
-            raise Rejection(f"the read of {read} races with the write of {clobber} in the same call")
+            raise Rejection(f"the read of {read} races with the write of {clobber} in the same step")
 
 
 def _crosses_iterations(kernel: Kernel, load: Load, store: Store, loaded_per_column: bool) -> str | None:

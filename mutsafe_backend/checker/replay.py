@@ -1,10 +1,13 @@
 """Runs a plan's steps over facts about memory, and checks what the caller is left with."""
 
 from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
 
-from ..ir.plan import Buffer, Copy, Invoke, Launch, Plan
+from ..ir.plan import Buffer, Copy, Invoke, Launch, Placement, Plan
+from ..ir.program import Call
 from ..ir.statements import Update
-from ..ir.values import Origin, Value, View
+from ..ir.values import Host, Origin, Value, View
 from . import races
 from .accesses import Access, buffer_of, load_accesses, store_access, view_access, whole_access
 from .memory import Memory
@@ -25,17 +28,17 @@ def replay(plan: Plan) -> None:
             case Invoke():
                 _invoke(step, memory)
             case Copy():
-                memory.read(whole_access(step.value, step.source, step.origin))
-                memory.define(whole_access(step.value, step.target, step.origin))
+                _copy(step, memory)
     _leave(plan, memory)
 
 
 def _launch(step: Launch, memory: Memory) -> None:
     reads = dict(load_accesses(step.kernel, step.memory))
     writes = {store: store_access(store, step.memory) for store in step.kernel.stores}
-    for read in reads.values():
-        memory.read(read)
+    borrowed = _borrowed(reads.values(), memory)
+    memory.read([*reads.values(), *borrowed])
     races.check_kernel(step.kernel, reads, writes)
+    races.check_apart(borrowed, writes.values())
     for store, write in writes.items():
         if isinstance(store, Update):
             memory.update(whole_access(store.destination, write.buffer, store.origin), store.result, [write])
@@ -45,44 +48,67 @@ def _launch(step: Launch, memory: Memory) -> None:
 
 def _invoke(step: Invoke, memory: Memory) -> None:
     call, origin = step.call, step.call.origin
+    views = [view_access(operand, step.memory, origin) for operand in call.operands if isinstance(operand, View)]
+    writes = [access for access in views if access.value in call.updates]
+    reads = [access for access in views if access.value not in call.updates]
+    reads += _borrowed(reads, memory)
+    reads += [read for host in call.operands if isinstance(host, Host) for read in memory.borrowed_reads(host, origin)]
+    # A call may read what it writes, and there it expects the value that the update starts from.
+    memory.read([*reads, *(replace(write, value=call.updates[write.value]) for write in writes)])
+    races.check_updates(writes)
+    races.check_apart(reads, writes)
 
-    def whole(value: Value) -> Access:
-        return whole_access(value, buffer_of(value, step.memory, origin), origin)
-
-    reads = []
-    writes: defaultdict[Value, list[Access]] = defaultdict(list)
-    for view in (operand for operand in call.operands if isinstance(operand, View)):
-        access = view_access(view, step.memory, origin)
-        if view.value in call.updates:
-            # The call may read what it writes, and there it expects the value that the update starts from.
-            memory.read(Access(call.updates[view.value], access.buffer, access.elements, access.width, origin))
-            writes[view.value].append(access)
-        else:
-            memory.read(access)
-            reads.append(access)
-    races.check_call(reads, (write for views in writes.values() for write in views))
+    written: defaultdict[Value, list[Access]] = defaultdict(list)
+    for write in writes:
+        written[write.value].append(write)
     for result, destination in call.updates.items():
-        memory.update(whole_access(destination, whole(result).buffer, origin), result, writes[result])
+        buffer = buffer_of(result, step.memory, origin)
+        memory.update(whole_access(destination, buffer, origin), result, written[result])
+    # A result can borrow whatever the call can reach, be it through what its arguments borrow.
+    _receive_results(call, {**{read.value: read.buffer for read in reads}, **step.memory}, memory)
+
+
+def _receive_results(call: Call, reachable: Placement, memory: Memory) -> None:
     for returned in call.returns:
-        if isinstance(returned.item, View):
-            value = returned.item.value
-            memory.receive_result(value, whole(value).buffer, [whole(lender) for lender in returned.borrows])
+        item, lenders = returned.item, {value: buffer_of(value, reachable, call.origin) for value in returned.borrows}
+        if isinstance(item, View):
+            memory.receive(item.value, buffer_of(item.value, reachable, call.origin), lenders)
+        elif isinstance(item, Host):
+            memory.receive_host(item, lenders)
+
+
+def _copy(step: Copy, memory: Memory) -> None:
+    read, write = (whole_access(step.value, buffer, step.origin) for buffer in (step.source, step.target))
+    reads = [read, *_borrowed([read], memory)]
+    memory.read(reads)
+    races.check_apart(reads, [write])
+    memory.define(write)
 
 
 def _leave(plan: Plan, memory: Memory) -> None:
     program = plan.program
-    for given, final in program.obligations.items():
-        memory.read(whole_access(final, plan.entry[given], _CALLER))
+    results = {item: buffer_of(item, plan.exit, _CALLER) for item in program.results if isinstance(item, Value)}
+    _check_sharing(plan, results, memory)
+    reads = [whole_access(final, plan.entry[given], _CALLER) for given, final in program.obligations.items()]
+    reads += [whole_access(value, buffer, _CALLER) for value, buffer in results.items()]
+    reads += _borrowed(reads, memory)
+    hosts = (item for item in program.results if isinstance(item, Host))
+    memory.read([*reads, *(read for host in hosts for read in memory.borrowed_reads(host, _CALLER))])
 
-    inputs = (item.value for item in program.inputs if isinstance(item, View))
-    homes = {program.obligations.get(value, value): plan.entry[value] for value in inputs}
-    returned: dict[Buffer, Value] = {}
-    for value in (result for result in program.results if isinstance(result, Value)):
-        buffer = buffer_of(value, plan.exit, _CALLER)
+
+def _check_sharing(plan: Plan, results: Placement, memory: Memory) -> None:
+    """Results share memory, with each other and with inputs, exactly as they do in eager."""
+    inputs = (item.value for item in plan.program.inputs if isinstance(item, View))
+    homes = {plan.program.obligations.get(value, value): plan.entry[value] for value in inputs}
+    holders: dict[Buffer, Value] = {}
+    for value, buffer in results.items():
         if value in homes and buffer is not homes[value]:
             raise Rejection(f"{value} is returned in {buffer}, but in eager it is the input in {homes[value]}")
         if value not in homes and memory.belongs_to_caller(buffer):
             raise Rejection(f"{value} is returned in the memory of {buffer.first}, but in eager it has its own")
-        if returned.setdefault(buffer, value) is not value:
-            raise Rejection(f"{value} and {returned[buffer]} are both returned in {buffer}, but in eager share nothing")
-        memory.read(whole_access(value, buffer, _CALLER))
+        if (other := holders.setdefault(buffer, value)) is not value:
+            raise Rejection(f"{value} and {other} are both returned in {buffer}, but in eager they share nothing")
+
+
+def _borrowed(reads: Iterable[Access], memory: Memory) -> list[Access]:
+    return [borrowed for read in reads for borrowed in memory.borrowed_reads(read.buffer, read.origin)]

@@ -1,13 +1,12 @@
-"""Hosts, symbols, effects, barriers and checks."""
+"""Hosts, symbols, effects, and barriers."""
 
 import torch
 
 from mutsafe_backend.ir.expr import Scalar
 from mutsafe_backend.ir.index import Symbol, Var
-from mutsafe_backend.ir.statements import Check
 from mutsafe_backend.ir.values import Host
 
-from .building import Sketch, call, define, doubled, load, origin, part, tensor
+from .building import Sketch, call, define, doubled, load, part, tensor
 from .verdicts import assert_accepted, assert_rejected
 
 x, y = tensor("x", 4), tensor("y", 4)
@@ -46,21 +45,16 @@ def test_ordered_calls_keep_their_order():
     assert_rejected(sketch.plan(order=[2, 1, 0]), "make_second", "runs before make_first")
 
 
-def test_nothing_crosses_a_barrier_upwards():
-    sketch = Sketch(x, symbols=[size]).invoke(call("earlier")).invoke(call("assertion", size, barrier=True))
-    sketch.launch(doubled(tensor("y", size), x)).invoke(call("later", size))
-    assert_accepted(sketch.plan(order=[1, 3, 2, 0]))
-    assert_rejected(sketch.plan(order=[0, 2, 1, 3]), "make_y", "runs before make_assertion")
-    assert_rejected(sketch.plan(order=[0, 3, 1, 2]), "make_later", "runs before make_assertion")
+def test_nothing_that_needs_a_found_size_crosses_a_barrier_upwards():
+    sketch = Sketch(x).invoke(call("count", x, returns=[size], barrier=True)).invoke(call("earlier", size))
+    sketch.invoke(call("assertion", size, barrier=True))
+    sketch.launch(doubled(tensor("y", size), x)).invoke(call("later", size)).invoke(call("unrelated", x))
+    assert_accepted(sketch.plan(order=[5, 0, 2, 4, 3, 1]))
+    assert_rejected(sketch.plan(order=[0, 1, 3, 2, 4, 5]), "make_y", "runs before make_assertion")
+    assert_rejected(sketch.plan(order=[0, 1, 4, 2, 3, 5]), "make_later", "runs before make_assertion")
 
 
 def test_every_call_runs_once():
     sketch = Sketch().invoke(call("f"))
     assert_rejected(sketch.plan(order=[]), "make_f", "runs 0 times")
     assert_rejected(sketch.plan(order=[0, 0]), "make_f", "runs 2 times")
-
-
-def test_every_check_is_made():
-    check = Check(loops=(i,), body=load(x, i) > 0, origins=(origin("y"),), error=IndexError, message="out of range")
-    assert_accepted(Sketch(x).launch(check).plan())
-    assert_rejected(Sketch(x).launch(check).plan(order=[]), "no kernel makes the check 'out of range' of make_y")

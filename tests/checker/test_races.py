@@ -97,9 +97,21 @@ def test_call_may_not_read_what_it_writes_through_another_argument():
 
     assert_accepted(reading(part(x, 4, 4)))
     assert_accepted(reading(part(x1, 3, 4)))
-    assert_rejected(reading(part(x, 3, 4)), "read of x at", "write of x1 at", "same call")
+    assert_rejected(reading(part(x, 3, 4)), "read of x at", "write of x1 at", "same step")
 
 
 def test_two_updates_of_one_call_do_not_share_a_buffer():
     both = call("f", part(x1, 0, 4), part(x2, 4, 4), updates={x1: x, x2: x})
     assert_rejected(Sketch(x, shares={x1: x, x2: x}).invoke(both).plan(obligations={x: x1}), "shares its buffer")
+
+
+def test_step_may_not_write_what_its_operand_borrows():
+    def borrowing():
+        return Sketch(x, shares={x1: x}).invoke(call("alias", x, returns=[y], borrows=[x]))
+
+    for sketch in (
+        borrowing().launch(define(x1, [i, j], ELEMENT, load(y, ELEMENT))),
+        borrowing().invoke(call("f", x1, y, updates={x1: x})),
+        borrowing().copy(y, to=x),
+    ):
+        assert_rejected(sketch.plan(obligations={x: x1}), "which y borrows", "races with the write")

@@ -6,13 +6,14 @@ import torch
 from mutsafe_backend.checker import check_plan, contents
 from mutsafe_backend.ir.expr import below, const
 from mutsafe_backend.ir.index import Lookup, Symbol, Var
+from mutsafe_backend.ir.values import Host
 
 from .building import Sketch, call, define, doubled, like, load, part, tensor, update
 from .verdicts import assert_accepted, assert_rejected
 
 x, y, z = tensor("x", 8), tensor("y", 4), tensor("z", 4)
 x1, x2 = like(x, "x1"), like(x, "x2")
-i = Var("i", 4)
+i, S = Var("i", 4), Symbol("s", 2, 3)
 ZERO = const(0, torch.float32)
 
 
@@ -112,16 +113,27 @@ def test_use_of_a_borrowing_result_reads_its_lenders():
     sketch = Sketch(x, shares={x1: x})
     sketch.invoke(call("send", x, returns=[pending], borrows=[x]))
     sketch.invoke(call("wait", pending, returns=[awaited], borrows=[pending]))
-    sketch.launch(doubled(y, awaited)).launch(zeroed(x1, x, 4))
+    sketch.launch(zeroed(x1, x, 4)).launch(doubled(y, awaited))
     assert_accepted(sketch.plan(y, obligations={x: x1}))
-    for results, order in [([y], [0, 3, 1, 2]), ([y], [0, 1, 3, 2]), ([awaited], None)]:
-        assert_rejected(sketch.plan(*results, obligations={x: x1}, order=order), "borrows", "write of x1")
+    early = sketch.plan(y, obligations={x: x1}, order=[0, 2, 1, 3])
+    assert_rejected(early, "all of x in buffer_x, which pending borrows, by make_wait", "write of x1")
+    assert_rejected(sketch.plan(pending, obligations={x: x1}), "which pending borrows, by the caller")
+
+
+def test_host_may_borrow_and_pass_the_loan_on():
+    sparse, dense = Host("sparse"), like(x, "dense")
+    sketch = Sketch(x, shares={x1: x}).invoke(call("wrap", x, returns=[sparse], borrows=[x]))
+    sketch.invoke(call("values", sparse, returns=[dense], borrows=[x]))
+    sketch.launch(doubled(y, dense)).launch(zeroed(x1, x, 4))
+    assert_accepted(sketch.plan(y, obligations={x: x1}))
+    assert_rejected(sketch.plan(y, obligations={x: x1}, order=[0, 3, 1, 2]), "which sparse borrows, by make_values")
+    assert_rejected(sketch.plan(y, obligations={x: x1}, order=[0, 1, 3, 2]), "which dense borrows, by make_y")
+    assert_rejected(sketch.plan(sparse, obligations={x: x1}), "which sparse borrows, by the caller")
 
 
 def test_nothing_is_proven_from_a_hint():
-    size = Symbol("s", 2, 3)
-    result = tensor("result", size)
-    sketch = Sketch(x, shares={x1: x}, symbols=[size]).launch(zeroed(x1, x, 4)).launch(doubled(result, x))
+    result = tensor("result", S)
+    sketch = Sketch(x, shares={x1: x}, symbols=[S]).launch(zeroed(x1, x, 4)).launch(doubled(result, x))
     assert_rejected(sketch.plan(result, obligations={x: x1}), "clobbered")
 
 
@@ -135,9 +147,6 @@ def late_reads(count, width, stale=None):
         version = versions[0 if n == stale else n + 1]
         sketch.launch(define(like(y, f"y{n}"), [i], i, load(version, (i * count + n) * width)))
     return sketch.plan(obligations={versions[0]: versions[-1]})
-
-
-S = Symbol("s", 2, 3)
 
 
 @pytest.mark.parametrize("width", [1, S])
