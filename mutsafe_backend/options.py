@@ -22,6 +22,7 @@ class Options:
     target: str = "auto"
     strict: bool = False
     decompositions: Decompositions = field(default_factory=dict)
+    autotune: bool = False
     dump_dir: Path | None = None
 
 
@@ -31,8 +32,12 @@ def parse_options(mode: str | None, given: Mapping[str, Any] | None) -> Options:
     for name in given:
         if name not in _PARSERS:
             raise OptionError(f"unknown option {name!r}; the options are {', '.join(_PARSERS)}")
-    if mode is not None:
-        _accept_mode(mode)
+    if mode is not None and mode not in MODES:
+        raise OptionError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
+    if mode and mode.startswith("max-autotune"):
+        given = {"autotune": True, **given}
+    elif mode not in (None, "default"):
+        _warn_of_idle_mode(mode)
     values = {}
     for name, parse in _PARSERS.items():
         variable = f"MUTSAFE_{name.upper()}"
@@ -44,11 +49,8 @@ def parse_options(mode: str | None, given: Mapping[str, Any] | None) -> Options:
 
 
 @functools.cache  # One warning for each mode, however many graphs are compiled.
-def _accept_mode(mode: str) -> None:
-    if mode not in MODES:
-        raise OptionError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
-    if mode != "default":
-        warn(f"mode={mode!r} changes nothing in this backend")
+def _warn_of_idle_mode(mode: str) -> None:
+    warn(f"mode={mode!r} changes nothing in this backend")
 
 
 def _target(source: str, value: Any) -> str:
@@ -91,5 +93,6 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "target": _target,
     "strict": _switch,
     "decompositions": _decompositions,
+    "autotune": _switch,
     "dump_dir": _directory,
 }

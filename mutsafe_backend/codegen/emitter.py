@@ -8,7 +8,6 @@ from ..ir.expr import Expr, Reduce
 from ..ir.index import Atom, Binary, FloorDiv, Index, Min, Mod, terms_of
 from ..ir.kernel import Kernel
 
-
 # Kernels for one device, none of which touches memory that another writes: they may run in any order, or
 # as one launch. A kernel with checks is alone in its batch.
 Batch = Sequence[Kernel]
@@ -20,7 +19,7 @@ class Built:
 
     For each kernel in turn, `launch` takes a tensor for each of its `values`, whose first element is
     address 0, then its `symbols` and its `scalars`. It returns 0, or a mask with bit i set if check
-    number i failed.
+    number i failed, or -1 if memory ran out.
     """
 
     sources: Sequence[str]  # One for each kernel.

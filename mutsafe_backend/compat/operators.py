@@ -1,7 +1,37 @@
-"""The classes of torch's operators."""
+"""The classes of torch's operators, and how to call them."""
 
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
 from torch._ops import HigherOrderOperator
 from torch._ops import OpOverload as Operator
 from torch._ops import OpOverloadPacket as OperatorPacket
+from torch.utils._python_dispatch import _disable_current_modes
 
-__all__ = ["HigherOrderOperator", "Operator", "OperatorPacket"]
+__all__ = ["HigherOrderOperator", "Operator", "OperatorPacket", "bind_arguments", "direct_callable", "real_tensors"]
+
+
+def bind_arguments(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The positional and the keyword-only arguments of a call, with defaults filled in."""
+    positional, keywords = list(args), {}
+    for parameter in op._schema.arguments[len(args) :]:
+        value = kwargs.get(parameter.name, parameter.default_value)
+        if parameter.kwarg_only:
+            keywords[parameter.name] = value
+        else:
+            positional.append(value)
+    return positional, keywords
+
+
+def direct_callable(function: Any) -> Any:
+    """The same function with less Python in front of it."""
+    return function._op if type(function) is Operator else function
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Leave the fake mode that compilers are called in."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield

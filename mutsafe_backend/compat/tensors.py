@@ -1,50 +1,17 @@
-"""What a tensor keeps to itself: its storage's identity, its version, its base, its inner tensors."""
-
-from typing import Any
+"""The quickest ways that torch has to make a tensor from Python."""
 
 import torch
-from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper
+from torch._C._dynamo import guards
 
-__all__ = ["FakeTensor", "is_wrapper"]
+from .tensor_state import storage_key as storage_key
 
-StorageKey = int
-
-# Takes a sequence of tensors, and skips those made in inference mode.
-bump_versions = torch._C._increment_version
-
-# Inside it, views are not recorded as views and writes bump no version.
-untracked = torch._C._AutoDispatchBelowADInplaceOrView
+# alias(tensor, sizes, strides, offset): `offset` counts from the tensor's first element, and autograd sees no view.
+alias = guards._reinterpret_tensor
+empty_on_cpu = guards._empty_strided_cpu  # (sizes, strides, dtype)
+toggle_conjugate = torch._conj
+toggle_negative = torch._neg_view
 
 
-def storage_key(value: Any) -> StorageKey | None:
-    """Equal for two live tensors exactly when they share a storage. None for what has no storage."""
-    if isinstance(value, Tensor) and value.layout == torch.strided and torch._C._has_storage(value):
-        return torch._C._storage_address(value)  # type: ignore[attr-defined]
-    return None
-
-
-def inner_tensors(value: Any) -> list[Tensor]:
-    """The tensors that hold a value's memory: itself, those a wrapper subclass wraps, or none."""
-    if is_wrapper(value):
-        return [tensor for name in value.__tensor_flatten__()[0] for tensor in inner_tensors(getattr(value, name))]
-    return [] if storage_key(value) is None else [value]
-
-
-def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def autograd_base(tensor: Tensor) -> Tensor:
-    """The tensor whose history a write to this one changes."""
-    return tensor if tensor._base is None else tensor._base
-
-
-def hint_of(number: Any) -> int | None:
-    """The value that a size has in the call being compiled. None if it depends on data."""
-    return number.node.hint if isinstance(number, torch.SymInt) else number
-
-
-def is_autograd_view(tensor: Tensor) -> bool:
-    return tensor._base is not None
+def is_zero_placeholder(tensor: torch.Tensor) -> bool:
+    """Autograd's lazy zeros, which have no memory."""
+    return tensor._is_zerotensor()

@@ -12,9 +12,9 @@ BoxedFunction = Callable[[list[Any]], Sequence[Any]]
 
 @dataclass(frozen=True)
 class Half:
-    """One side of the cut, or a whole graph that needs no gradients."""
+    """One side of the cut, a whole graph that needs no gradients, or the body of a higher-order operator."""
 
-    kind: Literal["inference", "forward", "backward"]
+    kind: Literal["inference", "forward", "backward", "subgraph"]
     module: GraphModule
     # Source lines of the writes to inputs that AOTAutograd copies back itself, by input position.
     copied_back: tuple[tuple[int, str], ...] = ()

@@ -8,7 +8,8 @@ arithmetic on them is spelled out in float32, with a cast wherever eager rounds.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -37,6 +38,7 @@ TRANSCENDENTALS = (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "erf", "erfc"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
 )
+_WORK = dict.fromkeys(TRANSCENDENTALS, 12) | {"div": 4, "sqrt": 4, "fmod": 20}
 
 Combiner: TypeAlias = Literal["add", "mul", "minimum", "maximum"]
 Operand: TypeAlias = "Expr | float"
@@ -234,6 +236,11 @@ def _round(number: float, dtype: torch.dtype) -> float:
 TRUE, FALSE = const(True, torch.bool), const(False, torch.bool)
 
 
+def work_of(nodes: Iterable[Expr]) -> int:
+    """Roughly how many instructions these nodes take, for heuristics."""
+    return sum(_WORK.get(node.name, 1) for node in nodes if isinstance(node, Op))
+
+
 def identity(combiner: Combiner, dtype: torch.dtype) -> Const:
     if combiner in ("add", "mul"):
         return const(combiner == "mul", dtype)
@@ -246,10 +253,25 @@ def position(index: Index) -> Expr:
     return const(index, torch.int64) if isinstance(index, int) else Position(index)
 
 
+def as_index(expr: Expr) -> Index | None:
+    """The index that an expression amounts to. Huge constants are left out, since indices do not wrap."""
+    if isinstance(expr, Const) and expr.dtype == torch.int64 and abs(expr.number) < 1 << 24:
+        return int(expr.number)
+    return expr.index if isinstance(expr, Position) else None
+
+
 def below(index: Index, limit: Index) -> Expr:
     if arithmetic.less(index, limit):
         return TRUE
     return FALSE if arithmetic.nonnegative(index - limit) else Negative(index - limit)
+
+
+_INDEX_FORMS: dict[str, Callable[[Index, Index], Expr]] = {
+    "add": lambda a, b: position(a + b),
+    "sub": lambda a, b: position(a - b),
+    "lt": below,
+    "le": lambda a, b: ~below(b, a),
+}
 
 
 def apply(name: str, *operands: Operand) -> Expr:
@@ -258,6 +280,10 @@ def apply(name: str, *operands: Operand) -> Expr:
     assert all(arg.dtype == dtype for arg in args) and dtype not in HALF_TYPES, (name, [a.dtype for a in args])
     if dtype == torch.bool and (folded := _fold_logic(name, args)):
         return folded
+    if name in _INDEX_FORMS and (left := as_index(args[0])) is not None and (right := as_index(args[1])) is not None:
+        return _INDEX_FORMS[name](left, right)
+    if name in COMPARISONS and isinstance(args[0], Const) and isinstance(args[1], Const):
+        return const(getattr(operator, name)(args[0].number, args[1].number), torch.bool)
     # These two are exact for every number, NaN and -0.0 included.
     if name in ("mul", "div") and isinstance(args[1], Const) and args[1].number == 1:
         return args[0]

@@ -9,7 +9,7 @@ import torch
 
 from .expr import Expr, Load, Scalar
 from .index import Index, Lookup, Symbol, Var, leaves_of
-from .statements import Check, Partial, Statement, Store
+from .statements import Check, Partial, Statement, Store, roots_of
 from .traversal import postorder
 from .values import Origin, Value
 
@@ -36,7 +36,7 @@ class Kernel:
     @functools.cached_property
     def nodes(self) -> list[Expr]:
         """Every expression once, after its children."""
-        return list(postorder(root for statement in self.statements for root in statement.roots()))
+        return list(postorder(roots_of(self.statements)))
 
     @property
     def loads(self) -> list[Load]:

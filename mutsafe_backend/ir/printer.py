@@ -11,7 +11,7 @@ from .index import Index, Var
 from .kernel import Kernel
 from .plan import Copy, Invoke, Launch, Placement, Plan
 from .program import Call, Node, Output, Program
-from .statements import Check, Define, Partial, Statement, Store, Update
+from .statements import Check, Define, Partial, Statement, Store, Update, roots_of
 from .traversal import lookups_in, postorder
 from .values import Value, View
 
@@ -63,7 +63,7 @@ def _node(node: Node) -> Iterator[str]:
 
 
 def _statements(statements: Sequence[Statement]) -> Iterator[str]:
-    roots = [root for statement in statements for root in statement.roots()]
+    roots = roots_of(statements)
     nodes = list(postorder(roots))
     uses = Counter([*roots, *(child for node in nodes for child in node.children)])
     text: dict[Expr, str] = {}

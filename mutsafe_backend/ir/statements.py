@@ -6,6 +6,7 @@ A program holds them one by one; a kernel holds several over shared loops.
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -31,6 +32,11 @@ class Statement:
     def reduced(self) -> tuple[Var, ...]:
         """The loops that it combines over. In a program, a `Reduce` is always a whole body."""
         return self.body.over if isinstance(self.body, Reduce) else ()
+
+    @property
+    def scatters(self) -> bool:
+        """Whether several iterations may write to one address."""
+        return isinstance(self, Update) and bool(self.combiner or lookups_in(self.address))
 
     def roots(self) -> tuple[Expr, ...]:
         """All expressions that it evaluates."""
@@ -118,3 +124,7 @@ class Partial(Store):
     def rewritten(self: _Self, rewriter: Rewriter) -> _Self:
         assert isinstance(self, Partial)
         return replace(Store.rewritten(self, rewriter), over=rewriter.loops(self.over))
+
+
+def roots_of(statements: Iterable[Statement]) -> list[Expr]:
+    return [root for statement in statements for root in statement.roots()]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
 from . import arithmetic
-from .expr import TRUE, Expr, Load, Negative, Op, Position, Reduce, apply, below, position, where
+from .expr import TRUE, Expr, Load, Negative, Op, Position, Reduce, apply, as_index, below, position, where
 from .index import Index, Lookup, Var, leaves_of
 
 Substitution = Mapping[Var, Index]
@@ -59,7 +59,9 @@ class Rewriter:
     def index(self, index: Index) -> Index:
         for lookup in lookups_in(index):
             if (source := self.expr(lookup.source)) is not lookup.source:
-                self._leaves[lookup] = Lookup(source, lookup.extent)
+                known = as_index(source)
+                is_safe = known is not None and arithmetic.in_range(known, lookup.extent)
+                self._leaves[lookup] = known if known is not None and is_safe else Lookup(source, lookup.extent)
         return arithmetic.substitute(index, self._leaves, unwrap=self._unwrap)
 
     def loops(self, loops: Iterable[Var]) -> tuple[Var, ...]:

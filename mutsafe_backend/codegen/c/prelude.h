@@ -1,0 +1,107 @@
+// What generated kernels call. Everything is branch-free, so that loops over it vectorise, and no
+// system header is included, so that it compiles quickly.
+
+typedef __INT8_TYPE__ i8;
+typedef __UINT8_TYPE__ u8;
+typedef __INT16_TYPE__ i16;
+typedef __UINT16_TYPE__ u16;
+typedef __INT32_TYPE__ i32;
+typedef __UINT32_TYPE__ u32;
+typedef __INT64_TYPE__ i64;
+typedef __UINT64_TYPE__ u64;
+typedef float f32;
+typedef double f64;
+
+#define INLINE static inline __attribute__((always_inline))
+#define BITS(from, to, x) ((union { from a; to b; }){x}.b)
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+#define FMA __builtin_fmaf
+#else
+#define FMA(a, b, c) ((a) * (b) + (c))
+#endif
+
+// Combiners, for scalars of any type. A NaN wins.
+#define add(a, b) ((a) + (b))
+#define mul(a, b) ((a) * (b))
+#define minimum(a, b) (((b) < (a)) | ((b) != (b)) ? (b) : (a))
+#define maximum(a, b) (((b) > (a)) | ((b) != (b)) ? (b) : (a))
+
+// Indices. A divisor is 0 only where there are no elements, but hoisted code may still get there.
+INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 quotient(i64 a, i64 b) { return (u64)a / (u64)(b + !b); }
+INLINE i64 rest(i64 a, i64 b) { return (u64)a % (u64)(b + !b); }
+INLINE i64 floor_quotient(i64 a, i64 b) { return a < 0 ? ~quotient(~a, b) : quotient(a, b); }
+INLINE i64 floor_rest(i64 a, i64 b) { return a - floor_quotient(a, b) * b; }
+
+// Half-precision numbers live in floats. `load` widens their bits, and `store` rounds to nearest even.
+INLINE f32 load_bf16(u32 bits) { return BITS(u32, f32, bits << 16); }
+INLINE u32 store_bf16(f32 x) {
+  u32 bits = BITS(f32, u32, x);
+  return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+INLINE f32 load_f16(u32 bits) {
+  i32 magnitude = (bits & 0x7fff) << 13, exponent = magnitude & 0x0f800000;
+  i32 normal = magnitude + (exponent == 0x0f800000 ? 0x70000000 : 0x38000000);
+  f32 tiny = BITS(i32, f32, magnitude + 0x38800000) - 0x1p-14f;
+  return BITS(u32, f32, (exponent ? normal : BITS(f32, i32, tiny)) | (bits & 0x8000) << 16);
+}
+INLINE u32 store_f16(f32 x) {
+  i32 bits = BITS(f32, i32, x), magnitude = bits & 0x7fffffff;
+  i32 normal = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  i32 tiny = BITS(f32, i32, __builtin_fabsf(x) + 0.5f) - 0x3f000000;  // The addition does the rounding.
+  i32 huge = magnitude > 0x7f800000 ? 0x7e00 : 0x7c00;
+  i32 finite = magnitude < 0x38800000 ? tiny : normal;
+  return (magnitude >= 0x47800000 ? huge : finite) | (bits >> 16 & 0x8000);
+}
+
+// The three functions that networks spend their time in, inline. The coefficients are minimax fits.
+INLINE f32 exp_f32(f32 x) {
+  f32 bounded = x > 89.f ? 89.f : x, safe = x < -104.f ? 0.f : bounded;
+  f32 shifted = FMA(safe, 1.442695041f, 0x1.8p23f), n = shifted - 0x1.8p23f;
+  f32 r = FMA(n, -1.428606820e-6f, FMA(n, -6.931457520e-1f, safe));
+  f32 p = FMA(FMA(FMA(FMA(1.390130152e-3f, r, 8.363162277e-3f), r, 4.166685355e-2f), r, 1.666657719e-1f), r, 0.5f);
+  // Two scalings reach the subnormal numbers and infinity.
+  i32 power = BITS(f32, i32, shifted) - 0x4b400000 + 254, half = power >> 1;
+  f32 y = (FMA(p, r * r, r) + 1.f) * BITS(i32, f32, half << 23) * BITS(i32, f32, (power - half) << 23);
+  return x < -104.f ? 0.f : y;
+}
+INLINE f32 saturated(f32 y, f32 x, f32 limit) {
+  f32 magnitude = __builtin_fabsf(y), bounded = magnitude > 1.f ? 1.f : magnitude;
+  return __builtin_copysignf(__builtin_fabsf(x) > limit ? 1.f : bounded, x);
+}
+INLINE f32 erf_f32(f32 x) {
+  f32 t = x * x;
+  f32 p = FMA(FMA(FMA(2.050084001e-6f, t, 2.848835316e-4f), t, 3.765646353e-3f), t, 5.274881414e-2f);
+  f32 q = FMA(FMA(FMA(3.809172338e-5f, t, 1.162542914e-3f), t, 1.496927528e-2f), t, 1.141093894e-1f);
+  p = FMA(FMA(p, t, 1.904071317e-1f), t, 1.128379146f), q = FMA(FMA(q, t, 5.020766677e-1f), t, 1.f);
+  return saturated(x * p / q, x, 3.92f);
+}
+INLINE f32 tanh_f32(f32 x) {
+  f32 t = x * x;
+  f32 p = FMA(FMA(FMA(FMA(1.331908654e-8f, t, 2.058349381e-5f), t, 3.494035407e-3f), t, 1.337971868e-1f), t, 1.f);
+  f32 q = FMA(FMA(FMA(FMA(7.762026018e-7f, t, 3.283094166e-4f), t, 2.587107651e-2f), t, 4.671303392e-1f), t, 1.f);
+  return saturated(x * p / q, x, 9.02f);
+}
+
+// `fold_add_f32(items, n, identity)` and the like combine a block, in enough lanes to hide the latency.
+#define LANES(n) _Pragma("omp simd") for (int l = 0; l < (n); l++)
+#define FOLD(combine, T)                                                       \
+  static __attribute__((noinline)) T fold_##combine##_##T(const T *items, i64 n, T identity) { \
+    T a[8], b[8], c[8], d[8];                                                  \
+    i64 i = 0;                                                                 \
+    LANES(8) a[l] = b[l] = c[l] = d[l] = identity;                             \
+    for (; i + 32 <= n; i += 32) LANES(8) {                                    \
+      T w = items[i + l], x = items[i + 8 + l], y = items[i + 16 + l], z = items[i + 24 + l]; \
+      a[l] = combine(a[l], w), b[l] = combine(b[l], x);                        \
+      c[l] = combine(c[l], y), d[l] = combine(d[l], z);                        \
+    }                                                                          \
+    for (; i + 8 <= n; i += 8) LANES(8) a[l] = combine(a[l], items[i + l]);    \
+    LANES(8) {                                                                 \
+      T x = combine(a[l], b[l]), y = combine(c[l], d[l]);                      \
+      a[l] = combine(x, y);                                                    \
+    }                                                                          \
+    LANES(4) b[l] = combine(a[l], a[l + 4]);                                   \
+    T x = combine(b[0], b[2]), y = combine(b[1], b[3]);                        \
+    for (; i < n; i++) y = combine(y, items[i]);                               \
+    return combine(x, y);                                                      \
+  }

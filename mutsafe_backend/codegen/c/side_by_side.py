@@ -1,0 +1,106 @@
+"""Reductions whose rows are neighbours in memory, or very short: each vector lane reduces a row of its own."""
+
+from collections.abc import Callable, Sequence
+
+from ...ir.arithmetic import less, minimum
+from ...ir.expr import Expr, Load, Reduce
+from ...ir.index import Index, Var, stride_along
+from ...ir.kernel import Kernel
+from ...ir.layout import iterations
+from ...ir.statements import roots_of
+from ...ir.traversal import postorder
+from ..emitter import reduction_passes
+from .accumulators import accumulator_type, by_level, result, start
+from .body import Body
+from .loops import GRAIN, Span, Tasks, loop, nested, vector_loop
+from .operations import REGISTER_TYPE
+
+_TILE, _SHORT_ROW = 128, 8
+
+
+def suits(kernel: Kernel) -> bool:
+    if kernel.partials or not kernel.rows:
+        return False
+    innermost = (kernel.rows[-1], kernel.columns[-1])
+    full = [load for load in kernel.loads if load.loops.issuperset(innermost)]
+    along_rows, along_columns = (sum(stride_along(load.address, var) == 1 for load in full) for var in innermost)
+    return along_rows > along_columns or less(iterations(kernel.columns), _SHORT_ROW)
+
+
+def side_by_side(body: Body) -> Index:
+    kernel = body.kernel
+    per_element, per_row = by_level(kernel)
+    tasks, first = Tasks(kernel.rows, GRAIN), Var("tile", kernel.rows[-1].extent)
+    with tasks.spans(body) as (bound, spans), nested(body, bound, spans[:-1], roots_of(kernel.statements)):
+        with loop(body, Span(first, spans[-1].start, spans[-1].stop), _TILE):
+            tile = _Tile(body, Span(kernel.rows[-1], first, minimum(first + _TILE, spans[-1].stop)))
+            for reductions in reduction_passes(kernel):
+                tile.reduce(reductions)
+            if per_element:
+                tile.each_element(roots_of(per_element), lambda: body.execute(per_element))
+            if per_row:
+                tile.each_row(roots_of(per_row), lambda: body.execute(per_row))
+    return tasks.count
+
+
+class _Tile:
+    """Some rows. What belongs to a row, such as a reduction's result, is an array over the tile."""
+
+    def __init__(self, body: Body, lanes: Span) -> None:
+        self._body, self._lanes = body, lanes
+        self._arrays: dict[Expr, str] = {}
+
+    def reduce(self, reductions: Sequence[Reduce]) -> None:
+        body = self._body
+        totals = {reduction: self._array(accumulator_type(reduction)) for reduction in reductions}
+        terms = [reduction.body for reduction in reductions]
+
+        def clear() -> None:
+            for reduction, total in totals.items():
+                body.line(f"{total} = {start(reduction)};")
+
+        def accumulate() -> None:
+            body.evaluate(terms)
+            for reduction, total in totals.items():
+                body.line(f"{total} = {reduction.combiner}({total}, {body.known[reduction.body]});")
+
+        self.each_row((), clear)
+        self.each_element(terms, accumulate)
+        self._arrays.update({reduction: result(reduction, total) for reduction, total in totals.items()})
+
+    def each_row(self, roots: Sequence[Expr], emit: Callable[[], None]) -> None:
+        with self._body.assuming(self._arrays):
+            vector_loop(self._body, self._lanes, roots, emit)
+
+    def each_element(self, roots: Sequence[Expr], emit: Callable[[], None]) -> None:
+        body, kernel = self._body, self._body.kernel
+        self._precompute(roots)
+        with body.assuming(self._arrays), nested(body, kernel.rows[:-1], list(map(Span.whole, kernel.columns)), roots):
+            vector_loop(body, self._lanes, roots, emit)
+
+    def _precompute(self, roots: Sequence[Expr]) -> None:
+        """Give an array to each operand that is the same in all columns."""
+        body, rows = self._body, frozenset(self._body.kernel.rows)
+        operands = (
+            child for node in postorder(roots, self._arrays) if not node.loops <= rows for child in node.children
+        )
+        wanted = [node for node in dict.fromkeys(operands) if self._lanes.var in node.loops and node.loops <= rows]
+        arrays = {
+            node: self._array(REGISTER_TYPE[node.dtype])
+            for node in wanted
+            if node not in self._arrays and not isinstance(node, Load)
+        }
+
+        def fill() -> None:
+            body.evaluate(arrays)
+            for node, slot in arrays.items():
+                body.line(f"{slot} = {body.known[node]};")
+
+        if arrays:
+            self.each_row(list(arrays), fill)
+            self._arrays.update(arrays)
+
+    def _array(self, kind: str) -> str:
+        name = self._body.name("lanes")
+        self._body.line(f"{kind} {name}[{_TILE}] __attribute__((aligned(64)));")
+        return f"{name}[{self._body.index(self._lanes.var - self._lanes.start)}]"

@@ -1,0 +1,258 @@
+"""The launcher: one straight-line Python function that runs a plan."""
+
+import keyword
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..compat.operators import direct_callable
+from ..compat.tensors import alias, empty_on_cpu
+from ..ir.index import Index, Symbol, Symbolic, leaves_of
+from ..ir.kernel import Kernel
+from ..ir.plan import Buffer, Copy, Invoke, Launch, Placement, Plan, Step
+from ..ir.program import Output, Path, defined_by
+from ..ir.values import Host, Origin, Value, View
+from ..runtime import tensors
+from ..runtime.modules import execute
+from .batches import batched, buffers_of
+from .emitter import PYTHON, Emitter
+
+_HELPERS = {"torch": torch, "alias": alias, "empty_on_cpu": empty_on_cpu}
+_HELPERS |= {f.__name__: f for f in (tensors.conform, tensors.raise_failed, tensors.view, tensors.with_bits_toggled)}
+_HELPERS |= {"copy_elements": tensors.copy_elements}
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """`run` takes the inputs as a list and empties it, so that each is freed after its last use."""
+
+    run: Callable[[list[Any]], Sequence[Any]]
+    source: str
+    kernel_sources: Mapping[Kernel, str]
+
+
+def build_launcher(plan: Plan, emitter_for: Callable[[torch.device], Emitter], *, trusts_inputs: bool) -> Launcher:
+    """`trusts_inputs` says that guards have checked the inputs' strides already."""
+    work = list(batched(plan))
+    writer = _Writer(plan)
+    source = writer.function(work, trusts_inputs)
+    kernel_sources: dict[Kernel, str] = {}
+    for device in dict.fromkeys(batch[0].device for batch in writer.batches.values()):
+        batches = {name: batch for name, batch in writer.batches.items() if batch[0].device == device}
+        for name, built in zip(batches, emitter_for(device)(list(batches.values())), strict=True):
+            writer.objects[name] = built.launch
+            kernel_sources.update(zip(batches[name], built.sources, strict=True))
+    return Launcher(execute(source, _HELPERS | writer.objects)["run"], source, kernel_sources)
+
+
+class _Writer:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._lines: list[str] = []
+        self._names: dict[Buffer | Host, str] = {}  # Of those that exist by now.
+        self.objects: dict[str, Any] = {}  # What the function finds in its globals.
+        self.batches: dict[str, list[Kernel]] = {}
+
+    def function(self, work: list[list[Launch] | Step], trusts_inputs: bool) -> str:
+        plan, program = self._plan, self._plan.program
+        last_use: dict[Buffer | Host, int] = {}
+        for item in program.inputs:
+            last_use[plan.entry[item.value] if isinstance(item, View) else item] = -1
+        for time, unit in enumerate(work):
+            for step in unit if isinstance(unit, list) else [unit]:
+                last_use.update(dict.fromkeys((*buffers_of(step), *_hosts_of(step)), time))
+        for items, memory in ((program.results, plan.exit), (list(program.constants), plan.entry)):
+            for kept in items:
+                last_use.pop(memory[kept] if isinstance(kept, Value) else kept, None)
+        dying: dict[int, list[Buffer | Host]] = {}
+        for holder, time in last_use.items():
+            dying.setdefault(time, []).append(holder)
+
+        self._enter(trusts_inputs)
+        self._free(dying.get(-1, []))
+        for time, unit in enumerate(work):
+            if isinstance(unit, list):
+                self._launch(unit)
+            elif isinstance(unit, Invoke):
+                self._invoke(unit)
+            elif isinstance(unit, Copy):
+                self._copy(unit)
+            self._free(dying.get(time, []))
+        self._leave()
+        return "def run(inputs):\n" + "".join(f"    {line}\n" for line in self._lines)
+
+    def _enter(self, trusts_inputs: bool) -> None:
+        program, entry = self._plan.program, self._plan.entry
+        for item, constant in program.constants.items():
+            self._names[entry[item] if isinstance(item, Value) else item] = self._object(constant)
+        self._lines += [f"{symbol} = inputs{self._path(path)}" for symbol, path in program.symbols.items()]
+        names = [self._declare(entry[item.value] if isinstance(item, View) else item) for item in program.inputs]
+        self._lines += [f"[{', '.join(names)}] = inputs", "inputs.clear()"]
+        for place, (name, item) in enumerate(zip(names, program.inputs)):
+            if isinstance(item, View):
+                is_checked = trusts_inputs or item.value in program.obligations
+                self._receive(name, item, None if is_checked else f"input {place}")
+
+    def _receive(self, name: str, view: View, source: str | None) -> None:
+        """Make the variable hold plain memory in the traced layout. `source` is None if that layout is certain."""
+        if view.conjugated or view.negated:
+            self._lines.append(f"{name} = with_bits_toggled({name}, {view.conjugated}, {view.negated})")
+        if source is None:
+            return
+        sizes, strides = self._tuple(view.sizes), self._tuple(view.layout.strides)
+        call = f"{name} = conform({name}, {sizes}, {strides}, {view.dtype}, {self._object(source)})"
+        differs = f"{name}.stride() != {strides} or {name}.shape != {sizes} or {name}.dtype is not {view.dtype}"
+        differs += f" or {name}.is_neg()"
+        self._lines.append(call if view.dtype.is_complex else f"if {differs}: {call}")
+
+    def _launch(self, batch: list[Launch]) -> None:
+        arguments = []
+        for launch in batch:
+            kernel = launch.kernel
+            self._comment(kernel.name, kernel.origins[-1])
+            arguments += [self._allocated(launch.memory[value]) for value in kernel.values]
+            arguments += [*map(str, kernel.symbols), *(self._names[scalar.host] for scalar in kernel.scalars)]
+        name = f"kernels{len(self.batches)}"
+        self.batches[name] = [launch.kernel for launch in batch]
+        call = f"{name}({', '.join(arguments)})"
+        checks = [(c.error, f"{c.message} in {c.origin.operator} at {c.origin.source}") for c in batch[0].kernel.checks]
+        self._lines.append(f"if failed := {call}: raise_failed({self._object(checks) if checks else '()'}, failed)")
+
+    def _invoke(self, step: Invoke) -> None:
+        call = step.call
+        self._comment(call.origin.operator, call.origin)
+        arguments = [self._argument(arg, step.memory) for arg in call.args]
+        for key, arg in call.kwargs.items():
+            text = self._argument(arg, step.memory)
+            arguments.append(f"{key}={text}" if _is_name(key) else f"**{{{self._object(key)}: {text}}}")
+        text = f"{self._object(direct_callable(call.function))}({', '.join(arguments)})"
+        names = {
+            returned: str(item)
+            if isinstance(item := returned.item, Symbol)
+            else self._declare(step.memory[item.value] if isinstance(item, View) else item)
+            for returned in call.returns
+        }
+        if [returned.path for returned in names] == [()]:
+            self._lines.append(f"{names[call.returns[0]]} = {text}")
+        elif names:
+            parts = (f"{name} = result{self._path(returned.path)}" for returned, name in names.items())
+            self._lines += [f"result = {text}", *parts, "del result"]
+        else:
+            self._lines.append(text)
+        source = f"the result of {call.origin.operator} at {call.origin.source}"
+        for returned, name in names.items():
+            if isinstance(returned.item, View):
+                self._receive(name, returned.item, source)
+
+    def _copy(self, step: Copy) -> None:
+        self._comment(f"copy, because {step.reason}", step.origin)
+        self._allocated(step.target)
+        target, source = (self._view(step.value.whole(), buffer) for buffer in (step.target, step.source))
+        self._lines.append(f"copy_elements({target}, {source})")
+
+    def _leave(self) -> None:
+        texts: dict[Output, str] = {}
+        unclaimed = set(self._plan.exit.values())
+        for output in self._plan.program.outputs:
+            if not isinstance(output, Output) or output in texts:
+                continue
+            view, buffer = output.view, self._plan.exit[output.view.value]
+            if not output.is_view and buffer in unclaimed and _is_all_of(view, buffer):
+                unclaimed.remove(buffer)
+                texts[output] = self._names[buffer]
+            else:
+                texts[output] = f"out{len(texts)}"
+                text = self._view(view, buffer, shares_version=True)
+                self._lines.append(f"{texts[output]} = {text}{'' if output.is_view else '.detach()'}")
+        outputs = (texts[o] if isinstance(o, Output) else self._argument(o, {}) for o in self._plan.program.outputs)
+        self._lines.append(f"return [{', '.join(outputs)}]")
+
+    def _view(self, view: View, buffer: Buffer, shares_version: bool = False) -> str:
+        name, layout = self._names[buffer], view.layout
+        if _is_all_of(view, buffer) and not shares_version:
+            return name
+        geometry = f"{name}, {self._tuple(layout.sizes)}, {self._tuple(layout.strides)}, {self._index(layout.offset)}"
+        is_simple = view.dtype == buffer.first.dtype and not shares_version
+        text = f"alias({geometry})" if is_simple else f"view({geometry}, {view.dtype})"
+        return (
+            f"with_bits_toggled({text}, {view.conjugated}, {view.negated})" if view.conjugated or view.negated else text
+        )
+
+    def _allocated(self, buffer: Buffer) -> str:
+        if buffer not in self._names:
+            value = buffer.first
+            geometry = f"{self._tuple(value.layout.sizes)}, {self._tuple(value.layout.strides)}"
+            if value.device.type == "cpu":
+                text = f"empty_on_cpu({geometry}, {value.dtype})"
+            else:
+                text = f"torch.empty_strided({geometry}, dtype={value.dtype}, device={self._object(value.device)})"
+            self._lines.append(f"{self._declare(buffer)} = {text}")
+        return self._names[buffer]
+
+    def _argument(self, item: Any, memory: Placement) -> str:
+        match item:
+            case View():
+                return self._view(item, memory[item.value])
+            case Host():
+                return self._names[item]
+            case Symbolic():
+                return self._index(item)
+            case list():
+                return f"[{', '.join(self._argument(each, memory) for each in item)}]"
+            case tuple():
+                return f"({''.join(self._argument(each, memory) + ', ' for each in item)})"
+            case dict():
+                return f"{{{', '.join(f'{self._object(k)}: {self._argument(v, memory)}' for k, v in item.items())}}}"
+        is_literal = type(item) in (bool, int, type(None), torch.dtype) or (type(item) is float and math.isfinite(item))
+        return repr(item) if is_literal else self._object(item)
+
+    def _object(self, item: Any) -> str:
+        """Anything that came from the user is passed by name, so that none of it is ever read as code."""
+        name = f"g{len(self.objects)}"
+        self.objects[name] = item
+        return name
+
+    def _declare(self, holder: Buffer | Host) -> str:
+        return self._names.setdefault(holder, holder.name if isinstance(holder, Buffer) else f"h{len(self._names)}")
+
+    def _free(self, holders: list[Buffer | Host]) -> None:
+        if holders:
+            self._lines.append(f"del {', '.join(self._names[holder] for holder in holders)}")
+
+    def _comment(self, what: str, origin: Origin) -> None:
+        self._lines.append(f"# {ascii(f'{what}: {origin.source}')[1:-1]}")
+
+    def _path(self, path: Path) -> str:
+        steps = (
+            f".{step[0]}({', '.join(map(str, step[1:]))})"
+            if isinstance(step, tuple)
+            else f"[{self._argument(step, {})}]"
+            for step in path
+        )
+        return "".join(steps)
+
+    def _index(self, index: Index) -> str:
+        return PYTHON.format(index, {leaf: str(leaf) for leaf in leaves_of(index)})
+
+    def _tuple(self, indices: Sequence[Index]) -> str:
+        return f"({', '.join(map(self._index, indices))}{',' if len(indices) == 1 else ''})"
+
+
+def _is_all_of(view: View, buffer: Buffer) -> bool:
+    return (view.layout, view.dtype) == (buffer.first.layout, buffer.first.dtype) and not (
+        view.conjugated or view.negated
+    )
+
+
+def _is_name(text: str) -> bool:
+    return text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
+
+
+def _hosts_of(step: Step) -> list[Host]:
+    if isinstance(step, Launch):
+        return [scalar.host for scalar in step.kernel.scalars]
+    items = (*step.call.operands, *defined_by(step.call)) if isinstance(step, Invoke) else ()
+    return [item for item in items if isinstance(item, Host)]

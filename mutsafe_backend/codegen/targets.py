@@ -1,0 +1,59 @@
+"""Which emitter serves which device."""
+
+import functools
+import importlib.util
+from typing import Literal
+
+import torch
+
+from ..errors import ToolchainError, warn
+from ..options import Options
+from ..runtime.toolchain import toolchain
+from . import c
+from .emitter import Emitter
+
+
+class Targets:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.choose = functools.cache(self._choose)
+
+    def _choose(self, device: torch.device) -> Literal["c", "triton"] | None:
+        """None leaves the device's tensors to ATen."""
+        target = self._options.target
+        if (device.type == "cuda" and target in ("auto", "triton")) or (device.type == "cpu" and target == "triton"):
+            return "triton" if self._is_usable("triton", _missing_triton()) else None
+        if device.type == "cpu" and target in ("auto", "c"):
+            return "c" if self._is_usable("c", _missing_compiler()) else None
+        return None
+
+    def _is_usable(self, target: str, problem: str | None) -> bool:
+        if problem and self._options.strict and self._options.target == target:
+            raise ToolchainError(f"target={target!r} cannot be used: {problem}")
+        if problem:
+            _warn_once(problem)
+        return not problem
+
+    def emitter(self, device: torch.device) -> Emitter:
+        if self.choose(device) == "c":
+            return c.emit
+        from . import triton  # Importing Triton takes a while, and it may not be installed.
+
+        return functools.partial(triton.emit, autotune=self._options.autotune)
+
+
+def _missing_triton() -> str | None:
+    return None if importlib.util.find_spec("triton") else "Triton is not installed"
+
+
+def _missing_compiler() -> str | None:
+    try:
+        toolchain()
+    except ToolchainError as error:
+        return str(error.args[0])
+    return None
+
+
+@functools.cache
+def _warn_once(problem: str) -> None:
+    warn(f"running on ATen, without generated kernels: {problem}")

@@ -1,0 +1,33 @@
+"""How torch's higher-order operators encode their arguments."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch._higher_order_ops import auto_functionalize, triton_kernel_wrap
+
+from .operators import Operator
+
+auto_functionalized = auto_functionalize.auto_functionalized
+auto_functionalized_v2 = auto_functionalize.auto_functionalized_v2
+triton_kernel_functional = triton_kernel_wrap.triton_kernel_wrapper_functional
+triton_kernel_mutation = triton_kernel_wrap.triton_kernel_wrapper_mutation
+
+
+def written_parameters(op: Operator) -> list[str]:
+    return auto_functionalize.get_mutable_args(op)[0]
+
+
+def allocates_its_targets(op: Operator) -> bool:
+    """Whether `auto_functionalized_v2` makes the `out=` arguments itself, in place of taking bases."""
+    return hasattr(torch.Tag, "out") and torch.Tag.out in op.tags
+
+
+def take_written_views(op: Operator, kwargs: dict[str, Any]) -> Mapping[str, Any]:
+    """Remove the description of the written arguments from the keywords of `auto_functionalized_v2`.
+
+    Each is None, a list, or an object with a `base_index` and perhaps a `size`, `stride` and
+    `storage_offset`, or a `dim`, `start` and `end`.
+    """
+    names, types = auto_functionalize.get_mutable_args(op)
+    return auto_functionalize.read_view_information_from_args(names, types, kwargs, kwargs.pop("_all_bases"))

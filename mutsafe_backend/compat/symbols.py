@@ -1,0 +1,29 @@
+"""Torch's symbolic numbers. Nothing here adds a guard."""
+
+from typing import Any
+
+import torch
+from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
+
+__all__ = ["FloorDiv", "Max", "Min", "Mod", "PythonMod", "expression_of", "lower_bound", "typical_value"]
+
+_TYPICAL_DATA_DEPENDENT_SIZE = 1024
+
+
+def expression_of(number: torch.SymInt) -> Any:
+    return number.node.expr
+
+
+def lower_bound(number: torch.SymInt) -> int | None:
+    """A bound that holds from the moment the number exists."""
+    shape_env, expression = number.node.shape_env, number.node.expr
+    lower = shape_env.bound_sympy(expression).lower
+    if not lower.is_Integer:
+        return None
+    # The range of a data-dependent number comes from assertions that run after it is read.
+    is_backed = not any(map(shape_env.is_unbacked_symint, expression.free_symbols))
+    return int(lower) if is_backed else None
+
+
+def typical_value(number: torch.SymInt) -> int:
+    return _TYPICAL_DATA_DEPENDENT_SIZE if number.node.hint is None else int(number.node.hint)

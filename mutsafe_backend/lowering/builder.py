@@ -1,0 +1,203 @@
+"""What rules build a program with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ..ir import arithmetic
+from ..ir.expr import HALF_TYPES, KERNEL_TYPES, TRUE, Combiner, Expr, Load, Reduce, Scalar, const, position, where
+from ..ir.index import Index, Lookup, Symbolic, Var
+from ..ir.layout import Layout, axes, iterations, loops_of
+from ..ir.program import Call, Node, Returned
+from ..ir.statements import Check, Define
+from ..ir.values import Host, Origin, Value, View
+from .history import History
+from .table import EmitterChoice, aten, require
+
+
+@dataclass(frozen=True)
+class Number:
+    """A Python number that is known only at run time."""
+
+    host: Host
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Over:
+    """A rule's result whose dimensions, leaving out those of size 1, are run over by `loops`."""
+
+    loops: Sequence[Var]
+    body: Expr
+
+
+def arithmetic_type(dtype: torch.dtype) -> torch.dtype:
+    """The type in which eager computes on `dtype`."""
+    return torch.float32 if dtype in HALF_TYPES else dtype
+
+
+class Builder:
+    """Appends nodes to a program, on behalf of one FX node at a time."""
+
+    def __init__(self, emitter_for: EmitterChoice) -> None:
+        self.emitter_for = emitter_for
+        self.nodes: list[Node] = []
+        self.borrows: dict[Value | Host, tuple[Value, ...]] = {}
+        self.computed: set[Value] = set()  # The values that kernels define from scratch.
+        self.history = History()
+        self.is_written_back = False  # Whether the node's result is later scattered or copied into a base.
+        self.begin("", Origin("", ""), [])
+
+    def begin(self, name: str, origin: Origin, results: list[View | None]) -> None:
+        self.origin = origin
+        self.results = results  # The values that the node is to define, in their traced layouts.
+        self._name, self._temporaries = name, 0
+
+    @property
+    def out(self) -> View:
+        return next(result for result in self.results if result)
+
+    @property
+    def device(self) -> torch.device:
+        return self.out.value.device
+
+    def temporary(self, dtype: torch.dtype, layout: Layout, device: torch.device | None = None) -> Value:
+        self._temporaries += 1
+        return Value(f"{self._name}.{self._temporaries}", dtype, device or self.device, layout)
+
+    def load(self, operand: Any, at: Sequence[Index] = (), dtype: torch.dtype | None = None) -> Expr:
+        """A tensor's element at the coordinates `at`, broadcasting it as eager does; or a number."""
+        element: Expr
+        if isinstance(operand, View) and operand.value.device != self.device:
+            element = self._item(operand)
+        elif isinstance(operand, View):
+            require(operand.ndim <= len(at) and operand.layout.numel != 0)
+            coordinates = map(_broadcast, at[len(at) - operand.ndim :], operand.sizes)
+            element = Load(operand.value, operand.layout.address(list(coordinates)), TRUE, operand.dtype)
+        elif isinstance(operand, Number):
+            element = Scalar(operand.host, operand.dtype)
+        elif isinstance(operand, Symbolic):
+            element = position(operand)
+        else:
+            require(isinstance(operand, bool | int | float) and dtype is not None)
+            element = const(operand, torch.float64 if isinstance(operand, float) else torch.int64)
+        return element.to(dtype) if dtype else element
+
+    def widened(self, operand: View, at: Sequence[Index]) -> Expr:
+        return self.load(operand, at, arithmetic_type(operand.dtype))
+
+    def _item(self, scalar: View) -> Expr:
+        host = Host(self.temporary(scalar.dtype, scalar.layout).name)
+        self.nodes.append(
+            Call(function=aten.item.default, args=(scalar,), returns=(Returned(host, ()),), origin=self.origin)
+        )
+        return Scalar(host, torch.float64 if scalar.dtype.is_floating_point else torch.int64).to(scalar.dtype)
+
+    def define(self, value: Value, body: Expr | Over) -> View:
+        at = axes(value.layout.sizes)
+        if isinstance(body, Over):
+            loops = iter(body.loops)
+            at, body = tuple(0 if size == 1 else next(loops) for size in value.layout.sizes), body.body
+        loops_used = loops_of(at)
+        require(body.loops <= set(loops_used))
+        self.computed.add(value)
+        self.nodes.append(
+            Define(
+                result=value,
+                loops=loops_used,
+                address=value.layout.address(at),
+                body=body.to(value.dtype),
+                origins=(self.origin,),
+            )
+        )
+        return value.whole()
+
+    def copy(self, source: View, value: Value) -> View:
+        """Define `value` as the elements of `source`, by a kernel if there can be one."""
+        self.history.note_copy(value, source)
+        if self.compiles(source):
+            at = axes(source.sizes)
+            return self.define(value, Load(source.value, source.layout.address(at), TRUE, source.dtype))
+        empty = self.allocate(replace(value, name=f"{value.name}.empty"))
+        arguments = (value.whole(), source)
+        self.nodes.append(Call(function=aten.copy_.default, args=arguments, updates={value: empty}, origin=self.origin))
+        return value.whole()
+
+    def allocate(self, value: Value) -> Value:
+        """Define `value` with unspecified contents."""
+        self.nodes.append(
+            Call(
+                function=torch.empty_strided,
+                args=(value.layout.sizes, value.layout.strides),
+                kwargs={"dtype": value.dtype, "device": value.device},
+                returns=(Returned(value.whole(), ()),),
+                origin=self.origin,
+            )
+        )
+        return value
+
+    def compiles(self, *views: View) -> bool:
+        """Whether one kernel can access all these tensors."""
+        device = views[0].value.device
+        return self.emitter_for(device) is not None and all(
+            view.dtype in KERNEL_TYPES and not view.negated and view.value.device == device and view.layout.numel != 0
+            for view in views
+        )
+
+    def reduce(self, combiner: Combiner, body: Expr, keep: Sequence[Var], over: Sequence[Var]) -> Expr:
+        """`body` combined over the loops `over`, as an expression in the loops `keep`."""
+        return self.stored(Reduce(combiner, tuple(sorted(over, key=repr)), body), keep) if over else body
+
+    def stored(self, body: Expr, loops: Sequence[Var]) -> Expr:
+        """`body` by way of a value of its own."""
+        value = self.temporary(body.dtype, Layout.contiguous([var.extent for var in loops]))
+        self.define(value, Over(loops, body))
+        return Load(value, value.layout.address(loops), TRUE, value.dtype)
+
+    def sum(self, body: Expr, keep: Sequence[Var], over: Sequence[Var]) -> Expr:
+        return self.reduce("add", body, keep, over)
+
+    def mean(self, body: Expr, keep: Sequence[Var], over: Sequence[Var]) -> Expr:
+        return self.sum(body, keep, over) / position(iterations(over)).to(body.dtype)
+
+    def check(self, condition: Expr, error: type[Exception], message: str) -> None:
+        if condition is not TRUE:
+            loops = tuple(sorted(condition.loops, key=repr))
+            self.nodes.append(Check(loops=loops, body=condition, error=error, message=message, origins=(self.origin,)))
+
+    def lookup(self, index: Expr, size: Index, error: type[Exception], *, wraps: bool = False) -> Index:
+        """A position along a dimension of `size`, from data. `wraps` counts negative ones from the end."""
+        require(index.dtype in (torch.int32, torch.int64) and arithmetic.less(0, size))
+        index, limit = index.to(torch.int64), position(size)
+        if wraps:
+            index = where(index < 0, index + limit, index)
+        valid = (index >= 0) & (index < limit)
+        extent = f" of size {size}" if isinstance(size, int) else ""
+        self.check(valid, error, f"an index is out of bounds for a dimension{extent}")
+        return 0 if size == 1 else Lookup(index, size)
+
+
+def _broadcast(coordinate: Index, size: Index) -> Index:
+    # Sizes that are spelled differently are equal or this one is 1. The minimum is right in both cases.
+    if isinstance(coordinate, Var) and coordinate.extent != size:
+        return arithmetic.minimum(coordinate, size - 1)
+    return 0 if size == 1 else coordinate
+
+
+def partition_loops(at: Sequence[Index], dims: Sequence[int]) -> tuple[tuple[Var, ...], tuple[Var, ...]]:
+    """The loops outside `dims` and the loops of `dims`."""
+    chosen = {dim % max(len(at), 1) for dim in dims}
+    return (
+        loops_of([coordinate for dim, coordinate in enumerate(at) if dim not in chosen]),
+        loops_of([coordinate for dim, coordinate in enumerate(at) if dim in chosen]),
+    )
+
+
+def replaced(at: Sequence[Index], dim: int, *coordinates: Index) -> tuple[Index, ...]:
+    """`at` with these coordinates, or none, in place of the one of `dim`."""
+    dim %= len(at)
+    return (*at[:dim], *coordinates, *at[dim + 1 :])

@@ -1,0 +1,47 @@
+"""Foreach operators, as their single-tensor forms applied to each tensor in turn."""
+
+from typing import Any
+
+from ..ir.expr import Expr, const
+from ..ir.layout import axes
+from ..ir.values import View
+from . import activations  # noqa: F401  (It has the sigmoid.)
+from .builder import Builder, Over
+from .pointwise import ELEMENTWISE, Elementwise
+from .reductions import vector_norm
+from .table import Rule, aten, require, rule
+
+_OVERLOADS = {"default", "List", "Scalar", "ScalarList", "ScalarAndTensor", "Tensor"}
+
+
+def _each(single: Elementwise) -> Rule:
+    def lower(b: Builder, *operands: Any, **keywords: Any) -> list[Expr]:
+        # A lone tensor is a scalar for all; one with dimensions holds a scalar for each, on the CPU.
+        require(all(operand.ndim == 0 for operand in operands if isinstance(operand, View)))
+        return [
+            single.compute(b, out, [item[i] if isinstance(item, list) else item for item in operands], keywords)
+            for i, out in enumerate(b.results)
+            if out
+        ]
+
+    return lower
+
+
+for _name, _single in ELEMENTWISE.items():
+    if _packet := getattr(aten, f"_foreach_{_name}", None):
+        rule(*(getattr(_packet, overload) for overload in _OVERLOADS.intersection(_packet.overloads())))(_each(_single))
+
+
+@rule(aten._foreach_copy)
+def _copy(b: Builder, targets: list[View], sources: list[View], non_blocking: bool) -> list[Expr]:
+    return [b.load(source, axes(target.sizes)) for target, source in zip(targets, sources)]
+
+
+@rule(aten._foreach_zero)
+def _zero(b: Builder, targets: list[View]) -> list[Expr]:
+    return [const(0, target.dtype) for target in targets]
+
+
+@rule(aten._foreach_norm.Scalar)
+def _norm(b: Builder, tensors: list[View], order: Any, dtype: Any) -> list[Over]:
+    return [vector_norm(b, x, order, None, False, dtype=dtype) for x in tensors]

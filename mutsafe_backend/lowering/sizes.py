@@ -1,0 +1,101 @@
+"""From torch's symbolic sizes to indices. This is the only place that handles sympy expressions."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..compat import symbols
+from ..ir import arithmetic
+from ..ir.index import Index, Symbol, product, total
+from ..ir.layout import Layout
+from ..ir.program import Path
+
+
+class UnknownSize(Exception):
+    """A size that cannot be computed from the symbols known so far, or not in the index algebra."""
+
+
+class Sizes:
+    def __init__(self) -> None:
+        self._known: dict[Any, Index] = {}
+        self._count = 0
+
+    def index(self, number: int | torch.SymInt) -> Index:
+        return int(number) if isinstance(number, int) else self._convert(symbols.expression_of(number))
+
+    def layout(self, tensor: torch.Tensor) -> Layout:
+        """The tensor's sizes and strides, counted from its first element."""
+        return Layout(tuple(map(self.index, tensor.shape)), tuple(map(self._stride, tensor.stride())))
+
+    def distance(self, start: torch.Tensor, tensor: torch.Tensor) -> Index:
+        """How many bytes after `start` in their storage `tensor` begins."""
+        return self.index(tensor.storage_offset() * tensor.itemsize - start.storage_offset() * start.itemsize)
+
+    def bind(self, found: list[tuple[Path, Any]]) -> dict[Symbol, Path]:
+        """Give a symbol to every size in these traced objects that cannot be computed, to be read off the real ones."""
+        numbers = [entry for path, traced in found for entry in _symbolic_numbers(path, traced)]
+        bound = {}
+        # Plain symbols go first, since the compound sizes may then be computed.
+        for path, number, is_size in sorted(numbers, key=lambda entry: not symbols.expression_of(entry[1]).is_Symbol):
+            try:
+                self.index(number)
+            except UnknownSize:
+                lower = symbols.lower_bound(number)
+                symbol = Symbol(
+                    f"s{self._count}", max(lower or 0, 0) if is_size else lower, symbols.typical_value(number)
+                )
+                self._count += 1
+                self._known[symbols.expression_of(number)] = symbol
+                bound[symbol] = path
+        return bound
+
+    def _stride(self, number: int | torch.SymInt) -> Index:
+        if isinstance(number, int):
+            return number
+        # Torch multiplies strides by max(1, size). Where that differs from the size, there are no elements.
+        expression = symbols.expression_of(number)
+        if expression not in self._known:
+            expression = expression.replace(_is_at_least_one, lambda clamp: clamp.args[clamp.args[0] == 1])
+        return self._convert(expression)
+
+    def _convert(self, expression: Any) -> Index:
+        if expression.is_Integer:
+            return int(expression)
+        if expression not in self._known:
+            self._known[expression] = self._compute(expression)
+        return self._known[expression]
+
+    def _compute(self, expression: Any) -> Index:
+        operands = list(map(self._convert, expression.args))
+        if expression.is_Add:
+            return total(operands)
+        if expression.is_Mul:
+            return product(operands)
+        if expression.is_Pow and isinstance(operands[1], int) and operands[1] > 0:
+            return product([operands[0]] * operands[1])
+        if isinstance(expression, symbols.Min | symbols.Max):
+            pick = arithmetic.minimum if isinstance(expression, symbols.Min) else arithmetic.maximum
+            return functools.reduce(pick, operands)
+        if isinstance(expression, symbols.FloorDiv | symbols.Mod | symbols.PythonMod) and arithmetic.less(
+            0, operands[1]
+        ):
+            quotient, remainder = arithmetic.divide(*operands)
+            return quotient if isinstance(expression, symbols.FloorDiv) else remainder
+        raise UnknownSize(expression)
+
+
+def _is_at_least_one(expression: Any) -> bool:
+    return isinstance(expression, symbols.Max) and len(expression.args) == 2 and 1 in expression.args
+
+
+def _symbolic_numbers(path: Path, traced: Any) -> Iterator[tuple[Path, torch.SymInt, bool]]:
+    if isinstance(traced, torch.SymInt):
+        yield path, traced, False
+    elif isinstance(traced, torch.Tensor) and not traced.is_nested:
+        numbers: list[tuple[Any, Any]] = [(("size", dim), size) for dim, size in enumerate(traced.shape)]
+        if traced.layout == torch.strided:
+            numbers += [(("stride", dim), stride) for dim, stride in enumerate(traced.stride())]
+            numbers.append((("storage_offset",), traced.storage_offset()))
+        yield from (((*path, step), number, True) for step, number in numbers if isinstance(number, torch.SymInt))

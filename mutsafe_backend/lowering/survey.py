@@ -1,0 +1,44 @@
+"""What the lowering needs to know about a node's future before it gets there."""
+
+import operator
+from collections.abc import Hashable
+
+from torch.fx import Graph, Node
+
+from ..compat.fakes import is_strided, storage_key
+from ..compat.higher_order import auto_functionalized, auto_functionalized_v2, triton_kernel_functional
+from .table import aten, is_view, tensors_in, traced
+
+VIEW_SCATTERS = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+    aten.diagonal_scatter.default: aten.diagonal.default,
+    aten.as_strided_scatter.default: aten.as_strided.default,
+}
+_STORAGE_READERS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+_WRAPPERS = (auto_functionalized, auto_functionalized_v2, triton_kernel_functional)
+
+
+def written_back_nodes(graph: Graph) -> set[Node]:
+    """The nodes whose results seem to end up in a base or an input. A wrong guess costs a copy, nothing more."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node.target in VIEW_SCATTERS or node.target is aten.copy_.default:
+            found.add(node.args[1])
+        if node in found:
+            if node.target in _WRAPPERS:
+                found.update(node.all_input_nodes)
+            elif node.target is aten.copy.default:
+                found.add(node.args[1])
+            elif is_view(node) or node.target in (operator.getitem, aten.clone.default):
+                found.add(node.args[0])
+    return found
+
+
+def observed_storages(graph: Graph) -> set[Hashable]:
+    """The storages in which somebody may look at more than a tensor's own elements."""
+    readers = [
+        node.args[0] for target in _STORAGE_READERS for node in graph.find_nodes(op="call_function", target=target)
+    ]
+    tensors = tensors_in(traced([readers, graph.output_node().args]))
+    return {storage_key(tensor) for tensor in tensors if is_strided(tensor)}

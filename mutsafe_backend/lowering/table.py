@@ -1,0 +1,80 @@
+"""The table of lowering rules.
+
+A rule takes a `Builder` and then the operator's arguments, as its schema lists them and with defaults
+filled in. Tensors arrive as views and symbolic integers as indices. It returns, for each result, an
+expression over that result's own axes, an `Over`, a view, or None.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch.fx import Node
+
+from ..compat.fakes import is_strided
+from ..compat.operators import Operator, OperatorPacket
+from ..ir.expr import KERNEL_TYPES
+from ..ir.program import flatten
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+Rule = Callable[..., Any]
+EmitterChoice = Callable[[torch.device], Literal["c", "triton"] | None]
+_Rule = TypeVar("_Rule", bound=Rule)
+
+RULES: dict[Any, Rule] = {}
+
+
+class Decline(Exception):
+    """Raised by a rule that cannot take these arguments. The operator becomes a library call."""
+
+
+def require(condition: Any) -> None:
+    if not condition:
+        raise Decline
+
+
+def rule(*operators: Operator | OperatorPacket) -> Callable[[_Rule], _Rule]:
+    def register(function: _Rule) -> _Rule:
+        for entry in operators:
+            RULES[entry if isinstance(entry, Operator) else entry.default] = function
+        return function
+
+    return register
+
+
+def traced(node: Any) -> Any:
+    """The fake tensors and symbolic numbers that stand for a node, or for the nodes in an argument."""
+    return torch.fx.map_arg(node, lambda each: each.meta.get("val"))
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in flatten(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def is_view(node: Node) -> bool:
+    return isinstance(node.target, Operator) and node.target.is_view and node.target.namespace in ("aten", "prims")
+
+
+def fits_kernel(tensor: torch.Tensor) -> bool:
+    return is_strided(tensor) and tensor.dtype in KERNEL_TYPES and not tensor.is_neg() and not tensor.is_nested
+
+
+def kernel_device(node: Node) -> torch.device | None:
+    """The device of a kernel that could compute this node. A CPU scalar goes with any device, as in eager."""
+    operands, results = tensors_in(traced(node.all_input_nodes)), tensors_in(traced(node))
+    if not results or not all(map(fits_kernel, operands + results)):
+        return None
+    device = results[0].device
+    is_local = all(t.device == device or (t.ndim == 0 and t.device.type == "cpu") for t in operands)
+    return device if is_local and all(result.device == device for result in results) else None
+
+
+def fuses(node: Node, emitter_for: EmitterChoice) -> bool:
+    """Whether a node is expected to cost no library call."""
+    if node.target is operator.getitem or is_view(node) or not tensors_in(traced([node, *node.all_input_nodes])):
+        return True
+    if node.target in (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default):
+        return True
+    return node.target in RULES and (device := kernel_device(node)) is not None and emitter_for(device) is not None

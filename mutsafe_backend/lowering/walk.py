@@ -1,0 +1,231 @@
+"""The walk over an FX graph that picks a way to lower each node."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from ..compat.fakes import storage_key
+from ..compat.operators import HigherOrderOperator, Operator, bind_arguments
+from ..ir.expr import Expr
+from ..ir.index import Index
+from ..ir.program import Program, flatten
+from ..ir.values import Host, Origin, Value, View
+from .builder import Builder, Number, Over
+from .calls import call, is_plain, whole_view
+from .control_flow import RUNNERS, Body
+from .factories import literal
+from .in_place import lower_in_place
+from .outputs import Boundary
+from .sizes import Sizes, UnknownSize
+from .survey import VIEW_SCATTERS, observed_storages, written_back_nodes
+from .table import RULES, Decline, EmitterChoice, aten, is_view, kernel_device, require, tensors_in, traced
+from .views import scatter_to_view, view_of
+from .writes import as_traced
+
+_SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
+_NUMBER_TYPES = {torch.SymFloat: torch.float64, torch.SymBool: torch.bool, torch.SymInt: torch.int64}
+_NUMBER_TYPES |= {float: torch.float64, bool: torch.bool, int: torch.int64}
+
+
+def lower(
+    module: GraphModule,
+    emitter_for: EmitterChoice,
+    source_line: Callable[[Node], str],
+    compile_body: Callable[[GraphModule], Body],
+) -> Program:
+    return _Walk(module, emitter_for, source_line, compile_body).program()
+
+
+class _Walk:
+    def __init__(
+        self,
+        module: GraphModule,
+        emitter_for: EmitterChoice,
+        source_line: Callable[[Node], str],
+        compile_body: Callable[[GraphModule], Body],
+    ) -> None:
+        self._module, self._source_line, self._compile_body = module, source_line, functools.cache(compile_body)
+        self._b, self._sizes = Builder(emitter_for), Sizes()
+        self._boundary = Boundary(self._b)
+        self._constants: dict[Value | Host, Any] = {}
+        self._lowered: dict[Node, Any] = {}  # A view, a host, an index, or a list or dict of those.
+        self._written_back = written_back_nodes(module.graph)
+        self._observed = observed_storages(module.graph)
+
+    def program(self) -> Program:
+        graph = self._module.graph
+        placeholders = graph.find_nodes(op="placeholder")
+        symbols = self._sizes.bind([((place,), traced(node)) for place, node in enumerate(placeholders)])
+        inputs = tuple(map(self._input, placeholders))
+        for node in graph.nodes:
+            if node.op in ("call_function", "call_method", "get_attr"):
+                self._b.begin(node.name, Origin(_operator_name(node), self._source_line(node)), [])
+                self._b.is_written_back = node in self._written_back
+                self._lowered[node] = self._constant(node) if node.op == "get_attr" else self._lower(node)
+        returned = list(flatten(graph.output_node().args))
+        self._b.begin("output", self._b.origin, [])
+        outputs = self._boundary.outputs(returned, list(map_arg(returned, self._operand)))
+        return Program(
+            inputs=inputs,
+            symbols=symbols,
+            constants=self._constants,
+            nodes=tuple(self._b.nodes),
+            obligations=self._boundary.obligations,
+            outputs=outputs,
+        )
+
+    def _input(self, node: Node) -> View | Host:
+        example = traced(node)
+        if not is_plain(example):
+            host = Host(node.name)
+            self._lowered[node] = self._sizes.index(example) if isinstance(example, torch.SymInt) else host
+            return host
+        view = self._lowered[node] = whole_view(node.name, example, self._sizes.layout(example))
+        self._boundary.given[view.value] = storage_key(example)
+        return view
+
+    def _constant(self, node: Node) -> View | Host:
+        constant = self._attribute(node)
+        if is_plain(constant) and not constant.is_conj() and not constant.is_neg():
+            view = whole_view(node.name, constant, self._sizes.layout(constant))
+            self._boundary.given[view.value] = None
+            self._constants[view.value] = constant
+            return view
+        host = Host(node.name)
+        self._constants[host] = constant
+        return host
+
+    def _attribute(self, node: Node) -> Any:
+        return operator.attrgetter(str(node.target))(self._module)
+
+    def _operand(self, node: Node) -> Any:
+        item = self._lowered[node]
+        return self._boundary.current(node, item) if isinstance(item, View) else item
+
+    def _rule_operand(self, node: Node) -> Any:
+        item, example = self._operand(node), traced(node)
+        if not isinstance(item, Host):
+            return item
+        require(type(example) in _NUMBER_TYPES)
+        return (
+            self._sizes.index(example)
+            if isinstance(example, torch.SymInt)
+            else Number(item, _NUMBER_TYPES[type(example)])
+        )
+
+    def _lower(self, node: Node) -> Any:
+        if node.target is operator.getitem and isinstance(whole := self._operand(node.args[0]), list | dict):  # type: ignore[arg-type]
+            return whole[node.args[1]]  # type: ignore[index]
+        if node.target is aten.copy_.default:
+            target, source = node.args[:2]
+            assert isinstance(target, Node) and isinstance(source, Node)
+            if isinstance(self._lowered[target], View) and isinstance(self._operand(source), View):
+                self._boundary.update_input(self._lowered[target], self._operand(source))
+                return self._lowered[target]
+        for way in (self._as_index, self._as_view, self._by_rule, self._in_place):
+            mark = len(self._b.nodes)
+            try:
+                return way(node)
+            except (Decline, UnknownSize):
+                del self._b.nodes[mark:]
+        return self._as_call(node)
+
+    def _as_index(self, node: Node) -> Index:
+        require(isinstance(traced(node), torch.SymInt) or node.target in _SIZE_QUERIES)
+        # A number that was read from data stays a host, so that the assertions about it test the real thing.
+        require(node.target in _SIZE_QUERIES or all(isinstance(self._operand(n), Index) for n in node.all_input_nodes))
+        require(node.target in _SIZE_QUERIES or not isinstance(node.target, Operator | HigherOrderOperator))
+        return self._sizes.index(traced(node))
+
+    def _as_view(self, node: Node) -> Any:
+        source = node.args[0] if is_view(node) else None
+        require(isinstance(source, Node) and isinstance(self._operand(source), View) and traced(source) is not None)
+        assert isinstance(source, Node)
+        return view_of(self._sizes, self._operand(source), traced(source), traced(node))
+
+    def _by_rule(self, node: Node) -> Any:
+        b, result = self._b, traced(node)
+        if node.target not in VIEW_SCATTERS:
+            require(node.target in RULES and (device := kernel_device(node)) and b.emitter_for(device))
+        assert isinstance(node.target, Operator)
+        examples = list(result) if isinstance(result, list | tuple) else [result]
+        names = [node.name] if len(examples) == 1 else [f"{node.name}.{place}" for place in range(len(examples))]
+        b.results = [None if each is None else self._fresh(name, each) for name, each in zip(names, examples)]
+        require(b.out.layout.numel != 0)
+        args, kwargs = bind_arguments(node.target, *map_arg((node.args, node.kwargs), self._rule_operand))
+        if node.target in VIEW_SCATTERS:
+            made = scatter_to_view(b, self._sizes, node, args[0], args[1], args[2:])
+        elif isinstance(source := next(iter(node.args), None), Node) and _is_literal(node, source):
+            made = literal(b, self._attribute(source))
+        else:
+            made = RULES[node.target](b, *args, **kwargs)
+        pairs = zip(made if isinstance(made, list | tuple) else [made], b.results, strict=True)
+        views = [wanted and self._finish(each, wanted.value) for each, wanted in pairs]
+        return views if isinstance(result, list | tuple) else views[0]
+
+    def _fresh(self, name: str, example: torch.Tensor) -> View:
+        require(is_plain(example) and not example.is_conj() and not example.is_neg())
+        self._require_unobserved_surroundings(example)
+        return whole_view(name, example, self._sizes.layout(example))
+
+    def _require_unobserved_surroundings(self, example: torch.Tensor) -> None:
+        """A scatter's result has a copy of all its input's storage around it. Values hold only their own elements."""
+        if storage_key(example) in self._observed:
+            layout = self._sizes.layout(example)
+            size = self._sizes.index(example.untyped_storage().nbytes())
+            require(layout.numel == 0 or (layout.is_dense and size == layout.numel * example.itemsize))
+
+    def _finish(self, made: Expr | Over | View, value: Value) -> View:
+        if value.layout.numel == 0:
+            return self._b.allocate(value).whole()
+        return as_traced(self._b, made, value) if isinstance(made, View) else self._b.define(value, made)
+
+    def _in_place(self, node: Node) -> Any:
+        for example in tensors_in(traced(node)):
+            require(is_plain(example))
+            self._require_unobserved_surroundings(example)
+        args, kwargs = map_arg((node.args, node.kwargs), self._operand)
+        return lower_in_place(self._b, self._sizes, node, args, dict(kwargs))
+
+    def _as_call(self, node: Node) -> Any:
+        function: Any = node.target if node.op == "call_function" else functools.partial(_call_method, node.target)
+        operand = self._operand
+        if isinstance(function, HigherOrderOperator) and function.name() in RUNNERS and not node.kwargs:
+            function, operand = RUNNERS[function.name()], self._compiled_operand
+        arguments = map_arg((node.args, node.kwargs), operand)
+        return call(self._b, self._sizes, node, function, self._seen_through(arguments, function), traced(node))
+
+    def _compiled_operand(self, node: Node) -> Any:
+        if node.op != "get_attr" or not isinstance(body := self._attribute(node), GraphModule):
+            return self._operand(node)
+        host = Host(f"{node.name}.compiled")
+        self._constants[host] = self._compile_body(body)
+        return host
+
+    def _seen_through(self, arguments: Any, function: Any) -> Any:
+        """ATen's operators take any strides, so they need no copy that is only there to have the traced ones."""
+        if not isinstance(function, Operator) or function.namespace != "aten" or function.is_view:
+            return arguments
+        if function.overloadpacket.__name__.startswith("as_strided") or function in VIEW_SCATTERS:
+            return arguments
+        behind = self._b.history.behind_stand_ins
+        return torch.fx.node.map_aggregate(arguments, lambda item: behind(item) if isinstance(item, View) else item)
+
+
+def _is_literal(node: Node, source: Node) -> bool:
+    return node.target is aten.lift_fresh_copy.default and source.op == "get_attr" and traced(node).numel() == 1
+
+
+def _call_method(name: str, receiver: Any, *args: Any, **kwargs: Any) -> Any:
+    return getattr(receiver, name)(*args, **kwargs)
+
+
+def _operator_name(node: Node) -> str:
+    if isinstance(node.target, Operator | str):
+        return str(node.target)
+    wrapped = node.args[0] if node.args else None
+    return str(wrapped) if isinstance(wrapped, Operator) else getattr(node.target, "__name__", repr(node.target))

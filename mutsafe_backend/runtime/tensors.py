@@ -1,0 +1,55 @@
+"""What a launcher calls to get tensors into the shape that its plan assumes."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..compat.tensors import is_zero_placeholder, toggle_conjugate, toggle_negative
+from ..errors import MutsafeError
+
+Sizes = tuple[int, ...]
+
+
+def conform(tensor: torch.Tensor, sizes: Sizes, strides: Sizes, dtype: torch.dtype, source: str) -> torch.Tensor:
+    """`tensor` as plain memory with these strides. Operators do not always return the strides they were traced with."""
+    if tensor.shape != sizes or tensor.dtype != dtype:
+        raise MutsafeError(
+            f"{source} is a {tensor.dtype} tensor of shape {tuple(tensor.shape)}, but was traced as a {dtype} tensor "
+            f"of shape {sizes}. If it comes from a custom operator, its fake implementation is wrong"
+        )
+    has_strides = all(size == 1 or real == traced for size, real, traced in zip(sizes, tensor.stride(), strides))
+    is_lazy = tensor.is_conj() or tensor.is_neg() or is_zero_placeholder(tensor)
+    if tensor.numel() == 0 or (has_strides and not is_lazy):
+        return tensor
+    result = torch.empty_strided(sizes, strides, dtype=dtype, device=tensor.device)
+    copy_elements(result, tensor)
+    return result
+
+
+def copy_elements(target: torch.Tensor, source: torch.Tensor) -> None:
+    """`copy_`, also into a broadcast tensor."""
+    for dim, (size, stride) in enumerate(zip(target.shape, target.stride())):
+        if stride == 0 and size > 1:
+            target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)
+    target.copy_(source)
+
+
+def with_bits_toggled(tensor: torch.Tensor, conjugate: bool, negative: bool) -> torch.Tensor:
+    tensor = toggle_conjugate(tensor) if conjugate else tensor
+    return toggle_negative(tensor) if negative else tensor
+
+
+def view(buffer: torch.Tensor, sizes: Sizes, strides: Sizes, offset: int, dtype: torch.dtype) -> torch.Tensor:
+    """A view that shares the buffer's version counter. `offset` counts from the buffer's first element."""
+    start = buffer.storage_offset() * buffer.itemsize
+    if dtype != buffer.dtype:
+        # Only whole elements, aligned for both types, can be viewed as another type; none at all always can.
+        buffer = buffer.as_strided((0,), (1,), 0).view(dtype)
+    return buffer.as_strided(sizes, strides, start // dtype.itemsize + offset)
+
+
+def raise_failed(checks: Sequence[tuple[type[Exception], str]], failed: int) -> None:
+    if failed < 0:
+        raise MemoryError("a kernel could not allocate its scratch memory")
+    error, message = checks[(failed & -failed).bit_length() - 1]
+    raise error(message)

@@ -1,0 +1,118 @@
+"""The system's C compiler, and the libraries that it builds."""
+
+import ctypes
+import functools
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import ToolchainError
+from . import cache
+
+# No fast-math and no contraction: every operation rounds as it does in eager.
+_REQUIRED = ("-std=gnu11", "-O2", "-fPIC", "-shared", "-pipe", "-w", "-fopenmp-simd", "-ffp-contract=off")
+_REQUIRED += ("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math")
+# Kept apart, sine and cosine have vector forms; fused into sincos they have none.
+_REQUIRED += tuple(f"-fno-builtin-{name}" for name in ("sin", "cos", "sinf", "cosf"))
+# These passes turn selects into branches, after which GCC cannot vectorise a loop.
+_GCC = ("-fno-tree-sink", "-fno-thread-jumps", "-fno-tree-pre", "-fvect-cost-model=dynamic")
+_NATIVE = ("-march=native", "-mprefer-vector-width=512") if platform.machine() == "x86_64" else ("-mcpu=native",)
+_TUNINGS = ((*_NATIVE, *_GCC), _NATIVE, ())
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    identity: str  # Of the compiler and the processor, so that a shared cache never serves the wrong code.
+
+    def load(self, source: str, *flags: str) -> ctypes.CDLL:
+        name = cache.entry_name(self.identity, *self.command, *flags, source)
+        path = cache.binary(f"{name}.so", lambda: self._build(source, flags))
+        try:
+            return ctypes.CDLL(str(path))
+        except OSError as error:
+            raise ToolchainError(f"cannot load what the C compiler {self.command[0]} built: {error}") from error
+
+    def _build(self, source: str, flags: tuple[str, ...]) -> bytes:
+        try:
+            with tempfile.TemporaryDirectory(prefix="mutsafe_") as folder:
+                text, library = Path(folder, "kernels.c"), Path(folder, "kernels.so")
+                text.write_text(source)
+                command = [*self.command, *flags, str(text), "-o", str(library), "-lm"]
+                done = subprocess.run(
+                    command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+                )
+                if done.returncode == 0:
+                    return library.read_bytes()
+        except OSError as error:
+            raise ToolchainError(f"cannot run the C compiler {self.command[0]}: {error}") from error
+        raise ToolchainError(f"the C compiler {self.command[0]} exited with {done.returncode}: {done.stderr[-2000:]}")
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    compiler: Compiler
+    run_batch: Callable[[bytes], int]
+
+
+def toolchain() -> Toolchain:
+    """Raises ToolchainError if there is no compiler that works."""
+    found = _probe(os.environ.get("CC"), os.environ.get("PATH"))
+    if isinstance(found, str):
+        raise ToolchainError(found)
+    return found
+
+
+@functools.cache
+def _probe(chosen: str | None, search_path: str | None) -> Toolchain | str:
+    """Building the driver is the test. With a warm cache that runs no compiler."""
+    try:
+        candidates = (
+            [[chosen] if shutil.which(chosen) else shlex.split(chosen)] if chosen else [["cc"], ["gcc"], ["clang"]]
+        )
+    except ValueError as error:
+        return f"cannot read CC={chosen!r}: {error}"
+    problem = f"the C compiler CC={chosen!r} was not found" if chosen else "none of cc, gcc and clang is on the PATH"
+    driver = Path(__file__).with_name("driver.c").read_text()
+    for words in candidates:
+        if not words or not (program := shutil.which(words[0], path=search_path)):
+            continue
+        status = os.stat(program)
+        identity = repr((os.path.realpath(program), status.st_size, status.st_mtime_ns, _processor()))
+        for threading in (("-fopenmp",), ()):
+            for tuning in _TUNINGS:
+                compiler = Compiler((program, *words[1:], *_REQUIRED, *tuning), identity)
+                try:
+                    return Toolchain(compiler, compiler.load(driver, *threading).run_batch)
+                except ToolchainError as error:
+                    problem = error.args[0]
+    return problem
+
+
+def _processor() -> list[str]:
+    try:
+        with open("/proc/cpuinfo") as lines:
+            first = iter(lines.readline, "\n")
+            found = [
+                line for _, line in zip(range(64), first) if line.startswith(("flags", "Features", "model", "CPU part"))
+            ]
+    except OSError:
+        found = [platform.node()]  # With no way to tell processors apart, no two machines share code.
+    return [platform.machine(), *platform.libc_ver(), *found]
+
+
+@functools.cache
+def has_vector_form(function: str, operands: int) -> bool:
+    """Whether the C library has a SIMD form of a math function, as glibc does."""
+    try:
+        library = ctypes.CDLL("libmvec.so.1")
+    except OSError:
+        return False
+    lanes = 4 if function.endswith("f") and function != "erf" else 2
+    return any(hasattr(library, f"_ZGV{isa}N{lanes}{'v' * operands}_{function}") for isa in "bn")

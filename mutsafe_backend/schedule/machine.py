@@ -1,0 +1,22 @@
+"""The numbers behind the scheduler's heuristics. None of them affects what is computed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Machine:
+    cheap_work: int  # Operations that cost less to repeat in each consumer than a trip through memory.
+    busy_rows: int  # With fewer rows than this, a long reduction is split so that all cores take part.
+    long_row: int  # Elements from which that is worth a second kernel.
+    chunk: int  # Elements in each piece of a split reduction.
+    tall_column: int  # Rows from which a column reduction goes by way of partial results.
+    partial_runs: int  # How many runs of rows to aim for then.
+
+
+Machines = Callable[[torch.device], Machine]
+
+CPU = Machine(cheap_work=6, busy_rows=8, long_row=1 << 17, chunk=1 << 14, tall_column=64, partial_runs=16)
+GPU = Machine(cheap_work=24, busy_rows=128, long_row=1 << 15, chunk=1 << 13, tall_column=256, partial_runs=256)
