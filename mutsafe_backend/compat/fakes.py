@@ -10,14 +10,16 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_
 from torch.fx import Graph, Node
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._pytree import tree_leaves
+from torch.utils._sympy.functions import Max
 
-from .tensors import storage_key
+from .tensor_state import storage_key
 
 __all__ = [
     "FakeTensorMode",
     "GuardNeeded",
     "adopt_unbacked_symbols",
     "as_fake",
+    "equal_unless_empty",
     "fake_execution",
     "fake_mode_of",
     "guards_allowed",
@@ -50,6 +52,17 @@ def fake_execution(mode: FakeTensorMode) -> Iterator[None]:
 
 def is_strided(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided
+
+
+def equal_unless_empty(first_stride: Any, second_stride: Any) -> bool:
+    """Torch multiplies sizes into strides both with and without clamping them to one."""
+
+    def unclamped(stride: Any) -> Any:
+        if not isinstance(stride, torch.SymInt):
+            return stride
+        return stride.node.expr.replace(Max, lambda *operands: Max(*(each for each in operands if each != 1))).expand()
+
+    return bool(unclamped(first_stride) == unclamped(second_stride))
 
 
 def on_storage(tensor: torch.Tensor, owner: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from ..compat.fakes import is_strided, on_storage, storage_key
+from ..compat.fakes import equal_unless_empty, is_strided, on_storage, storage_key
 
 aten = torch.ops.aten
 
@@ -55,6 +55,8 @@ class StandIn:
         same_extent = statically_known_true(got.untyped_storage().nbytes() == wanted.untyped_storage().nbytes())
         if storage_key(got) in self._taken or not (same_extent and _same_layout(got, wanted)):
             result = self._copy_in_layout(result, wanted)
+            if not _same_layout(result.meta["val"], wanted):
+                raise _other_layout(wanted)
         # The strides of dimensions of size one may still differ, and they can decide a later memory format.
         result.meta["val"] = on_storage(wanted, result.meta["val"])
         self._taken.add(storage_key(result.meta["val"]))
@@ -69,11 +71,24 @@ class StandIn:
             return self._call(aten.permute.default, copy, [order.index(d) for d in range(len(order))])
         # Gaps or an offset are inherited from an argument, as by the scatter operators.
         for argument in self._arguments:
-            model = argument.meta["val"]
-            if _same_type(model, wanted) and _same_layout(model, wanted):
-                whole = self._call(aten.unsqueeze.default, argument, 0)
-                return self._call(aten.select.int, self._call(aten.select_scatter.default, whole, result, 0, 0), 0, 0)
-        raise Mismatch(f"cannot be given the operator's strides {wanted.stride()} and offset {wanted.storage_offset()}")
+            if not (_same_type(argument.meta["val"], wanted) and _same_strides(argument.meta["val"], wanted)):
+                continue
+            if statically_known_true(wanted.storage_offset() == 0):
+                sizes, strides = (self._numbers(query, argument) for query in (aten.sym_size.int, aten.sym_stride.int))
+                empty = self._call(aten.new_empty_strided.default, result, sizes, strides)
+                return self._call(aten.copy.default, empty, result)
+            whole = self._call(aten.unsqueeze.default, argument, 0)
+            return self._call(aten.select.int, self._call(aten.select_scatter.default, whole, result, 0, 0), 0, 0)
+        raise _other_layout(wanted)
+
+    def _numbers(self, query: Callable[..., Any], tensor: Node) -> list[Node | int]:
+        """The size or stride of each dimension, as a node where it is symbolic."""
+        numbers = [query(tensor.meta["val"], d) for d in range(tensor.meta["val"].dim())]
+        return [n if isinstance(n, int) else self._call(query, tensor, d) for d, n in enumerate(numbers)]
+
+
+def _other_layout(wanted: torch.Tensor) -> Mismatch:
+    return Mismatch(f"cannot be given the operator's strides {wanted.stride()} and offset {wanted.storage_offset()}")
 
 
 def _same_type(got: Any, wanted: Any) -> bool:
@@ -87,12 +102,18 @@ def _same_layout(got: torch.Tensor, wanted: torch.Tensor) -> bool:
     return (
         (got.is_conj(), got.is_neg()) == (wanted.is_conj(), wanted.is_neg())
         and statically_known_true(got.storage_offset() == wanted.storage_offset())
-        and all(_same_stride(a, b, size) for a, b, size in zip(got.stride(), wanted.stride(), wanted.shape))
+        and _same_strides(got, wanted)
     )
 
 
+def _same_strides(got: torch.Tensor, wanted: torch.Tensor) -> bool:
+    if statically_known_true(wanted.numel() == 0):
+        return True
+    return all(_same_stride(a, b, size) for a, b, size in zip(got.stride(), wanted.stride(), wanted.shape))
+
+
 def _same_stride(a: Any, b: Any, size: Any) -> bool:
-    return statically_known_true(a == b) or statically_known_true(size <= 1)
+    return statically_known_true(a == b) or statically_known_true(size <= 1) or equal_unless_empty(a, b)
 
 
 def _dense_order(tensor: torch.Tensor) -> list[int] | None:
@@ -103,17 +124,14 @@ def _dense_order(tensor: torch.Tensor) -> list[int] | None:
     if statically_known_true(tensor.numel() == 0):
         return remaining
     order: list[int] = []
-    # Torch multiplies sizes into strides both with and without clamping them to one; only empty tensors differ.
-    steps: tuple[Any, Any] = (1, 1)
+    step: Any = 1
     while remaining:
-        fitting = (
-            d for d in reversed(remaining) if any(_same_stride(tensor.stride(d), s, tensor.size(d)) for s in steps)
-        )
-        if (inner := next(fitting, None)) is None:
+        inner = next((d for d in reversed(remaining) if _same_stride(tensor.stride(d), step, tensor.size(d))), None)
+        if inner is None:
             return None
         remaining.remove(inner)
         order.insert(0, inner)
-        steps = (steps[0] * tensor.size(inner), steps[1] * torch.sym_max(tensor.size(inner), 1))
+        step *= tensor.size(inner)
     return order
 
 

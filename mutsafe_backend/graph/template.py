@@ -13,6 +13,22 @@ from ..errors import DecompositionError
 from .source import source_line
 from .unsafe_views import SAFE_VIEWS
 
+aten = torch.ops.aten
+
+
+def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *constants: float) -> Any:
+    if training:
+        return aten._native_batch_norm_legit.default(x, weight, bias, mean, var, True, *constants)
+    return aten._native_batch_norm_legit_no_training.default(x, weight, bias, mean, var, *constants)
+
+
+# What functionalization gets wrong, and what it is shown instead.
+_SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    **SAFE_VIEWS,  # It loses the writes through these,
+    torch.ops.prims.copy_to.default: aten.copy_.default,  # refuses this one,
+    aten._native_batch_norm_legit.default: _batch_norm,  # and takes this for a write even in evaluation.
+}
+
 
 @dataclass(frozen=True)
 class Decomposition:
@@ -47,8 +63,7 @@ def trace_template(decomposition: Decomposition, node: Node) -> GraphModule | No
         return list(result) if isinstance(result, tuple) else result  # A named tuple would be traced as a call.
 
     try:
-        # Writes through an unsafe split would be lost in functionalization.
-        template, written = trace_pure(call, [_own_copy(each.meta["val"]) for each in inputs], SAFE_VIEWS)
+        template, written = trace_pure(call, [_own_copy(each.meta["val"]) for each in inputs], _SUBSTITUTES)
     except _Declined:
         return None
     if written:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._decomp import get_decompositions
 from torch._dynamo.exc import BackendCompilerFailed
 
 from mutsafe_backend import DecompositionError, MutsafeWarning
@@ -153,15 +154,27 @@ def test_results_get_the_operators_layout_and_freshness(fn, table):
         assert_same([x, *(each.contiguous() for each in wanted)], [x, *(each.contiguous() for each in got)])
 
 
-def test_scatter_keeps_the_strides_and_offset_of_its_input():
+@pytest.mark.parametrize(("start", "dynamic"), [(4, False), (0, False), (0, True)])
+def test_scatter_keeps_the_strides_and_offset_of_its_input(start, dynamic):
     def slice_scatter(x, source, dim, start, end):
         out = x.clone()
         out[start:end] = source
         return out
 
-    x, source = ramp(20)[4:16:2], -ramp(3)
-    module = traced(lambda x, source: x.slice_scatter(source, 0, 1, 4), x, source)
+    x, source = ramp(20)[start:16:2], -ramp(3)
+    module = traced(lambda x, source: x.slice_scatter(source, 0, 1, 4), x, source, dynamic=dynamic)
     assert_same(module(x, source), applied({aten.slice_scatter.default: slice_scatter}, module)(x, source))
+
+
+def test_torchs_own_mutating_decompositions_are_made_functional(target):
+    def case(compile):
+        norm, x = torch.nn.BatchNorm1d(4).eval(), torch.randn(4, 4, requires_grad=True)
+        out = compile(lambda x: norm(x).t().diagonal_scatter(x[0]))(x)
+        out.square().sum().backward()
+        return out, x.grad, dict(norm.named_buffers())
+
+    table = get_decompositions([aten._native_batch_norm_legit_no_training, aten.diagonal_scatter])
+    assert_matches_eager(case, target=target, decompositions=table)
 
 
 def test_constant_in_a_decomposition_is_fresh_on_every_call():
