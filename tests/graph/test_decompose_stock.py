@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from mutsafe_backend.graph.decompose import decompose
 from mutsafe_backend.graph.stock import STOCK
-from tests.support import assert_same
+from tests.support import assert_matches_eager, assert_same
 from tests.support.graphs import assert_values_are_truthful, calls, operators, traced
 
 aten = torch.ops.aten
@@ -136,3 +136,14 @@ def test_decomposition_that_needs_a_guard_is_refused(monkeypatch):
 
 def test_none_is_random_or_mutable():
     assert not [op for op in STOCK if torch.Tag.nondeterministic_seeded in op.tags or op._schema.is_mutable]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_all_of_them_train_through_the_backend(target, dynamic):
+    def case(compile):
+        x, y = torch.randn(4, 6, requires_grad=True), torch.randn(4, 6)
+        functions = list(DIFFERENTIABLE.values())[:: 3 if dynamic else 1]  # Symbolic tracing is slow.
+        outs = compile(lambda x, y: [fn(x, y) for fn in functions], fullgraph=True, dynamic=dynamic)(x, y)
+        return outs, torch.autograd.grad(outs, x, [out.detach().cos() for out in outs])
+
+    assert_matches_eager(case, target=target)
