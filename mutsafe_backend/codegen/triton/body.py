@@ -29,7 +29,8 @@ class Body:
     def __init__(self, nest: Nest, signature: Signature) -> None:
         self._nest, self._signature = nest, signature
         self.lines: list[str] = []
-        self.names: ChainMap[Expr | Lookup, str] = ChainMap()
+        self.names: ChainMap[Expr, str] = ChainMap()
+        self._lookups: ChainMap[Lookup, str] = ChainMap()
         self._numbers = itertools.count()
 
     def add(self, line: str) -> None:
@@ -44,9 +45,9 @@ class Body:
     def loop(self, header: str) -> Iterator[None]:
         """What is computed inside a loop is forgotten after it."""
         self.add(header)
-        self.names = self.names.new_child()
+        self.names, self._lookups = self.names.new_child(), self._lookups.new_child()
         yield
-        self.names = self.names.parents
+        self.names, self._lookups = self.names.parents, self._lookups.parents
 
     def shape(self, axes: Iterable[Var]) -> str:
         chosen = set(axes)
@@ -74,7 +75,7 @@ class Body:
     def missing(self, roots: Iterable[Expr]) -> list[Expr]:
         """What is still to be computed for `roots`, in order."""
         roots = list(roots)
-        nodes = list(postorder(roots, self.names.keys()))
+        nodes = list(postorder(roots, self.names))
         # As the mask of an access, TRUE is left unsaid.
         is_used = any(isinstance(node, Op) and TRUE in node.args for node in nodes) or TRUE in roots
         return [node for node in nodes if node is not TRUE or is_used]
@@ -128,8 +129,8 @@ class Body:
         return [f"{axis}_ok" for axis in self._nest.axes if axis in chosen]
 
     def _lookup(self, lookup: Lookup) -> str:
-        if lookup not in self.names:
+        if lookup not in self._lookups:
             source = self.names[lookup.source]
-            name = self.names[lookup] = self.assign(f"{source}.to(INDEX)", "at")
+            name = self._lookups[lookup] = self.assign(f"{source}.to(INDEX)", "at")
             self.add(f"{name}_ok = ({source} >= 0) & ({source} < {self.index(lookup.extent)})")
-        return self.names[lookup]
+        return self._lookups[lookup]
