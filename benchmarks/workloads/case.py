@@ -36,11 +36,15 @@ class Case:
     least_bytes: int | None = None  # What a step must read and write at the least, if memory is its limit.
     _tangents: list[Tensor] = field(default_factory=list, init=False)
 
-    def step(self, function: Callable[..., Any]) -> list[Tensor]:
-        """Run `function`, or a compiled form of it. Returns everything that can be compared."""
+    def forward(self, function: Callable[..., Any]) -> list[Tensor]:
+        """Run `function`, which may be a compiled form of the case's own."""
         with torch.set_grad_enabled(bool(self.trained)):
             result = function(*self.inputs)
-        results = [] if result is None else list(result) if isinstance(result, tuple | list) else [result]
+        return [] if result is None else list(result) if isinstance(result, tuple | list) else [result]
+
+    def step(self, function: Callable[..., Any]) -> list[Tensor]:
+        """Forward and backward. Returns everything that can be compared."""
+        results = self.forward(function)
         if self.trained:
             if not self._tangents:
                 self._tangents = [torch.linspace(-1, 2, each.numel()).to(each).view(each.shape) for each in results]

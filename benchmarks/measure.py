@@ -1,0 +1,135 @@
+"""Measurements of one workload, each meant for a process of its own."""
+
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+from .workloads import Case, Setting, Workload
+
+BACKENDS = ("eager", "inductor", "mutsafe")
+_LIBRARY_WORDS = ("mm", "conv", "attention")
+_TURN_SECONDS = 0.05  # Each backend runs about this long before the next has its turn.
+
+
+def enter_environment(variables: dict[str, str]) -> None:
+    os.environ.update(variables)
+    tempfile.tempdir = None  # It has remembered the old TMPDIR.
+
+
+def compiled(case: Case, backend: str) -> Callable[..., Any]:
+    if backend == "eager":
+        return case.function
+    return torch.compile(case.function, backend=backend, options={"strict": True} if backend == "mutsafe" else None)
+
+
+def first_call(workload: Workload, setting: Setting, backend: str) -> float:
+    case = workload.case(setting)
+    function = compiled(case, backend)
+    return _seconds(lambda: case.step(function), setting, 1)
+
+
+def steady_state(workload: Workload, setting: Setting, rounds: int) -> dict[str, dict[str, Any]]:
+    """Check each backend against eager, then time them in turn, so that all see the same machine."""
+    cases = {backend: workload.case(setting) for backend in BACKENDS}
+    functions = {backend: compiled(case, backend) for backend, case in cases.items()}
+    steps = {backend: lambda b=backend: cases[b].step(functions[b]) for backend in BACKENDS}
+    found: dict[str, dict[str, Any]] = {backend: {} for backend in BACKENDS}
+
+    expected = _seeded(steps["eager"])
+    for backend in BACKENDS[1:]:
+        found[backend]["matches_eager"] = _are_close(expected, _seeded(steps[backend]))
+    del expected
+
+    for step in steps.values():
+        _seconds(step, setting, 2)
+    repeats = {b: max(1, round(_TURN_SECONDS / _seconds(step, setting, 1))) for b, step in steps.items()}
+    times: dict[str, list[float]] = {backend: [] for backend in BACKENDS}
+    for _ in range(rounds):
+        for backend, step in steps.items():
+            step()  # The previous backend has left its own data in the caches.
+            times[backend].append(_seconds(step, setting, repeats[backend]))
+
+    for backend, case in cases.items():
+        low, median, high = statistics.quantiles(times[backend], n=4)
+        found[backend] |= {"seconds": median, "spread": (high - low) / median, "least_bytes": case.least_bytes}
+        found[backend] |= {"peak_bytes": _allocations(steps[backend], setting)[0]}
+        found[backend] |= {"saved_bytes": saved_bytes(case, functions[backend], setting)}
+        found[backend] |= {"library_share": _library_share(steps[backend], setting)}
+    return found
+
+
+def saved_bytes(case: Case, function: Callable[..., Any], setting: Setting) -> int:
+    """What forward leaves allocated beside its results."""
+    if not case.trained:
+        return 0
+    results: list[Tensor] = []
+    _, alive = _allocations(lambda: results.extend(case.forward(function)), setting)
+    return alive - sum(result.nbytes for result in results)
+
+
+def copy_bandwidth(setting: Setting) -> float:
+    """Bytes read and written in a second, by the quickest of some copies that no cache holds."""
+    source, target = (torch.ones(1 << 26, device=setting.device) for _ in range(2))
+    return 2 * source.nbytes / min(_seconds(lambda: target.copy_(source), setting, 1) for _ in range(9))
+
+
+def _seconds(step: Callable[[], Any], setting: Setting, repeats: int) -> float:
+    synchronize = torch.get_device_module(setting.device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def _seeded(step: Callable[[], list[Tensor]]) -> list[Tensor]:
+    torch.manual_seed(1)
+    return step()
+
+
+def _are_close(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> bool:
+    """By norms: in a deep network a rounding error that flips one ReLU changes some elements entirely."""
+    norms = [float(tensor.detach().double().norm()) for tensor in expected]
+    tolerance = 0.1 if any(tensor.itemsize < 4 for tensor in expected) else 0.03 if len(expected) > 8 else 1e-4
+    errors = (float((a.detach().double() - b.detach().double()).norm()) for a, b in zip(expected, actual, strict=True))
+    # A gradient that is zero in theory is all rounding error.
+    return all(error <= tolerance * (norm + 1e-3 * max(norms)) for error, norm in zip(errors, norms))
+
+
+def _allocations(step: Callable[[], Any], setting: Setting) -> tuple[int, int]:
+    """The most bytes that the step has allocated at once, and how many it leaves allocated."""
+    if setting.device != "cpu":
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        step()
+        return torch.cuda.max_memory_allocated() - before, torch.cuda.memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        step()
+    events = (event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]")
+    alive = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        alive += event.nbytes()
+        peak = max(peak, alive)
+    return peak, alive
+
+
+def _library_share(step: Callable[[], Any], setting: Setting) -> float:
+    """The part of a step that goes to matrix products, convolutions and attention, which no backend generates."""
+    on_cpu = setting.device == "cpu"
+    with profile(activities=[ProfilerActivity.CPU] if on_cpu else None) as profiler:
+        seconds = _seconds(step, setting, 1)
+
+    def microseconds(event: Any) -> float:
+        if event.name.startswith(("aten::", "mkldnn::")) and any(word in event.name for word in _LIBRARY_WORDS):
+            return event.cpu_time_total if on_cpu else event.device_time_total
+        return sum(map(microseconds, event.cpu_children))
+
+    return sum(microseconds(event) for event in profiler.events() if event.cpu_parent is None) / 1e6 / seconds

@@ -1,0 +1,98 @@
+"""A run's results as Markdown tables and a chart, and their comparison with an earlier run's."""
+
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+Run = Mapping[str, Any]
+Entry = Mapping[str, Any]  # One workload: its group, and the measurements of each backend.
+
+
+def speedup(entry: Entry, over: str = "inductor", key: str = "seconds") -> float:
+    return entry[over][key] / entry["mutsafe"][key]
+
+
+def markdown(run: Run) -> str:
+    entries = run["workloads"]
+    first_calls = all("cold_seconds" in entry["mutsafe"] for entry in entries.values())
+    sections = [
+        run["machine"],
+        _table(["Group", "Over eager", "Over Inductor", "Worst"], _summary_rows(entries)),
+        _table(
+            ["Workload", "Eager, ms", "Inductor, ms", "mutsafe, ms", "Over Inductor", "Of the limit"],
+            ([name, *_time_cells(entry, run["copy_bandwidth"])] for name, entry in entries.items()),
+        ),
+        _table(
+            ["Workload", "Peak MB: Inductor", "mutsafe", "Saved MB: Inductor", "mutsafe"]
+            + ["Cold s: Inductor", "mutsafe", "Warm s: aot_eager", "mutsafe"] * first_calls,
+            ([name, *_cost_cells(entry, first_calls)] for name, entry in entries.items()),
+        ),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _summary_rows(entries: Mapping[str, Entry]) -> Iterator[list[str]]:
+    for group in dict.fromkeys(entry["group"] for entry in entries.values()):
+        members = [entry for entry in entries.values() if entry["group"] == group]
+        means = (statistics.geometric_mean(speedup(entry, over) for entry in members) for over in ("eager", "inductor"))
+        yield [group, *(f"{ratio:.2f}x" for ratio in (*means, min(map(speedup, members))))]
+
+
+def _time_cells(entry: Entry, bandwidth: float) -> Iterator[str]:
+    for backend in ("eager", "inductor", "mutsafe"):
+        found = entry[backend]
+        yield f"{found['seconds'] * 1e3:.3g} ±{found['spread'] * 50:.0f}%" + " †" * (
+            not found.get("matches_eager", True)
+        )
+    yield f"{speedup(entry):.2f}x"
+    ours = entry["mutsafe"]
+    share = ours["least_bytes"] / bandwidth / ours["seconds"] if ours["least_bytes"] else ours["library_share"]
+    yield f"{share:.0%}" if share else ""
+
+
+def _cost_cells(entry: Entry, first_calls: bool) -> Iterator[str]:
+    for key in ("peak_bytes", "saved_bytes"):
+        yield from (f"{entry[backend][key] / 1e6:.1f}" for backend in ("inductor", "mutsafe"))
+    if first_calls:
+        for key, rival in (("cold_seconds", "inductor"), ("warm_seconds", "aot_eager")):
+            yield from (f"{entry[backend][key]:.2f}" for backend in (rival, "mutsafe"))
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    rule = ["---", *["--:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+
+
+def regressions(run: Run, earlier: Run, tolerance: float) -> list[str]:
+    """Times are compared as ratios to eager's in the same run, so the two may come from different machines."""
+    found = []
+    for name in [name for name in run["workloads"] if name in earlier["workloads"]]:
+        now, before = run["workloads"][name], earlier["workloads"][name]
+        if speedup(now, "eager") < speedup(before, "eager") * (1 - tolerance):
+            found.append(f"{name}: {speedup(now, 'eager'):.2f}x eager's speed, was {speedup(before, 'eager'):.2f}x")
+        for key in ("peak_bytes", "saved_bytes"):
+            if now["mutsafe"][key] > before["mutsafe"][key] * (1 + tolerance):
+                found.append(f"{name}: {now['mutsafe'][key]} {key.replace('_', ' ')}, was {before['mutsafe'][key]}")
+    return found
+
+
+def draw_chart(run: Run, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    entries = run["workloads"]
+    figure = Figure(figsize=(8, 1 + 0.27 * len(entries)), layout="constrained")
+    axes = figure.subplots()
+    for group in dict.fromkeys(entry["group"] for entry in entries.values()):
+        ratios = {name: speedup(entry) for name, entry in entries.items() if entry["group"] == group}
+        bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, label=group)
+        axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios.values()], padding=3, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.use_sticky_edges = False
+    axes.margins(x=0.12, y=0.02)
+    axes.invert_yaxis()
+    axes.set_xlabel("mutsafe's speed over Inductor's")
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=100)
