@@ -7,6 +7,7 @@ from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
 (VERSION,) = re.findall(r'^__version__ = "(.+)"$', (ROOT / "mutsafe_backend/__init__.py").read_text("utf-8"), re.M)
+MODEL_LIBRARIES = ["transformers", "torchvision"]
 
 setup(
     name="mutsafe-backend",
@@ -21,7 +22,8 @@ setup(
     extras_require={
         # Unpinned, so that the version torch asks for always wins.
         "triton": ["triton"],
-        "test": ["pytest", "pytest-xdist", "hypothesis", "expecttest", "transformers", "timm", "torchvision"],
+        "test": ["pytest", "pytest-xdist", "hypothesis", "expecttest", "accelerate", "timm", *MODEL_LIBRARIES],
+        "benchmark": ["matplotlib", *MODEL_LIBRARIES],
         "lint": ["ruff", "mypy"],
     },
     entry_points={"torch_dynamo_backends": ["mutsafe = mutsafe_backend.backend:mutsafe"]},
