@@ -1,0 +1,1 @@
+"""PyTorch's own operator samples, against eager. `python -m tests.operators` runs all of them."""

@@ -1,0 +1,119 @@
+"""The ways in which each sample is run."""
+
+import random
+from dataclasses import dataclass, replace
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from . import special
+from .database import DTYPES, OPERATORS, Reach, Sample, operand_count, samples_of
+from .program import observe
+
+VARIANTS = ("plain", "strided", "in_place", "gradient", "special", "special_gradient", "promotion")
+_ON_SPECIAL_VALUES = VARIANTS[4:]
+
+
+@dataclass(frozen=True)
+class Case:
+    operator: str
+    dtype: str
+    variant: str
+    sample: Sample
+
+    @property
+    def name(self):
+        return f"{self.operator} {self.dtype} {self.variant} [{self.sample.name}]"
+
+    @property
+    def function(self):
+        entry = OPERATORS[self.operator]
+        return entry.inplace_variant if self.variant == "in_place" else entry.op
+
+    @property
+    def differentiates(self):
+        return self.variant.endswith("gradient")
+
+    @property
+    def is_elementwise(self):
+        return operand_count(OPERATORS[self.operator]) is not None or self.operator.startswith("_foreach")
+
+
+def cases_of(operator, settings):
+    """The cases that eager accepts, at most `settings.limit` for each dtype and variant."""
+    entry = OPERATORS[operator]
+    for dtype in settings.dtypes:
+        if DTYPES[dtype] not in entry.supported_dtypes("cpu"):
+            continue
+        samples = samples_of(entry, DTYPES[dtype], settings.seed)
+        lowered = _reach(Case(operator, dtype, "plain", sample) for sample in samples[:: len(samples) // 4 + 1])
+        if settings.lowered_only and not any(lowered):
+            continue
+        for variant in settings.variants:
+            # Library routines may hang or crash on special values, and are eager's own anyway.
+            if variant in _ON_SPECIAL_VALUES and not (lowered and all(lowered)):
+                continue
+            choices = random.Random(f"{settings.seed} {operator} {dtype} {variant}")
+            candidates = _candidates(entry, DTYPES[dtype], variant, samples, settings.seed, choices)
+            cases = (_varied(Case(operator, dtype, variant, sample), choices) for sample in candidates)
+            yield from (case for _, case in zip(range(settings.limit), filter(_eager_accepts, cases)))
+
+
+def _candidates(entry, dtype, variant, samples, seed, choices):
+    operands = operand_count(entry)
+    if variant == "in_place" and entry.inplace_variant is None:
+        return []
+    if variant == "promotion":
+        samples = special.promotions(dtype) if operands == 2 else []
+    if variant.endswith("gradient"):
+        if not (entry.supports_autograd and dtype.is_floating_point):
+            return []
+        samples = samples_of(entry, dtype, seed, requires_grad=True)
+    samples = choices.sample(samples, len(samples))
+    if variant.startswith("special") and operands:
+        grid = special.grid(dtype, operands)
+        args = tuple(each.requires_grad_(variant == "special_gradient") for each in grid.args)
+        samples.insert(0, replace(grid, args=args, kwargs=entry.sample_kwargs("cpu", dtype, args[0])[0]))
+    return samples
+
+
+def _varied(case, choices):
+    def vary(tensor):
+        if tensor.layout != torch.strided or tensor.is_complex():
+            return tensor
+        if case.variant == "strided" or (case.variant in ("in_place", "gradient") and choices.random() < 0.5):
+            return _non_contiguous(tensor, choices)
+        # Other integers may be indices.
+        is_data = tensor.is_floating_point() or case.is_elementwise or tensor is case.sample.args[0]
+        if case.variant.startswith("special") and case.sample.name != "grid" and is_data:
+            return special.sprinkled(tensor, choices, extremes=case.is_elementwise)
+        return tensor
+
+    args, kwargs = tree_map_only(torch.Tensor, vary, (case.sample.args, case.sample.kwargs))
+    return replace(case, sample=replace(case.sample, args=args, kwargs=kwargs))
+
+
+def _non_contiguous(tensor, choices):
+    """The same elements with the dimensions in another order, or with gaps and an offset, or both."""
+    order = choices.sample(range(tensor.ndim), tensor.ndim)
+    if tensor.ndim in (4, 5) and choices.random() < 0.5:
+        order = [0, *range(2, tensor.ndim), 1]
+    step = 2 if order == sorted(order) else choices.choice((1, 2))
+    memory = torch.ones([*(tensor.shape[dim] for dim in order), step], dtype=tensor.dtype)
+    view = memory[..., -1].permute([order.index(dim) for dim in range(tensor.ndim)])
+    return view.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
+
+
+def _eager_accepts(case):
+    try:
+        observe([case])
+    except Exception:
+        return False
+    return True
+
+
+def _reach(cases):
+    reach = Reach()
+    for case in filter(_eager_accepts, cases):
+        observe([case], reach.watching)
+    return reach.lowered

@@ -1,0 +1,130 @@
+"""Tells two observations of a case apart."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+# Relative, and absolute below 1.
+_TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+@dataclass(frozen=True)
+class Difference:
+    aspect: str
+    detail: str
+
+
+def differences(case, expected, actual, reference=None):
+    """With a float64 `reference`, numbers may differ from eager's if they are no further from it."""
+    wanted, got = _parts(expected), _parts(actual)
+    if list(wanted) != list(got):
+        yield Difference("structure", f"eager {list(wanted)}, compiled {list(got)}")
+        return
+    exact = _parts(reference) if reference else {}
+    for name in wanted:
+        for aspect, detail in _part_differences(case, name, wanted[name], got[name], exact.get(name)):
+            yield Difference(aspect, f"{name}: {detail}")
+    if _sharing(wanted) != _sharing(got):
+        yield Difference("aliasing", f"eager {_sharing(wanted)}, compiled {_sharing(got)}")
+
+
+def _parts(observation):
+    kinds = {"result": observation.results, "input": observation.inputs, "gradient": observation.gradients}
+    return {f"{kind} {n}": part for kind, parts in kinds.items() for n, part in enumerate(parts)}
+
+
+def _part_differences(case, name, wanted, got, exact):
+    if not (isinstance(wanted, torch.Tensor) and isinstance(got, torch.Tensor)):
+        if repr(wanted) != repr(got):
+            yield "structure", f"eager {wanted!r:.60}, compiled {got!r:.60}"
+        return
+    if _type(wanted) != _type(got):
+        yield "type", f"eager {_type(wanted)}, compiled {_type(got)}"
+        return
+    is_uninitialised = "empty" in case.operator or case.operator.startswith("resize")
+    if not is_uninitialised and (detail := _value_difference(wanted, got, exact)):
+        yield "values", detail
+    elif name.startswith("result") and case.is_elementwise and (detail := _zero_difference(wanted, got)):
+        yield "signed zeros", detail
+    # Autograd restrides a gradient as it accumulates it.
+    if _has_memory(wanted) and not name.startswith("gradient") and _layout(wanted) != _layout(got):
+        yield "strides", f"eager {_layout(wanted)}, compiled {_layout(got)}"
+    elif name.startswith("input") and _has_memory(wanted):
+        if bool(wanted._version) != bool(got._version):
+            yield "version", f"eager {wanted._version}, compiled {got._version}"
+        if not is_uninitialised and not torch.equal(_surroundings(wanted), _surroundings(got)):
+            yield "surroundings", "the storage around it differs"
+
+
+def _type(tensor):
+    return tensor.dtype, tuple(tensor.shape), tensor.layout, tensor.requires_grad
+
+
+def _numbers(tensor):
+    tensor = tensor.detach().to_dense().resolve_conj()
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).flatten()
+
+
+def _value_difference(wanted, got, exact):
+    wanted, got = _numbers(wanted), _numbers(got)
+    if wanted.dtype not in _TOLERANCES:
+        wrong = wanted != got
+    else:
+        tolerance = _TOLERANCES[wanted.dtype]
+        wrong = _error(got, wanted) > tolerance
+        if isinstance(exact, torch.Tensor) and (exact := _numbers(exact)).shape == wanted.shape:
+            exact = torch.where(exact.to(wanted.dtype).isinf(), exact * math.inf, exact)
+            eagers = _error(wanted, exact)
+            # Where eager has a number that is not even finite, only the right one is better.
+            allowed = torch.where(eagers.isinf(), tolerance, eagers.nan_to_num(posinf=0).max() if len(eagers) else 0)
+            wrong &= _error(got, exact) > allowed
+    return _first(wrong, wanted, got)
+
+
+def _error(got, wanted):
+    got, wanted = got.double(), wanted.double()
+    error = ((got - wanted).abs() / wanted.abs().clamp(min=1)).nan_to_num(math.inf, math.inf)
+    return error.masked_fill((got == wanted) | (got.isnan() & wanted.isnan()), 0)
+
+
+def _zero_difference(wanted, got):
+    if wanted.dtype not in _TOLERANCES:
+        return None
+    wanted, got = _numbers(wanted), _numbers(got)
+    return _first((wanted == 0) & (got == 0) & (wanted.signbit() != got.signbit()), wanted, got)
+
+
+def _first(wrong, wanted, got):
+    places = wrong.nonzero().flatten().tolist()
+    shown = "; ".join(f"at {n} eager {wanted[n].item():.8g}, compiled {got[n].item():.8g}" for n in places[:3])
+    return f"{len(places)} of {len(wrong)} differ: {shown}" if places else None
+
+
+def _has_memory(part):
+    return isinstance(part, torch.Tensor) and part.layout == torch.strided and part.numel() > 0
+
+
+def _layout(tensor):
+    return [
+        stride if size > 1 else None for size, stride in zip(tensor.shape, tensor.stride())
+    ], tensor.storage_offset()
+
+
+def _surroundings(tensor):
+    """The bytes of its storage, with its own elements blanked."""
+    memory, width = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage().clone()), tensor.itemsize
+    strides = [stride * width for stride in tensor.stride()]
+    memory.as_strided([*tensor.shape, width], [*strides, 1], tensor.storage_offset() * width).zero_()
+    return memory
+
+
+def _sharing(parts):
+    """For each part, the first on its storage and the first that is the same object."""
+    storages, objects = {}, {}
+    firsts = {
+        name: (storages.setdefault(part.untyped_storage().data_ptr(), name), objects.setdefault(id(part), name))
+        for name, part in parts.items()
+        if _has_memory(part) and not name.startswith("gradient")
+    }
+    return {name: first for name, first in firsts.items() if first != (name, name)}

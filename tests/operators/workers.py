@@ -1,0 +1,49 @@
+"""Judges operators in child processes, so that a crash or a hang costs one operator and not the run."""
+
+import gc
+import logging
+import multiprocessing
+import signal
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
+
+import torch
+
+from .judge import Report, Verdict, judge_operator
+
+
+def judge_all(operators, settings, *, jobs, patience):
+    """Yield each operator with its Report, in the order in which they finish."""
+    waiting, idle, busy = list(reversed(operators)), [], {}
+    while waiting or busy:
+        while waiting and len(busy) < jobs:
+            worker, operator = idle.pop() if idle else _new_worker(), waiting.pop()
+            busy[worker.submit(_judge_in_time, operator, settings, patience)] = worker, operator
+        for future in wait(busy, return_when=FIRST_COMPLETED).done:
+            worker, operator = busy.pop(future)
+            if error := future.exception():
+                worker.shutdown()
+                yield operator, Report([Verdict(operator, "failed", f"crashed or hung: {error!r}")])
+            else:
+                idle.append(worker)
+                yield operator, future.result()
+    for worker in idle:
+        worker.shutdown()
+
+
+def _new_worker():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _prepare)
+
+
+def _prepare():
+    torch.set_num_threads(1)
+    logging.disable(logging.ERROR)  # Torch logs every error that it raises.
+    gc.freeze()  # Dynamo collects after each compilation; keep torch's own objects out of that.
+    # For a statistic, Dynamo flushes the processor's caches and times each new set of guards.
+    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
+
+
+def _judge_in_time(operator, settings, patience):
+    signal.alarm(patience)
+    report = judge_operator(operator, settings)
+    signal.alarm(0)
+    return report
