@@ -6,21 +6,22 @@ otherwise a copy. The solver prices a saved tensor by its size, which is just wh
 """
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..compat.aot import fake_mode_for
 from ..compat.min_cut import is_checkpointed, is_tangent, min_cut, traced_in_backward
 from ..compat.schemas import INPUT_UPDATES
 from ..compat.tensor_state import StorageKey, hint_of, storage_key
 from .common_subexpressions import merge_common_subexpressions
 from .draws import pin_draws
+from .economies import offer_savings, restore_forward
 from .footprint import Footprint
 from .ledger import Ledger
+from .new_nodes import add_call, add_layout_of
 from .recomputation import is_fusible, is_recomputable, is_view
 
 aten = torch.ops.aten
@@ -57,6 +58,7 @@ def partition(
     }
 
     merge_common_subexpressions(graph)
+    offer_savings(graph)
     forward, backward = min_cut(
         joint,
         joint_inputs,
@@ -67,6 +69,7 @@ def partition(
         is_fusible=is_fusible,
         is_recomputable=is_recomputable,
     )
+    restore_forward(forward.graph)
     _save_copies(forward, num_fwd_outputs, {primal.name for primal in lent}, saved_by_eager, read_outside)
     return forward, backward
 
@@ -90,7 +93,7 @@ def _read_from_snapshot(primal: Node) -> None:
     graph = primal.graph
     readers = [user for user in primal.users if not _is_update_of(primal, user) and user.op != "output"]
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        snapshot = _call(graph, aten.copy.default, primal, primal)
+        snapshot = add_call(graph, aten.copy.default, primal, primal)
     snapshot.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     for reader in readers:
         reader.replace_input_with(primal, snapshot)
@@ -148,41 +151,19 @@ def _copy_of(node: Node, *, whole_storage: bool) -> Node:
     """With the strides that backward was traced for."""
     graph, value = node.graph, node.meta["val"]
     if Footprint.of(value).is_dense() and not whole_storage:
-        return _call(graph, aten.clone.default, node)
-    sizes = [_number(node, aten.sym_size.int, dim) for dim in range(value.dim())]
-    strides = [_number(node, aten.sym_stride.int, dim) for dim in range(value.dim())]
+        return add_call(graph, aten.clone.default, node)
+    sizes, strides = add_layout_of(node)
     if whole_storage:
-        length, offset = (
-            hint_of(value.untyped_storage().nbytes()) // value.itemsize,
-            _number(node, aten.sym_storage_offset.default),
-        )
-        span = _call(graph, aten.as_strided.default, node, [length], [1], 0)
+        length = hint_of(value.untyped_storage().nbytes()) // value.itemsize
+        span = add_call(graph, aten.as_strided.default, node, [length], [1], 0)
+        offset = add_call(graph, aten.sym_storage_offset.default, node)
     else:
         length, offset = 1, 0
         for size, stride in zip(sizes, strides):
-            length = _call(
-                graph, operator.add, length, _call(graph, operator.mul, _call(graph, operator.sub, size, 1), stride)
-            )
-        span = _call(graph, aten.as_strided.default, node, [length], [1])
-    return _call(graph, aten.as_strided.default, _call(graph, aten.clone.default, span), sizes, strides, offset)
-
-
-def _number(tensor: Node, query: Callable[..., Any], *args: Any) -> Any:
-    return _call(tensor.graph, query, tensor, *args)
-
-
-def _call(graph: Graph, target: Callable[..., Any], *args: Any) -> Any:
-    """A new node with its value, or just the number if the call gives a constant."""
-    values = map_arg(args, lambda node: node.meta["val"])
-    with fake_mode_for(*values):
-        value = target(*values)
-    if isinstance(value, int):
-        return value
-    node = graph.call_function(target, args)
-    node.meta["val"] = value
-    if trace := next(filter(None, (each.meta.get("stack_trace") for each in node.all_input_nodes)), None):
-        node.meta["stack_trace"] = trace
-    return node
+            reach = add_call(graph, operator.mul, add_call(graph, operator.sub, size, 1), stride)
+            length = add_call(graph, operator.add, length, reach)
+        span = add_call(graph, aten.as_strided.default, node, [length], [1])
+    return add_call(graph, aten.as_strided.default, add_call(graph, aten.clone.default, span), sizes, strides, offset)
 
 
 def _storage(node: Node) -> StorageKey | None:

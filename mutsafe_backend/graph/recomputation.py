@@ -21,7 +21,7 @@ _FUSED = frozenset(
         cat stack constant_pad_nd flip repeat slice_backward select_backward slice_scatter select_scatter embedding
         native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
         _fused_rms_norm _fused_rms_norm_backward native_batch_norm_backward
-        _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
+        _native_batch_norm_legit_no_training
         _softmax _safe_softmax _softmax_backward_data _log_softmax _log_softmax_backward_data
         nll_loss_forward nll_loss_backward
     """.split()  # noqa: SIM905
