@@ -55,6 +55,16 @@ def forget_failed_trace() -> None:
     counters["aot_autograd"]["total"] -= 1
 
 
+def guard_inputs_as_they_arrive(module: GraphModule, inputs: Sequence[Any]) -> None:
+    """Dynamo derives its guards from fake inputs, and may have let the program reshape those in place."""
+    shape_env = fake_mode_for(*inputs).shape_env
+    placeholders = module.graph.find_nodes(op="placeholder")
+    arrivals = {id(node.meta.get("example_value")): value for node, value in zip(placeholders, inputs)}
+    for tracked in (shape_env and shape_env.tracked_fakes) or ():
+        if type(tracked.fake) is FakeTensor and id(tracked.fake) in arrivals:
+            tracked.fake = fake_of(arrivals[id(tracked.fake)])
+
+
 def _donate_nothing() -> None:
     """With any saved tensor listed as donated, `retain_graph=True` raises, even if none is ever reused."""
     context = TracingContext.try_get()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from ..compat.aot import editable_copy, fake_of, forget_failed_trace, on_own_storage, run_aot_autograd
+from ..compat import aot
 from ..compat.calls import call_name
 from ..compat.tensor_state import is_autograd_view, is_wrapper, storage_key
 from .calling import as_eager_runs_it
@@ -60,7 +60,12 @@ def trace(graph: GraphModule, inputs: Sequence[Any], *, compile_half: Callable[[
     addresses_storage = any(word in name for name in calls for word in _ADDRESSING)
     examples = _separate_examples(inputs, keep_places=addresses_storage)
     tracing = _Tracing(compile_half)
-    function = tracing.run(graph, examples)
+    try:
+        function = tracing.run(graph, examples)
+    except Unrepresentable:
+        aot.forget_failed_trace()
+        aot.guard_inputs_as_they_arrive(graph, inputs)
+        raise
     stored = tracing.ledger.inputs
     effects = Effects(
         written={each.position: each.written_at for each in stored if each.written_at},
@@ -84,11 +89,11 @@ def _separate_examples(inputs: Sequence[Any], *, keep_places: bool) -> list[Any]
     def example(value: Any) -> Any:
         if storage_key(value) is None or is_wrapper(value):
             return value
-        fake = fake_of(value)
+        fake = aot.fake_of(value)
         starts_at_zero = isinstance(fake.storage_offset(), int) and fake.storage_offset() == 0
         if starts_at_zero and sharing[storage_key(value)] == 1 and not is_autograd_view(fake):
             return fake
-        return on_own_storage(fake, keep_place=keep_places)
+        return aot.on_own_storage(fake, keep_place=keep_places)
 
     return [example(value) for value in inputs]
 
@@ -105,17 +110,13 @@ class _Tracing:
     def run(self, graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Sequence[Any]]:
         try:
             with self._observer.installed():
-                return run_aot_autograd(
+                return aot.run_aot_autograd(
                     self._announcing(graph), examples, partition=self._partition, compile_module=self._compile
                 )
-        except Unrepresentable:
-            forget_failed_trace()
-            raise
         except RuntimeError as error:
             reason = next((reason for words, reason in _BACKWARD_FAILURES.items() if words in str(error)), None)
             if reason is None or not _came_from_backward(error):
                 raise
-            forget_failed_trace()
             raise Unrepresentable(reason, self.ledger.last_write) from error
 
     def copied_back(self) -> tuple[tuple[int, str], ...]:
@@ -123,7 +124,7 @@ class _Tracing:
 
     def _announcing(self, module: GraphModule) -> GraphModule:
         """A copy that tells the analysis where its forward pass begins and ends."""
-        ledger, module = self.ledger, editable_copy(module)
+        ledger, module = self.ledger, aot.editable_copy(module)
         graph = module.graph
 
         def begin_forward(arguments: Sequence[Any]) -> None:

@@ -20,6 +20,7 @@ from .index import (
     Within,
     by_varying_part,
     from_terms,
+    is_wrapped,
     leaves_of,
     monomial_order,
     product,
@@ -217,7 +218,7 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial:
 
 def substitute(index: Index, mapping: Mapping[Var | Lookup, Index], *, unwrap: bool = False) -> Index:
     """Replace loop variables and lookups all at once, and simplify. `unwrap` also drops every `Within`."""
-    if not (varies(index) if unwrap else any(leaf in mapping for leaf in leaves_of(index))):
+    if not (unwrap and is_wrapped(index)) and not any(leaf in mapping for leaf in leaves_of(index)):
         return index
 
     def replaced(atom: Atom) -> Index:

@@ -22,12 +22,17 @@ class Symbolic(metaclass=Interned):
 
     leaves: tuple[Symbol | Var | Lookup, ...]
     varies: bool  # Whether it can differ between the iterations of a loop.
+    is_wrapped: bool  # Whether there is a `Within` in it.
 
     def __post_init__(self) -> None:
         parts = [part for part in self.parts() if isinstance(part, Symbolic)]
         own = (self,) if isinstance(self, Symbol | Var | Lookup) else ()
         leaves = dict.fromkeys((*own, *(leaf for part in parts for leaf in part.leaves)))
-        self.__dict__.update(leaves=tuple(leaves), varies=any(not isinstance(leaf, Symbol) for leaf in leaves))
+        self.__dict__.update(
+            leaves=tuple(leaves),
+            varies=any(not isinstance(leaf, Symbol) for leaf in leaves),
+            is_wrapped=isinstance(self, Within) or any(part.is_wrapped for part in parts),
+        )
 
     def parts(self) -> Iterable[Index]:
         return ()
@@ -188,6 +193,10 @@ def leaves_of(index: Index) -> tuple[Symbol | Var | Lookup, ...]:
 
 def varies(index: Index) -> bool:
     return not isinstance(index, int) and index.varies
+
+
+def is_wrapped(index: Index) -> bool:
+    return not isinstance(index, int) and index.is_wrapped
 
 
 def by_varying_part(index: Index) -> dict[Monomial, Index]:

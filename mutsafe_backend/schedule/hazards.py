@@ -93,10 +93,12 @@ class _Orderer:
         if isinstance(node, Define) and node.result in self._homes.replaces:
             targets[node.result] = self._homes.replaces[node.result]
         self._waiting.append(number)
+        claimed: set[Value] = set()  # Two targets of one call may start from the same value.
         for new, old in targets.items():
             home = self._home.setdefault(old, old)
-            if old not in self._homes.final and not self._homes.objection(new, home):
+            if home not in claimed and old not in self._homes.final and not self._homes.objection(new, home):
                 self._clear_way(number, new, home)
+                claimed.add(home)
         self._placed[self._waiting.pop()] = None
         if isinstance(node, Call) and node.barrier:
             self._last_barrier = [number]
@@ -138,7 +140,8 @@ class _Orderer:
         if len(loads) < len(harmed) or not loads[0].value.layout.is_nested:
             return False
         needs, overwrites = self._nodes[reader].origin, self._nodes[writer].origin
-        reason = f"{needs.operator} ({needs.source}) needs elements of {loads[0].value} that {overwrites.operator} overwrites"
+        reason = f"{needs.operator} ({needs.source}) needs elements of {loads[0].value}"
+        reason += f" that {overwrites.operator} overwrites"
         self._snapshot(reader, loads, writer, reason)
         return True
 

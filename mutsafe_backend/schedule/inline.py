@@ -7,7 +7,7 @@ import torch
 
 from ..ir.arithmetic import in_range
 from ..ir.expr import TRUE, Expr, Load, Op, work_of
-from ..ir.index import hint
+from ..ir.index import hint, is_wrapped
 from ..ir.layout import iterations
 from ..ir.program import Call, Node, Program, defined_by, updates_of, used_by
 from ..ir.statements import Check, Define, Statement, Store, Update
@@ -137,7 +137,8 @@ class _Expander:
 
 
 def _simplified(statement: Statement, program: Program) -> Statement:
-    if any(load.mask is not TRUE for load in statement.loads):
+    has_ranges = any(is_wrapped(index) for node in statement.nodes for index in node.indices())
+    if has_ranges or any(load.mask is not TRUE for load in statement.loads):
         statement = statement.rewritten(Rewriter(unwrap=True, on_load=_unmasked_if_safe))
     statement = _with_mask(without_divisions(statement), program)
     nests = [("i", statement.loops), ("r", statement.reduced)]

@@ -73,7 +73,7 @@ class _Planner:
         for value in defined_by(call)[len(call.updates) :]:
             if isinstance(value, Value):
                 buffer = self._settle(value, self._new_buffer(value))
-                # Operators with several results, and users' own, have been seen to return one tensor twice, or a kept one.
+                # Operators with several results, and users' own, may return one tensor twice, or a kept one.
                 if len(call.returns) == 1 and not call.ordered and value not in self._homes.borrows:
                     self._scratch.add(buffer)
         touched = (*map(subject, call.operands), *defined_by(call))

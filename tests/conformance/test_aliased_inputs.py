@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support import conformance, mixed, ramp, runs_uncompiled
+from tests.support import conformance, mixed, ramp
 
 
 @conformance
@@ -106,7 +106,7 @@ def test_overlapping_parameters_updated_without_grad(compile):
     return out, a, b.grad
 
 
-@runs_uncompiled("overlapping inputs")
+@conformance
 def test_leaf_and_its_view_as_inputs(compile):
     """An update of a leaf is seen through its own view, passed as another input."""
 

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from tests.support import conformance, mixed, ramp, runs_uncompiled
+from tests.support import conformance, mixed, ramp
 from tests.support.training import mlp, state
 
 
@@ -124,7 +124,7 @@ def test_same_dtype_view_across_graph_break(compile):
     return out, y, leaf.grad
 
 
-@runs_uncompiled("overlapping inputs")
+@conformance
 def test_graph_breaks(compile):
     """Views and in-place updates cross graph breaks, and a branch depends on a value."""
     model, x = mlp(), torch.randn(4, 8, requires_grad=True)

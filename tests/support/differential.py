@@ -9,11 +9,14 @@ import contextlib
 
 import pytest
 import torch
-from torch._dynamo.utils import counters
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from mutsafe_backend import MutsafeWarning
+from mutsafe_backend.diagnostics.record import recording
+from mutsafe_backend.lowering.table import RULES, kernel_device
 
 from .comparison import assert_same
+from .plans import kernels
 
 
 class Compiler:
@@ -40,9 +43,22 @@ def assert_matches_eager(case, *, target, uncompiled=None, tolerance=None, **opt
 @contextlib.contextmanager
 def expect_compilation(target):
     """Fail if the block ran wholly in eager, where any comparison with eager would pass."""
-    before = counters["aot_autograd"]["total"]
-    yield
-    assert counters["aot_autograd"]["total"] > before, f"no graph was compiled for target {target!r}"
+    with recording() as halves:
+        yield
+    assert halves, "no graph was compiled"
+    if target != "aten":
+        missed = [node.target for half in halves for node in half.decomposed.graph.nodes if _needs_a_kernel(node)]
+        assert kernels(halves) or not missed, f"no kernel was generated for {missed}"
+
+
+def _needs_a_kernel(node):
+    """Some cases consist of views, library calls or complex numbers alone."""
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_pointwise and node.target in RULES and kernel_device(node) and not _is_empty(node)
+
+
+def _is_empty(node):
+    return statically_known_true(node.meta["val"].numel() == 0)
 
 
 def conformance(case, *, uncompiled=None):

@@ -28,7 +28,7 @@ class Body:
     def _read_arguments(self) -> None:
         slots = itertools.count()
         for value, name in self._pointers.items():
-            kind = MEMORY_TYPE[value.dtype]
+            kind = MEMORY_TYPE.get(value.dtype, "void")  # Complex numbers are only ever seen through real views.
             self.line(f"{kind} *{name} = ({kind} *)arguments[{next(slots)}];")
         for name in self._symbols.values():
             self.line(f"i64 {name} = arguments[{next(slots)}];")
