@@ -16,6 +16,7 @@ setup(
     long_description=(ROOT / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
     packages=find_packages(include=["mutsafe_backend", "mutsafe_backend.*"]),
+    py_modules=["_mutsafe_accelerate"],
     package_data={"": ["py.typed", "*.c", "*.h"]},
     python_requires=">=3.10",
     install_requires=["torch>=2.11", "numpy"],
@@ -26,5 +27,8 @@ setup(
         "benchmark": ["matplotlib", *MODEL_LIBRARIES],
         "lint": ["ruff", "mypy"],
     },
-    entry_points={"torch_dynamo_backends": ["mutsafe = mutsafe_backend.backend:mutsafe"]},
+    entry_points={
+        "torch_dynamo_backends": ["mutsafe = mutsafe_backend.backend:mutsafe"],
+        "torch.backends": ["mutsafe = _mutsafe_accelerate:register"],
+    },
 )
