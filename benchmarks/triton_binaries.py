@@ -17,7 +17,7 @@ from mutsafe_backend.compat.triton_compiler import target_named
 from mutsafe_backend.ir.index import by_varying_part, hint, leaves_of, stride_along
 from mutsafe_backend.ir.statements import Partial, Update
 from mutsafe_backend.ir.values import Value
-from mutsafe_backend.runtime.triton_devices import compile_for
+from mutsafe_backend.runtime.triton_devices import Variant, compile_for
 
 _PTX_ACCESS = re.compile(r"\b(?:ld|st)\.global(?:\.[\w:]+)*?(?:\.v(\d))?\.[bufs](\d+)\s")
 _AMD_ACCESS = re.compile(r"\b(?:global|buffer|flat)_(?:load|store)_[us]?(byte|short|dword)(?:x(\d))?")
@@ -31,9 +31,9 @@ class Facts:
     width: int | None  # In bits, of the narrowest access to memory that is contiguous and aligned, if any is.
 
 
-def inspect(kernel: TritonKernel, architecture: str) -> Facts:
-    """Compile `kernel` for its traced sizes and aligned tensors."""
-    variant = kernel.expected().variant
+def inspect(kernel: TritonKernel, architecture: str, shared: Variant | None = None) -> Facts:
+    """Compile `kernel` for its traced sizes and aligned tensors, or the launch that it has `shared` with others."""
+    variant = shared or kernel.expected.variant
     binary = compile_for(target_named(architecture), variant)
     widths = access_widths(binary, variant.text)
     streamed = [widths[name] for value, name in kernel.signature.pointers.items() if _is_streamed(kernel, value)]

@@ -1,6 +1,6 @@
 """Triton's compiler and driver, without the argument binding of its JIT. Importing this needs Triton."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -58,3 +58,17 @@ def build(
         "debug": asserts,  # Or Triton silently drops assertions.
     }
     return triton.compile(source, target=target, options=options | _EAGER_ARITHMETIC)
+
+
+def load(binary: Any, constants: Sequence[int | str]) -> Callable[[int, int, Sequence[Any]], None]:
+    """Put `binary` on the current device. The result starts so many programs on a stream, with some arguments."""
+    run, knobs = binary.run, triton.knobs.runtime
+
+    def start(programs: int, stream: int, args: Sequence[Any]) -> None:
+        hook = knobs.launch_enter_hook
+        if getattr(hook, "calls", hook):  # A profiler is listening, and wants the launch described.
+            binary[programs, 1, 1](*args, *constants, stream=stream)
+        else:
+            run(programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, *args, *constants)
+
+    return start

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
@@ -26,14 +26,18 @@ class Variant(NamedTuple):
     asserts: bool
 
 
+# Launches so many programs, with pointers given as addresses. Returns the mask of the checks known to have failed.
+Run = Callable[[int, Sequence[Any]], int]
+
+
 class Device(Protocol):
     is_interpreter: bool
 
     def prepare(self, variants: Iterable[Variant]) -> None:
-        """Get ready for `variants`. Any other is made ready by its first launch."""
+        """Compile those that are new."""
 
-    def launch(self, variant: Variant, programs: int, args: Sequence[Any]) -> int:
-        """Run with pointers given as addresses. Returns the mask of the checks that are known to have failed."""
+    def runner(self, variant: Variant) -> Run:
+        """What launches a variant that has been prepared."""
 
 
 def is_installed() -> bool:
@@ -59,6 +63,9 @@ class Interpreter:
     def prepare(self, variants: Iterable[Variant]) -> None:
         for variant in variants:
             self._load(variant.text)
+
+    def runner(self, variant: Variant) -> Run:
+        return functools.partial(self.launch, variant)
 
     def launch(self, variant: Variant, programs: int, args: Sequence[Any]) -> int:
         function = self._load(variant.text)[variant.name]
@@ -90,22 +97,27 @@ class Gpu:
         with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
             self._binaries.update(zip(missing, pool.map(lambda variant: compile_for(target, variant), missing)))
 
-    def launch(self, variant: Variant, programs: int, args: Sequence[Any]) -> int:
-        driver = self._triton.driver()
-        if driver.get_current_device() != self._index:
-            with self.selected():
-                return self.launch(variant, programs, args)
-        binary = self._binaries.get(variant)
-        if binary is None:
-            binary = self._binaries[variant] = compile_for(driver.get_current_target(), variant)
-        binary[programs, 1, 1](*args, *variant.constants, stream=driver.get_current_stream(self._index))
-        return 0  # A failed check is a device assert, which a later call reports, as in eager.
+    def runner(self, variant: Variant) -> Run:
+        driver, index = self._triton.driver(), self._index
+        current_device, current_stream = driver.get_current_device, driver.get_current_stream
+        with self.selected():
+            start = self._triton.load(self._binaries[variant], variant.constants)
+
+        def run(programs: int, args: Sequence[Any]) -> int:
+            if current_device() == index:
+                start(programs, current_stream(index), args)
+            else:
+                with self.selected():
+                    start(programs, current_stream(index), args)
+            return 0  # A failed check is a device assert, which a later call reports, as in eager.
+
+        return run
 
     def time(self, variant: Variant, programs: int, args: Sequence[Any]) -> float:
         """The median time of many launches, each with a cold cache."""
+        launch = functools.partial(self.runner(variant), programs, args)
         with self.selected():
-            benchmark = self._triton.driver().get_benchmarker()
-            return benchmark(lambda: self.launch(variant, programs, args), warmup=2, rep=10, return_mode="median")
+            return self._triton.driver().get_benchmarker()(launch, warmup=2, rep=10, return_mode="median")
 
     def is_capturing(self) -> bool:
         with self.selected():

@@ -1,7 +1,8 @@
 """The Triton emitter.
 
-`nest` folds a kernel's loops onto the axes of a block, `source` writes its text, and `blocks` sizes
-the block. `kernel` puts these together for the sizes and addresses of a call, and `batch` launches.
+`nest` folds a kernel's loops onto the axes of a block, `blocks` sizes the block, and `source` writes
+the text for one of the `sweeps`. `kernel` puts these together for the sizes and addresses of a call, and
+`batch` launches.
 """
 
 from collections import defaultdict
@@ -21,7 +22,7 @@ def emit(batches: Sequence[Batch], *, autotune: bool = False) -> list[Built]:
         kernels = [TritonKernel(kernel, device) for kernel in batch]
         launcher = BatchLauncher(kernels, device, autotune=autotune)
         expected[device] += launcher.expected()
-        built.append(Built([kernel.expected().variant.text for kernel in kernels], launcher))
+        built.append(Built([kernel.expected.variant.text for kernel in kernels], launcher))
     for device, variants in expected.items():
         device.prepare(variants)
     return built

@@ -1,53 +1,102 @@
-"""Launching the kernels of a batch."""
+"""Launching the kernels of a batch.
 
+Which launches a call needs depends only on its sizes and on which of its tensors are aligned. That
+is worked out once, and later calls only pick their arguments.
+"""
+
+import itertools
+import math
+import operator
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
-from ...runtime.triton_devices import Device, Gpu, Variant
+from ...runtime.triton_devices import Device, Gpu, Run, Variant
+from .blocks import VECTOR_BYTES
 from .kernel import Geometry, TritonKernel
 from .sharing import Work, shared_launches
 from .tuning import Tuner
 
+_REMEMBERED_CALLS = 256
+
+_Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
+
+
+class _Place(NamedTuple):
+    """Where an argument is found in a call's pool: its tensors' addresses, all its arguments, a schedule's integers."""
+
+    position: int
+
+
+class _Schedule(NamedTuple):
+    launches: list[tuple[Run, int, _Picker]]
+    integers: list[int]
+
 
 class BatchLauncher:
     def __init__(self, kernels: Sequence[TritonKernel], device: Device, *, autotune: bool) -> None:
-        self.kernels, self.device = kernels, device
+        self.kernels, self._device = kernels, device
+        ends = list(itertools.accumulate(kernel.arity for kernel in kernels))
+        self._spans = [slice(end - kernel.arity, end) for kernel, end in zip(kernels, ends)]
+        positions = [(kernel, range(ends[-1])[span]) for kernel, span in zip(kernels, self._spans)]
+        tensors = [own[n] for kernel, own in positions for n in kernel.tensors]
+        self._tensors = _picker(tensors)
+        self._symbols = _picker([n for kernel, own in positions for n in own[kernel.symbols]])
+        addresses = {position: n for n, position in enumerate(tensors)}
+        self._places = [_Place(addresses.get(n, len(tensors) + n)) for n in range(ends[-1])]
+        self._first_integer = len(tensors) + ends[-1]
+        self._schedules: dict[object, _Schedule] = {}
         # Kernels that may share a launch need the same blocks, so they keep the heuristic's.
-        sharers = Counter(kernel.expected().variant for kernel in kernels)
+        sharers = Counter(kernel.expected.variant for kernel in kernels)
         self._tuners = {
             kernel: Tuner(kernel, device)
             for kernel in kernels
-            if autotune and isinstance(device, Gpu) and sharers[kernel.expected().variant] == 1
+            if autotune and isinstance(device, Gpu) and sharers[kernel.expected.variant] == 1
         }
 
     def __call__(self, *args: Any) -> int:
-        if len(self.kernels) == 1:
-            geometry, arguments = self._bind(self.kernels[0], args)
-            return self.device.launch(geometry.variant, geometry.programs, arguments) if geometry.programs else 0
-        for launch in _launches(self._bind_all(args)):
-            self.device.launch(*launch)
-        return 0  # A kernel with checks is alone in its batch.
+        addresses = [tensor.data_ptr() for tensor in self._tensors(args)]
+        is_aligned = math.gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES
+        key = self._symbols(args), is_aligned or tuple([not address % VECTOR_BYTES for address in addresses])
+        launches, integers = self._schedules.get(key) or self._schedule(key, args)
+        pool, failed = (*addresses, *args, *integers), 0
+        for run, programs, pick in launches:
+            failed |= run(programs, pick(pool))
+        return failed
 
     def expected(self) -> list[Variant]:
         """What a call with the traced sizes and aligned tensors launches."""
-        return [variant for variant, _, _ in _launches((kernel.expected(), []) for kernel in self.kernels)]
+        return [variant for variant, _, _ in self._launches(kernel.expected for kernel in self.kernels)]
 
-    def _bind(self, kernel: TritonKernel, args: Sequence[Any]) -> tuple[Geometry, list[Any]]:
+    def _schedule(self, key: object, args: Sequence[Any]) -> _Schedule:
+        launches = self._launches(self._geometry(kernel, args[span]) for kernel, span in zip(self.kernels, self._spans))
+        self._device.prepare(variant for variant, _, _ in launches)
+        integers = list({item for _, _, arguments in launches for item in arguments if isinstance(item, int)})
+        places = {integer: _Place(self._first_integer + n) for n, integer in enumerate(integers)}
+        runs = [
+            (self._device.runner(variant), programs, _picker([places.get(item, item).position for item in arguments]))
+            for variant, programs, arguments in launches
+        ]
+        schedule = _Schedule(runs, integers)
+        if not any(tuner.must_wait() for tuner in self._tuners.values()):
+            if len(self._schedules) >= _REMEMBERED_CALLS:
+                self._schedules.clear()
+            self._schedules[key] = schedule
+        return schedule
+
+    def _geometry(self, kernel: TritonKernel, args: Sequence[Any]) -> Geometry:
         tuner = self._tuners.get(kernel)
-        return kernel.bind(args, tuner.blocks_for(args) if tuner else None)
+        return kernel.geometry_for(args, tuner.blocks_for(args) if tuner else None)
 
-    def _bind_all(self, args: Sequence[Any]) -> Iterator[tuple[Geometry, list[Any]]]:
-        start = 0
-        for kernel in self.kernels:
-            yield self._bind(kernel, args[start : start + kernel.arity])
-            start += kernel.arity
+    def _launches(self, geometries: Iterable[Geometry]) -> list[tuple[Variant, int, list[Any]]]:
+        groups: defaultdict[Variant, list[Work]] = defaultdict(list)
+        for kernel, span, geometry in zip(self.kernels, self._spans, geometries):
+            if geometry.programs:
+                groups[geometry.variant].append((geometry.programs, kernel.arguments(geometry, self._places[span])))
+        return [launch for variant, work in groups.items() for launch in shared_launches(variant, work)]
 
 
-def _launches(bound: Iterable[tuple[Geometry, list[Any]]]) -> Iterator[tuple[Variant, int, list[Any]]]:
-    groups: defaultdict[Variant, list[Work]] = defaultdict(list)
-    for geometry, arguments in bound:
-        if geometry.programs:
-            groups[geometry.variant].append((geometry.programs, arguments))
-    for variant, work in groups.items():
-        yield from shared_launches(variant, work)
+def _picker(positions: Sequence[int]) -> _Picker:
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))

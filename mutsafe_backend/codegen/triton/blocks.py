@@ -1,6 +1,9 @@
 """Block sizes and warps: a heuristic, and the alternatives that autotuning tries."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+
+import torch
 
 from ...ir.expr import Reduce
 from ...ir.index import leaves_of
@@ -34,16 +37,18 @@ def choose(nest: Nest, rows: int, columns: int) -> Blocks:
     size = 4 * _WARP * per_thread
     if nest.is_flat:
         return Blocks(size, 1, 4)  # Whatever the length, so that tensors of all sizes can share a launch.
-    height = _power_above(min(rows, nest.run or rows))
-    block_rows, block_columns = (_tile if nest.tiled else _whole_rows)(nest, height, columns, size)
+    block_rows, block_columns = (_tile if nest.tiled else _whole_rows)(nest, rows, columns, size)
+    # Triton narrows its accesses until every thread has some, and on AMD's GPUs a warp has 64.
+    block_rows = max(block_rows, 2 * _WARP * lanes(nest) // block_columns)
     elements = block_rows * block_columns
     # Several small programs on a multiprocessor hide each other's waits, so only a block that needs them gets 16 warps.
     most_warps = _MAX_WARPS if 2 * elements > _room(nest) else _MAX_WARPS // 2
     return Blocks(block_rows, block_columns, min(max(elements // (_WARP * per_thread), 1), most_warps))
 
 
-def _tile(nest: Nest, height: int, columns: int, size: int) -> tuple[int, int]:
-    """A tile of about `size` elements, at most `height` rows high."""
+def _tile(nest: Nest, rows: int, columns: int, size: int) -> tuple[int, int]:
+    """A tile of about `size` elements."""
+    height = _height(nest, rows)
     if nest.contiguous_rows or nest.run:
         # Transposing needs whole lines in both directions. Partials need many programs, so few columns for each.
         size *= 2
@@ -56,17 +61,20 @@ def _tile(nest: Nest, height: int, columns: int, size: int) -> tuple[int, int]:
     return min(size // width, height), width
 
 
-def _whole_rows(nest: Nest, height: int, columns: int, size: int) -> tuple[int, int]:
+def _whole_rows(nest: Nest, rows: int, columns: int, size: int) -> tuple[int, int]:
     """A block that holds all the columns if the registers do, or else one to loop over them with."""
     # Where memory runs down the rows, a block needs a line of them. Otherwise they only fill the program.
-    is_downward = nest.contiguous_rows and not nest.contiguous_columns
+    height, is_downward = _height(nest, rows), nest.contiguous_rows and not nest.contiguous_columns
     least_rows = min(_line(nest), height) if is_downward else 1
     room = _room(nest) // least_rows
+    # With a multiprocessor to itself, a program must keep enough loads in flight to hide its own waits.
+    boost = 2 if _power_above(rows) // (nest.run or least_rows) <= _BUSY else 1
     width = _power_above(columns)
     if width > room:
-        width = max(min(4 * size // least_rows, _power_above(room) // 4), 1)
-    spare_rows = height if nest.run else height // _BUSY
-    return max(least_rows, min(size // width, spare_rows)), width
+        width = max(min(4 * size // least_rows, _power_above(room) // 4) * boost, 1)
+    if nest.run:
+        return max(least_rows, min(size * boost // width, height)), width
+    return max(least_rows, min(size // width, height // _BUSY)), width
 
 
 def alternatives(nest: Nest, chosen: Blocks) -> list[Blocks]:
@@ -88,10 +96,20 @@ def alternatives(nest: Nest, chosen: Blocks) -> list[Blocks]:
 def for_interpreter(nest: Nest, rows: int, columns: int) -> Blocks:
     """The interpreter pays for each operation and hardly for its size. More rows leave the text as it is."""
     chosen = choose(nest, rows, columns)
-    height = _power_above(min(rows, nest.run or rows))
+    height = _height(nest, rows)
     if nest.is_flat:
         height = max(height, chosen.rows)  # Short tensors still share a launch.
     return replace(chosen, rows=min(height, max(_INTERPRETED_ELEMENTS // chosen.columns, 1)))
+
+
+def has_room_to_read_ahead(nest: Nest, width: int) -> bool:
+    ahead = _registers(load.dtype for load in nest.streams)
+    return 0 < ahead <= _REGISTERS // width - _registers_per_element(nest)
+
+
+def _height(nest: Nest, rows: int) -> int:
+    """Of a block that covers all the rows that one program may take."""
+    return _power_above(min(rows, nest.run or rows))
 
 
 def _line(nest: Nest) -> int:
@@ -109,7 +127,11 @@ def _registers_per_element(nest: Nest) -> int:
     held = [load.dtype for load in kernel.loads if nest.axes[-1] in load.loops]
     held += [store.body.dtype for store in kernel.stores if nest.axes[-1] in store.loops]
     held += [node.dtype for node in kernel.nodes if isinstance(node, Reduce)][:1]
-    return max(sum(2 if dtype.itemsize == 8 else 1 for dtype in held), 1)
+    return max(_registers(held), 1)
+
+
+def _registers(dtypes: Iterable[torch.dtype]) -> int:
+    return sum(2 if dtype.itemsize == 8 else 1 for dtype in dtypes)
 
 
 def _power_above(size: int) -> int:

@@ -31,6 +31,7 @@ class Body:
         self.lines: list[str] = []
         self.names: ChainMap[Expr, str] = ChainMap()
         self._lookups: ChainMap[Lookup, str] = ChainMap()
+        self.evictions: dict[Load, str] = {}
         self._numbers = itertools.count()
 
     def add(self, line: str) -> None:
@@ -42,8 +43,8 @@ class Body:
         return name
 
     @contextlib.contextmanager
-    def loop(self, header: str) -> Iterator[None]:
-        """What is computed inside a loop is forgotten after it."""
+    def nested(self, header: str) -> Iterator[None]:
+        """What is computed inside a loop or a branch is forgotten after it."""
         self.add(header)
         self.names, self._lookups = self.names.new_child(), self._lookups.new_child()
         yield
@@ -66,7 +67,7 @@ class Body:
             case Negative(index):
                 text = f"{self.index(index)} < 0"
             case Load():
-                text = self._load(node)
+                text = self.load(node)
             case _:
                 assert isinstance(node, Op), node
                 text = operations.operation(node, [self.names[arg] for arg in node.args])
@@ -110,7 +111,7 @@ class Body:
         arguments = f"{pointer}, {self.names[statement.body]}, {self._mask(axes, statement.address, mask)}"
         self.add(f'{_ATOMICS[combiner]}({arguments}, sem="relaxed")' if combiner else f"tl.store({arguments})")
 
-    def _load(self, node: Load) -> str:
+    def load(self, node: Load) -> str:
         pointer = self.pointer(node.value, node.address, node.dtype)
         mask = self._mask(node.loops, node.address, node.mask)
         if node.loops == {self._nest.column} and not self._nest.contiguous_rows:
@@ -118,7 +119,8 @@ class Body:
             pointer += " + tl.full([ROWS, 1], 0, INDEX)"
         elif mask and not any(isinstance(leaf, Var) for leaf in leaves_of(node.address)):
             pointer += f" + tl.full({self.shape(())}, 0, INDEX)"  # A mask may be a block only if the pointer is.
-        return f"tl.load({pointer}, {mask})" if mask else f"tl.load({pointer})"
+        policy = f'eviction_policy="{self.evictions[node]}"' if node in self.evictions else ""
+        return f"tl.load({', '.join(filter(None, (pointer, mask, policy)))})"
 
     def _mask(self, axes: Iterable[Var], address: Index, condition: Expr) -> str:
         in_range = [f"{self._lookup(lookup)}_ok" for lookup in lookups_in(address)]

@@ -12,10 +12,10 @@ from .blocks import VECTOR_BYTES, Blocks
 from .nest import fold
 from .signature import Signature, evaluated_indices
 from .sizes import Sizes, evaluate, peak
-from .source import Sweep, write
+from .source import write
+from .sweeps import Sweep
 
 _INT32_LIMIT = (1 << 31) - (1 << 21)  # Leaves room for the lanes of a block that lie beyond the end.
-REMEMBERED_SIZES = 256
 
 
 class Geometry(NamedTuple):
@@ -35,40 +35,38 @@ class TritonKernel:
         self.signature = Signature(self.nest)
         self.arity = len(kernel.values) + len(kernel.symbols) + len(kernel.scalars)
         # Folding simplifies, which may drop or reorder what the kernel is given.
-        self._tensors = [kernel.values.index(value) for value in self.signature.pointers]
-        self._symbols = slice(len(kernel.values), len(kernel.values) + len(kernel.symbols))
-        self._scalars = [self._symbols.stop + kernel.scalars.index(scalar) for scalar in self.signature.scalars]
+        self.tensors = [kernel.values.index(value) for value in self.signature.pointers]
+        self.symbols = slice(len(kernel.values), len(kernel.values) + len(kernel.symbols))
+        self._scalars = [self.symbols.stop + kernel.scalars.index(scalar) for scalar in self.signature.scalars]
         self._source = functools.cache(functools.partial(write, self.nest, self.signature))
-        self._remembered = functools.lru_cache(REMEMBERED_SIZES)(self.geometry)
 
+    @functools.cached_property
     def expected(self) -> Geometry:
         """For the sizes that the graph was traced with, and aligned tensors."""
-        return self._remembered(tuple(symbol.hint for symbol in self.kernel.symbols), (), None)
+        return self.geometry([symbol.hint for symbol in self.kernel.symbols], (), None)
 
-    def bind(self, args: Sequence[Any], blocks: Blocks | None = None) -> tuple[Geometry, list[Any]]:
-        """The launch for the launcher's `args`, and the arguments that it takes."""
-        pointers = [args[position].data_ptr() for position in self._tensors]
-        is_aligned = math.gcd(VECTOR_BYTES, *pointers) == VECTOR_BYTES
-        misaligned = () if is_aligned else tuple(n for n, pointer in enumerate(pointers) if pointer % VECTOR_BYTES)
-        geometry = self._remembered(self.symbols_in(args), misaligned, blocks)
-        return geometry, [*pointers, *geometry.integers, *[args[position] for position in self._scalars]]
+    def geometry_for(self, args: Sequence[Any], blocks: Blocks | None = None) -> Geometry:
+        """For the launcher's `args`."""
+        misaligned = [n for n, position in enumerate(self.tensors) if args[position].data_ptr() % VECTOR_BYTES]
+        return self.geometry(args[self.symbols], misaligned, blocks)
 
-    def symbols_in(self, args: Sequence[Any]) -> tuple[int, ...]:
-        return tuple(args[self._symbols])
+    def arguments(self, geometry: Geometry, args: Sequence[Any]) -> list[Any]:
+        """What a launch takes, given something for each of the launcher's arguments."""
+        return [*(args[n] for n in self.tensors), *geometry.integers, *(args[n] for n in self._scalars)]
 
     def extents(self, symbols: Sequence[int]) -> tuple[int, int]:
         """The numbers of rows and of columns."""
         sizes, column = dict(zip(self.kernel.symbols, symbols)), self.nest.column
         return evaluate(self.nest.row.extent, sizes), evaluate(column.extent, sizes) if column else 1
 
-    def geometry(self, symbols: tuple[int, ...], misaligned: tuple[int, ...], blocks: Blocks | None) -> Geometry:
+    def geometry(self, symbols: Sequence[int], misaligned: Sequence[int], blocks: Blocks | None) -> Geometry:
         nest, signature = self.nest, self.signature
         sizes = dict(zip(self.kernel.symbols, symbols))
         rows, columns = self.extents(symbols)
         blocks = blocks or self.blocks(rows, columns)
         down, across = -(-rows // (nest.run or blocks.rows)), -(-columns // blocks.columns)
         integers = tuple(evaluate(index, sizes) for index in signature.integers)
-        source = self._source(Sweep.HELD if nest.tiled else Sweep.of(across))
+        source = self._source(Sweep.of(nest, rows, columns, blocks))
         index_type = "i32" if self._largest_index(sizes, rows, columns) < _INT32_LIMIT else "i64"
         variant = Variant(
             text=source.text,

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...ir.arithmetic import floordiv, mod
-from ...ir.expr import Load, Reduce
+from ...ir.expr import TRUE, Load, Reduce
 from ...ir.index import Index, Var, hint, stride_along
 from ...ir.kernel import Kernel
 from ...ir.layout import iterations
@@ -64,6 +64,11 @@ class Nest:
     @functools.cached_property
     def run(self) -> int | None:
         return next((partial.run for partial in self.kernel.partials), None)
+
+    @functools.cached_property
+    def streams(self) -> list[Load]:
+        """The loads that move along every axis, and need nothing but their position."""
+        return [load for load in self.kernel.loads if load.loops == set(self.axes) and load.children == (TRUE,)]
 
 
 def fold(kernel: Kernel) -> Nest:

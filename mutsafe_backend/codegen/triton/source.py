@@ -4,36 +4,22 @@ Block sizes and the type of indices are compile-time parameters, so one text ser
 """
 
 import contextlib
-import enum
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...ir.expr import TRUE, Expr, Load, Reduce, identity
 from ...ir.index import Var
 from ...ir.kernel import Kernel
 from ...ir.statements import Check, Partial, Statement, Store, Update
-from ...ir.traversal import lookups_in
+from ...ir.traversal import lookups_in, postorder
 from ..emitter import reduction_passes
 from . import operations
 from .body import Body
 from .nest import Nest
 from .reductions import Accumulator, SoftmaxAccumulator, padded, reduce_at_once, softmax_normalizers
 from .signature import Signature, block_size
-
-_SHORT_LOOP = 256  # A sum of so many terms, one after the other, does not drift.
-
-
-class Sweep(enum.Enum):
-    """How a program goes through its columns."""
-
-    HELD = enum.auto()  # They are one block, so each element is loaded once.
-    SHORT = enum.auto()  # A loop for each pass of reductions, and one for the statements.
-    LONG = enum.auto()  # The same, with compensated sums.
-
-    @staticmethod
-    def of(blocks: int) -> "Sweep":
-        return Sweep.HELD if blocks <= 1 else Sweep.SHORT if blocks <= _SHORT_LOOP else Sweep.LONG
+from .sweeps import SHORT_LOOP, Sweep
 
 
 @dataclass(frozen=True)
@@ -65,58 +51,80 @@ class _Writer:
             add(f"tiles = ({self.length(column)} + COLS - 1) // COLS")
             self.place(column, "program % tiles * COLS")
             add("program = program // tiles")
-        elif column and self.sweep is Sweep.HELD:
+        elif column and self.sweep.is_held:
             self.place(column, None)
         if self.nest.run:
             self.write_run(self.nest.run)
-        else:
-            self.place(row, "program * ROWS")
+            return self.body.lines
+        self.place(row, "program * ROWS")
+        if self.sweep is Sweep.RAGGED:
+            with self.body.nested(f"if program < {self.length(row)} // ROWS:"):
+                add("row_ok = tl.full([ROWS], True, tl.int1)")
+                self.write_rows()
+        with self.body.nested("else:") if self.sweep is Sweep.RAGGED else contextlib.nullcontext():
             self.write_rows()
         return self.body.lines
 
     def write_run(self, run: int) -> None:
         """Loop over the program's run of rows, and store its partials."""
-        body, is_held = self.body, self.sweep is Sweep.HELD
+        body, is_held = self.body, self.sweep.is_held
         if is_held:
             self.compute(_roots(self.kernel.statements), unless=self.row)
         for partial in self.kernel.partials:
             axes = self.axes(partial)
             if is_held or self.column not in axes:
-                is_long = run > _SHORT_LOOP
+                is_long = run > SHORT_LOOP
                 self.partials[partial] = Accumulator(body, partial.combiner, partial.body, axes, is_long=is_long)
         body.add(f"begin = program * {run}")
         body.add(f"end = tl.minimum(begin + {run}, {self.length(self.row)})")
-        with body.loop("for row_start in range(begin, end, ROWS):"):
+        fetched = self.fetch("begin")
+        with body.nested("for row_start in range(begin, end, ROWS):"):
+            following = self.fetch("row_start + ROWS")
+            body.names.update(fetched)
             self.place(self.row, "row_start", end="end", multiple_of=run)
             self.write_rows()
+            for load, name in fetched.items():
+                body.add(f"{name} = {following[load]}")
         for partial, accumulator in self.partials.items():
             total = accumulator.finish(self.row)
             pointer, mask = self.partial_target(partial)
             body.add(f"tl.store({pointer}, {total}, {mask})")
 
+    def fetch(self, start: str) -> dict[Expr, str]:
+        """Load what is read ahead for the block of rows at `start`, which may lie beyond the run's end."""
+        if self.sweep is not Sweep.READ_AHEAD:
+            return {}
+        self.place(self.row, start, end="end", multiple_of=None)
+        return {load: self.body.assign(self.body.load(load), "ahead") for load in self.nest.streams}
+
     def write_rows(self) -> None:
         """Everything for one block of rows."""
         statements = self.kernel.statements
-        if self.sweep is Sweep.HELD:
+        if self.sweep.is_held:
             # Warps meet in each reduction, and a load that came after one could not overlap those before it.
             self.compute(_loads_before_reductions(self.kernel))
             self.perform(statements)
             return
-        for reductions in reduction_passes(self.kernel):
-            if remaining := [node for node in reductions if node not in self.body.names]:
-                self.write_pass(remaining)
+        by_element = [statement for statement in statements if self.column in self.axes(statement)]
+        normalizers = {} if self.sweep is Sweep.LONG else softmax_normalizers(self.kernel)
+        passes = [[r for r in each if r not in normalizers.values()] for each in reduction_passes(self.kernel)]
+        passes = [reductions for reductions in passes if reductions]
+        policies = _eviction_policies(self.nest, [*([r.body for r in each] for each in passes), _roots(by_element)])
+        for reductions, policy in zip(passes, policies):
+            self.body.evictions = policy
+            self.write_pass(reductions, normalizers)
+        self.body.evictions = policies[-1]
         self.compute(_roots(statements), unless=self.column)
-        if by_element := [statement for statement in statements if self.column in self.axes(statement)]:
+        if by_element:
             with self.column_loop():
                 self.perform(by_element)
         self.perform([statement for statement in statements if statement not in by_element])
 
-    def write_pass(self, reductions: Sequence[Reduce]) -> None:
+    def write_pass(self, reductions: Sequence[Reduce], normalizers: Mapping[Reduce, Reduce]) -> None:
         assert self.column
         body, axes, is_long = self.body, self.nest.axes, self.sweep is Sweep.LONG
         terms = [node.body for node in reductions]
         self.compute(terms, unless=self.column)
-        normalizers = {} if is_long else softmax_normalizers(self.kernel)
         accumulators = [
             SoftmaxAccumulator(body, node.body, normalizers[node], axes)
             if node in normalizers
@@ -183,15 +191,18 @@ class _Writer:
     def length(self, axis: Var) -> str:
         return self.signature.lengths.get(axis, str(axis.extent))
 
-    def place(self, axis: Var, start: str | None, *, end: str | None = None, multiple_of: int = 0) -> None:
-        """Define a block of `axis`. Given an `end`, that is the axis's length or a multiple of `multiple_of`."""
+    def place(self, axis: Var, start: str | None, *, end: str | None = None, multiple_of: int | None = 0) -> None:
+        """Define a block of `axis`. Given an `end`, that is the axis's length or a multiple of `multiple_of`.
+
+        With None for that, the block may start beyond the end.
+        """
         size = block_size(axis)
         spread = "" if not self.column else "[:, None]" if axis is self.row else "[None, :]"
         self.body.add(f"{axis} = {f'{start} + ' if start else ''}tl.arange(0, {size}){spread}.to(INDEX)")
-        inside = f"{axis} < {end or self.length(axis)}"
-        if axis not in self.signature.lengths and isinstance(axis.extent, int) and axis.extent:
+        inside, extent = f"{axis} < {end or self.length(axis)}", axis.extent
+        if axis not in self.signature.lengths and isinstance(extent, int) and extent and multiple_of is not None:
             # Where the blocks fit exactly, Triton folds the mask away.
-            inside = f"({inside}) | ({math.gcd(axis.extent, multiple_of)} % {size} == 0)"
+            inside = f"({inside}) | ({math.gcd(extent, multiple_of)} % {size} == 0)"
         self.body.add(f"{axis}_ok = {inside}")
 
     @contextlib.contextmanager
@@ -199,9 +210,21 @@ class _Writer:
         assert self.column
         # Triton would count in uint32 up to a literal between 2**31 and 2**32.
         end = self.signature.lengths.get(self.column) or f"tl.full((), {self.column.extent}, INDEX)"
-        with self.body.loop(f"for col_start in range(0, {end}, COLS):"):
+        with self.body.nested(f"for col_start in range(0, {end}, COLS):"):
             self.place(self.column, "col_start")
             yield
+
+
+def _eviction_policies(nest: Nest, loops: Sequence[Iterable[Expr]]) -> list[dict[Load, str]]:
+    """For each loop over the columns, given its roots: keep in the cache what a later loop loads again."""
+    reductions = {node for node in nest.kernel.nodes if isinstance(node, Reduce)}
+    loaded = [set(postorder(roots, reductions)) for roots in loops]
+    policies: list[dict[Load, str]] = [{} for _ in loaded]
+    for load in nest.streams:
+        *earlier, last = [policy for policy, nodes in zip(policies, loaded) if load in nodes]
+        for policy in earlier:
+            policy[load], last[load] = "evict_last", "evict_first"
+    return policies
 
 
 def _loads_before_reductions(kernel: Kernel) -> list[Load]:

@@ -1,6 +1,5 @@
 """Choosing a kernel's blocks by timing a few."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from ...runtime import cache
 from ...runtime.triton_devices import Gpu
 from .blocks import VECTOR_BYTES, Blocks, alternatives, choose
-from .kernel import REMEMBERED_SIZES, TritonKernel
+from .kernel import TritonKernel
 
 
 class Tuner:
@@ -17,25 +16,26 @@ class Tuner:
 
     def __init__(self, kernel: TritonKernel, gpu: Gpu) -> None:
         self._kernel, self._gpu = kernel, gpu
-        self._extents = functools.lru_cache(REMEMBERED_SIZES)(kernel.extents)
         self._winners: dict[tuple[int, int], Blocks] = {}
+
+    def must_wait(self) -> bool:
+        """Timing waits for the GPU, which a stream may not do while a graph is captured from it."""
+        return self._gpu.is_capturing()
 
     def blocks_for(self, args: Sequence[Any]) -> Blocks | None:
         """None leaves the choice to the heuristic."""
-        rows, columns = self._extents(self._kernel.symbols_in(args))
+        kernel = self._kernel
+        rows, columns = kernel.extents(args[kernel.symbols])
         scale = (rows - 1).bit_length(), (columns - 1).bit_length()
-        # Timing waits for the GPU, which a stream may not do while a graph is captured from it.
-        if scale not in self._winners and rows and columns and not self._gpu.is_capturing():
-            candidates = alternatives(self._kernel.nest, choose(self._kernel.nest, rows, columns))
-            variant = self._kernel.bind(args)[0].variant
-            entry = cache.entry_name(*map(repr, (variant, scale, candidates)), self._gpu.description())
+        if scale not in self._winners and rows and columns and not self.must_wait():
+            candidates = alternatives(kernel.nest, choose(kernel.nest, rows, columns))
+            ingredients = kernel.geometry_for(args).variant, scale, candidates
+            entry = cache.entry_name(*map(repr, ingredients), self._gpu.description())
             try:
-                winner = cache.binary(f"{entry}.tuned", lambda: bytes([self._fastest(candidates, args)])).read_bytes()[
-                    0
-                ]
+                kept = cache.binary(f"{entry}.tuned", lambda: bytes([self._fastest(candidates, args)]))
+                self._winners[scale] = candidates[kept.read_bytes()[0]]
             except torch.OutOfMemoryError:  # There is no room for trials, but there may be for the program.
-                winner = 0
-            self._winners[scale] = candidates[winner]
+                self._winners[scale] = candidates[0]
         return self._winners.get(scale)
 
     def _fastest(self, candidates: Sequence[Blocks], args: Sequence[Any]) -> int:
@@ -45,9 +45,10 @@ class Tuner:
         for store in kernel.stores:
             position = kernel.values.index(store.result)
             trial[position] = _scratch_like(args[position])
-        bound = [self._kernel.bind(trial, blocks) for blocks in candidates]
-        self._gpu.prepare(geometry.variant for geometry, _ in bound)
-        times = [self._gpu.time(geometry.variant, geometry.programs, arguments) for geometry, arguments in bound]
+        addressed = [item.data_ptr() if isinstance(item, torch.Tensor) else item for item in trial]
+        geometries = [self._kernel.geometry_for(trial, blocks) for blocks in candidates]
+        self._gpu.prepare(geometry.variant for geometry in geometries)
+        times = [self._gpu.time(g.variant, g.programs, self._kernel.arguments(g, addressed)) for g in geometries]
         return times.index(min(times))
 
 
