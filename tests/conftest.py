@@ -7,6 +7,8 @@ from mutsafe_backend.options import TARGETS
 
 from .support import Compiler
 
+pytest_plugins = ["tests.triton.plugin"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--target", choices=TARGETS, default="auto", help="mutsafe's `target` option")
