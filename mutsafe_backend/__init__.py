@@ -3,8 +3,12 @@
 Installing the package registers `backend="mutsafe"`; nothing needs importing.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from .errors import (
     DecompositionError,
+    MismatchError,
     MutationError,
     MutsafeError,
     MutsafeWarning,
@@ -14,10 +18,15 @@ from .errors import (
     UnsupportedError,
 )
 
+if TYPE_CHECKING:
+    from .diagnostics.audit import audit
+    from .diagnostics.explain import explain
+
 __version__ = "0.1.0"
 
 __all__ = [
     "DecompositionError",
+    "MismatchError",
     "MutationError",
     "MutsafeError",
     "MutsafeWarning",
@@ -26,4 +35,17 @@ __all__ = [
     "ToolchainError",
     "UnsupportedError",
     "__version__",
+    "audit",
+    "explain",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`audit` and `explain` need Dynamo, which takes seconds to import."""
+    if name in ("audit", "explain"):
+        return getattr(importlib.import_module(f".diagnostics.{name}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -9,7 +9,9 @@ from torch.fx import GraphModule
 from .checker import check_plan
 from .codegen.launcher import build_launcher
 from .codegen.targets import Targets
-from .diagnostics.record import Compilation, publish
+from .diagnostics.journal import Journal
+from .diagnostics.record import Compilation
+from .diagnostics.verify import Verifier
 from .errors import PlanError, warn
 from .graph.admit import admit
 from .graph.decompose import decompose
@@ -27,24 +29,30 @@ def mutsafe(
     graph: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     settings = parse_options(mode, options)
-    compile_graph = partial(trace, compile_half=partial(_compile_half, settings))  # Stages 2 and 3.
-    return admit(graph, inputs, compile_graph, strict=settings.strict)  # Stage 1.
+    journal = Journal(graph, settings)
+    verifier = Verifier(graph, journal.graph, settings)
+    compile_graph = partial(trace, compile_half=partial(_compile_half, settings, journal, verifier))  # Stages 2, 3.
+    compiled = admit(graph, inputs, compile_graph, strict=settings.strict, on_refusal=journal.refused)  # Stage 1.
+    return verifier.checked(compiled)
 
 
-def _compile_half(settings: Options, half: Half) -> BoxedFunction:
-    """Stages 4 to 10."""
-    targets = Targets(settings)
-    module = decompose(half.module, settings.decompositions, fuses=partial(fuses, emitter_for=targets.choose))
-    check_mutations(module, stage=f"{half.kind} graph after decomposition", updates=updated_inputs(half.module))
-    program = lower(module, targets.choose, source_line, lambda body: _compile_half(settings, Half("subgraph", body)))
-    fused = fuse(program, lambda device: GPU if targets.choose(device) == "triton" else CPU)
-    plan = _checked_plan(fused, strict=settings.strict)
-    launcher = build_launcher(plan, targets.emitter, trusts_inputs=half.kind in ("inference", "forward"))
-    publish(Compilation(half, module, program, fused, plan, launcher))
-    return launcher.run
+def _compile_half(settings: Options, journal: Journal, verifier: Verifier, half: Half) -> BoxedFunction:
+    def compile_body(body: GraphModule) -> BoxedFunction:
+        return _compile_half(settings, journal, verifier, Half("subgraph", body))
+
+    targets, progress = Targets(settings), journal.begin(half)
+    stage, is_guarded = progress.stage, half.kind in ("inference", "forward")
+    module = stage(4, decompose(half.module, settings.decompositions, fuses=partial(fuses, emitter_for=targets.choose)))
+    check_mutations(module, stage=f"{half.kind} graph after decomposition", updates=updated_inputs(half.module))  # 5.
+    program = stage(6, lower(module, targets.choose, source_line, compile_body))
+    fused = stage(7, fuse(program, lambda device: GPU if targets.choose(device) == "triton" else CPU))
+    plan = stage(9, _checked_plan(fused, strict=settings.strict))
+    launcher = stage(10, build_launcher(plan, targets.emitter, trusts_inputs=is_guarded))
+    return verifier.watched(progress.finish(Compilation(half, module, program, fused, plan, launcher, journal.graph)))
 
 
 def _checked_plan(fused: Fused, *, strict: bool) -> Plan:
+    """Stages 8 and 9."""
     plan = assign_storage(fused)
     if (fault := check_plan(plan)) and not strict:
         warn(f"copying in place of writing in place, because of this {PlanError(fault)}")

@@ -35,6 +35,10 @@ class ToolchainError(MutsafeError):
     """The C compiler or Triton is missing, or failed on a kernel."""
 
 
+class MismatchError(MutsafeError):
+    """Under `verify`, a compiled graph does not do what eager does."""
+
+
 class MutsafeWarning(UserWarning):
     """Something gives the right result, but not in the way that was asked for."""
 

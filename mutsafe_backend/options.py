@@ -1,6 +1,7 @@
 """The backend's options: their defaults, their environment variables and their validation."""
 
 import functools
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ class Options:
     strict: bool = False
     decompositions: Decompositions = field(default_factory=dict)
     autotune: bool = False
+    verify: float = 0  # How many calls of each graph; infinite for all.
     dump_dir: Path | None = None
 
 
@@ -44,8 +46,14 @@ def parse_options(mode: str | None, given: Mapping[str, Any] | None) -> Options:
         if name in given:
             values[name] = parse(f"option {name!r}", given[name])
         elif text := os.environ.get(variable):
-            values[name] = parse(variable, _SWITCHES.get(text.lower(), text) if parse is _switch else text)
+            values[name] = parse(variable, _from_text(parse, text))
     return Options(**values)
+
+
+def _from_text(parse: Callable[[str, Any], Any], text: str) -> Any:
+    if parse is _calls and text.isdecimal():
+        return int(text)
+    return _SWITCHES.get(text.lower(), text) if parse in (_switch, _calls) else text
 
 
 @functools.cache  # One warning for each mode, however many graphs are compiled.
@@ -63,6 +71,14 @@ def _switch(source: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise OptionError(f"{source} is {value!r}; it must be True or False (1 or 0 in the environment)")
     return value
+
+
+def _calls(source: str, value: Any) -> float:
+    if isinstance(value, str) and value == "all":
+        return math.inf
+    if not isinstance(value, int) or value < 0:
+        raise OptionError(f"{source} is {value!r}; it must be a number of calls, True for the first call, or 'all'")
+    return int(value)
 
 
 def _directory(source: str, value: Any) -> Path | None:
@@ -94,5 +110,6 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "strict": _switch,
     "decompositions": _decompositions,
     "autotune": _switch,
+    "verify": _calls,
     "dump_dir": _directory,
 }

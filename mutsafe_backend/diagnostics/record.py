@@ -1,8 +1,9 @@
-"""The record of one compiled half, for whoever is watching."""
+"""The record of what was compiled, for whoever is watching."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch.fx import GraphModule
 
@@ -13,6 +14,14 @@ from ..ir.program import Program
 from ..schedule import Fused
 
 
+@dataclass(frozen=True, eq=False)
+class Captured:
+    """One of Dynamo's graphs."""
+
+    number: int
+    input_names: Sequence[str]
+
+
 @dataclass(frozen=True)
 class Compilation:
     half: Half
@@ -21,23 +30,34 @@ class Compilation:
     fused: Fused
     plan: Plan
     launcher: Launcher
+    graph: Captured
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why a graph runs uncompiled, on some calls or on all."""
+
+    graph: Captured
+    reason: str
+    source: str
 
 
 # Not thread-local: autograd compiles a backward half on a thread of its own.
-_watchers: dict[int, list[Compilation]] = {}
+_watchers: dict[int, tuple[type, list[Any]]] = {}
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[list[Compilation]]:
-    """Collects every half that is compiled meanwhile."""
-    seen: list[Compilation] = []
-    _watchers[id(seen)] = seen
+def recording(kind: type[Compilation | Refusal] = Compilation) -> Iterator[list[Any]]:
+    """Collects every half that is compiled meanwhile, or every refusal."""
+    seen: list[Any] = []
+    _watchers[id(seen)] = kind, seen
     try:
         yield seen
     finally:
         del _watchers[id(seen)]
 
 
-def publish(compilation: Compilation) -> None:
-    for seen in list(_watchers.values()):
-        seen.append(compilation)
+def publish(event: Compilation | Refusal) -> None:
+    for kind, seen in list(_watchers.values()):
+        if isinstance(event, kind):
+            seen.append(event)

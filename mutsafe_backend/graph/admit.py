@@ -14,11 +14,14 @@ from .separation import Overlap, SeparationCheck, picker
 from .trace import CompileGraph, Traced
 from .variants import Variant, Variants
 
+# Told the reason and the source line, once for each reason why the graph runs uncompiled.
+OnRefusal = Callable[[str, str], None]
+
 
 def admit(
-    graph: GraphModule, inputs: Sequence[Any], compile_graph: CompileGraph, *, strict: bool
+    graph: GraphModule, inputs: Sequence[Any], compile_graph: CompileGraph, *, strict: bool, on_refusal: OnRefusal
 ) -> Callable[..., Any]:
-    uncompiled = _Uncompiled(graph, strict)
+    uncompiled = _Uncompiled(graph, strict, on_refusal)
     module = editable_copy(graph)
     rebuild = split_off_views(module)
     try:
@@ -34,8 +37,8 @@ def admit(
 class _Uncompiled:
     """Dynamo's graph as it came, which does what eager does."""
 
-    def __init__(self, graph: GraphModule, strict: bool) -> None:
-        self._graph, self._strict = graph, strict
+    def __init__(self, graph: GraphModule, strict: bool, on_refusal: OnRefusal) -> None:
+        self._graph, self._strict, self._on_refusal = graph, strict, on_refusal
         self._warned: set[str] = set()
 
     def because(self, refusal: Unrepresentable) -> Callable[..., Any]:
@@ -43,6 +46,7 @@ class _Uncompiled:
             raise UnsupportedError(f"under `strict`, a graph may not run uncompiled: {refusal.description}") from None
         if refusal.description not in self._warned:
             self._warned.add(refusal.description)
+            self._on_refusal(refusal.reason, refusal.line)
             warn(f"a graph runs uncompiled because {refusal.description}")
         return plain_function(self._graph)
 

@@ -1,0 +1,95 @@
+"""What the diagnostics need of torch: Dynamo's bookkeeping, a hook on every operator, and tensors rebuilt."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from traceback import FrameSummary
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo import compiled_autograd, utils
+from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .operators import Operator
+
+_MODULE_STEP = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
+_VARIABLE = re.compile(r"\b[LG]\['(\w+)'\]")
+
+
+def captured_graphs() -> int:
+    """How many graphs Dynamo has handed to any backend."""
+    return utils.counters["stats"]["unique_graphs"]
+
+
+def graph_breaks() -> list[tuple[str, Sequence[FrameSummary]]]:
+    """The reason and the user's stack of each break since `torch.compiler.reset()`."""
+    return [(each.reason, each.user_stack) for each in utils.graph_break_reasons]
+
+
+def input_names(graph: GraphModule) -> list[str]:
+    """The inputs of Dynamo's graph as the program spells them, such as `self.fc.weight`."""
+    return [_spelling(node) for node in graph.graph.find_nodes(op="placeholder")]
+
+
+def _spelling(placeholder: Node) -> str:
+    name = getattr(getattr(placeholder, "_dynamo_source", None), "name", placeholder.name)
+    return _VARIABLE.sub(r"\1", _MODULE_STEP.sub(r".\1", name() if callable(name) else name))
+
+
+def is_under_transform() -> bool:
+    """Whether compiled autograd or a `torch.func` transform is at work."""
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or compiled_autograd.compiled_autograd_enabled
+        or compiled_autograd.in_compiled_autograd_region
+    )
+
+
+@contextlib.contextmanager
+def outside_saved_tensor_hooks() -> Iterator[None]:
+    """Hide what autograd saves meanwhile from an enclosing checkpoint, which counts saved tensors."""
+    autograd, suspended = torch._C._autograd, []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):
+        suspended.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(suspended):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+class AfterEachOperator(TorchDispatchMode):
+    """Calls `hook(name, args, result, writes)` below autograd. `writes` says that the schema declares a write."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, hook: Callable[[str, Sequence[Any], Any, bool], None]) -> None:
+        super().__init__()
+        self._hook = hook
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not isinstance(func, Operator):
+            self._hook(func.name(), args, result, False)
+        elif torch.Tag.inplace_view not in func.tags:
+            self._hook(func.overloadpacket.__name__, args, result, func._schema.is_mutable)
+        return result
+
+
+def with_type_and_bits_of(original: Tensor, plain: Tensor) -> Tensor:
+    """`plain`, in the subclass of `original`, and lazily conjugated or negated as that is."""
+    torch._C._set_conj(plain, original.is_conj())
+    torch._C._set_neg(plain, original.is_neg())
+    return plain if type(original) is Tensor else Tensor._make_subclass(type(original), plain)
+
+
+def rewrapped(wrapper: Any, replace: Callable[[Any], Any]) -> Tensor:
+    """A tensor subclass like `wrapper`, around other inner tensors."""
+    names, context = wrapper.__tensor_flatten__()
+    inner = {name: replace(getattr(wrapper, name)) for name in names}
+    return type(wrapper).__tensor_unflatten__(inner, context, wrapper.shape, wrapper.stride())

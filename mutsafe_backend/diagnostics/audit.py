@@ -1,0 +1,83 @@
+"""`audit`: does a backend give what eager gives, on this call?"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..compat.inspection import captured_graphs
+from ..options import parse_options
+from .comparison import Comparison, compare, summary_of
+from .invocation import Invocation, fresh_dynamo, require_callable
+from .wording import counted
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    """`ok` is true if something was compiled and no difference from eager was found. Print it for the details."""
+
+    ok: bool
+    _text: str
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def audit(
+    fn: Callable[..., Any], backend: str | Callable[..., Any] = "mutsafe", **options: Any
+) -> Callable[..., Verdict]:
+    """`audit(fn)(*args)` runs `fn` eagerly and compiled, forward and backward, and compares all that a caller can see.
+
+    Both runs work on copies: tensors, module state and random state are left as they were. `options` go to the
+    backend. Like `torch.compiler.reset()`, an audit makes compiled functions compile again on their next call.
+    """
+    require_callable(fn, "audit")
+    if backend == "mutsafe":
+        parse_options(None, options)
+
+    def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(function, backend=backend, options=options or None)
+
+    compiled(lambda: None)  # An unknown backend is the caller's mistake, and no finding.
+
+    def run(*args: Any, **kwargs: Any) -> Verdict:
+        call = Invocation(fn, args, kwargs)
+        with fresh_dynamo():
+            before = captured_graphs()
+            comparison = compare(call.through(_eager), call.through(compiled), call.inputs)
+            graphs = captured_graphs() - before
+        if comparison.expected.error and not comparison.difference:
+            raise comparison.expected.error
+        name = backend if isinstance(backend, str) else getattr(backend, "__name__", repr(backend))
+        return _verdict(f"{call.name} under {name}", comparison, graphs)
+
+    return run
+
+
+def _eager(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Eager even where it calls something that is compiled."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.compiler.set_stance("force_eager"):
+            return function(*args, **kwargs)
+
+    return call
+
+
+def _verdict(subject: str, comparison: Comparison, graphs: int) -> Verdict:
+    if not comparison.is_repeatable:
+        return Verdict(False, f"{subject} cannot be judged, as eager does not repeat itself: {comparison.difference}")
+    if comparison.difference:
+        return Verdict(False, f"{subject} DIFFERS from eager: {comparison.difference}")
+    if not graphs:
+        return Verdict(False, f"{subject} cannot be judged, as torch.compile captured no graph")
+    seen = comparison.expected
+    text = f"{subject} matches eager: {counted(len(seen.tensors), 'tensor')} and"
+    text += f" {counted(len(seen.gradients), 'gradient')} compared, {counted(graphs, 'graph')} captured"
+    if seen.backward_error:
+        text += f"\nBackward was not run, as eager's raises {summary_of(seen.backward_error)}"
+    return Verdict(True, text)

@@ -1,0 +1,90 @@
+"""`dump_dir`: each stage of each graph as a file that a person can read."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch.fx import GraphModule
+
+from ..codegen.launcher import Launcher
+from ..codegen.targets import Targets
+from ..errors import OptionError
+from ..graph.half import Half
+from ..ir.kernel import Kernel
+from ..ir.plan import Plan
+from ..ir.printer import format_kernel, format_plan, format_program
+from ..ir.program import Program
+from ..options import Options
+from ..schedule import Fused
+
+
+class Dump:
+    def __init__(self, folder: Path, options: Options) -> None:
+        self.folder, self._options = folder, options
+
+    @staticmethod
+    def of_graph(options: Options, name: str, graph: GraphModule) -> "Dump":
+        assert options.dump_dir
+        dump = Dump(new_folder(options.dump_dir, name), options)
+        dump._file("01-captured.py", _readable(graph))
+        return dump
+
+    def of_half(self, half: Half) -> "Dump":
+        dump = Dump(new_folder(self.folder, half.kind), self._options)
+        dump._file("03-partitioned.py", _readable(half.module))
+        return dump
+
+    def write(self, product: object) -> None:
+        match product:
+            case GraphModule():
+                self._file("04-decomposed.py", _readable(product))
+            case Program():
+                self._file("06-lowered.txt", format_program(product))
+            case Fused():
+                self._file("07-fused.txt", _format_fused(product))
+            case Plan():
+                self._file("08-plan.txt", format_plan(product))
+            case Launcher():
+                self._file("10-launcher.py", product.source)
+                targets = Targets(self._options)
+                for number, (kernel, source) in enumerate(product.kernel_sources.items()):
+                    suffix = "c" if targets.choose(kernel.device) == "c" else "py"
+                    self._file(f"10-kernel-{number:03}-{kernel.name[:80]}.{suffix}", source)
+
+    def _file(self, name: str, text: str) -> None:
+        with _writing(self.folder):
+            (self.folder / name).write_text(text, "utf-8", "backslashreplace")
+
+
+def new_folder(parent: Path, name: str) -> Path:
+    """Never one that exists, since earlier runs and other processes write there too."""
+    with _writing(parent):
+        parent.mkdir(parents=True, exist_ok=True)
+        for attempt in itertools.count(1):
+            folder = parent / (name if attempt == 1 else f"{name}-{attempt}")
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir()
+                break
+    return folder
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OptionError(f"option 'dump_dir' cannot be used: writing to {folder} failed ({error.strerror})") from None
+
+
+def _readable(module: GraphModule) -> str:
+    return module.print_readable(print_output=False, include_stride=True, include_device=True)
+
+
+def _format_fused(fused: Fused) -> str:
+    lines = [
+        format_kernel(step) if isinstance(step, Kernel) else f"call {step.origin.operator}" for step in fused.steps
+    ]
+    for producer, consumer, reason in fused.refusals:
+        lines.append(f"not fused: {producer.operator} into {consumer.operator} ({consumer.source}): {reason}")
+    return "\n".join([*lines, ""])

@@ -1,0 +1,92 @@
+"""`explain`: what does mutsafe make of this call?"""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from traceback import FrameSummary
+from typing import Any
+
+import torch
+
+from ..compat.inspection import graph_breaks
+from ..errors import MutsafeWarning
+from ..options import parse_options
+from .comparison import summary_of
+from .findings import Findings, HalfFindings, Uncompiled
+from .invocation import Invocation, fresh_dynamo, require_callable
+from .observation import observe
+from .page import as_html
+from .record import Compilation, Refusal, recording
+from .survey import survey
+from .tables import as_text
+
+
+class Report:
+    """Print it, read it with `to_dict()`, or browse it after `write_html(path)`."""
+
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
+
+    def __repr__(self) -> str:
+        return as_text(self._findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data that `json` can write."""
+        return dataclasses.asdict(self._findings)
+
+    def write_html(self, path: str | os.PathLike[str]) -> None:
+        """One page that needs no other file and no network."""
+        Path(path).write_text(as_html(self._findings), "utf-8", "backslashreplace")
+
+
+def explain(fn: Callable[..., Any], **options: Any) -> Callable[..., Report]:
+    """`explain(fn)(*args)` compiles and runs `fn`, forward and backward, and reports its kernels, calls and copies.
+
+    It runs on copies: tensors, module state and random state are left as they were. `options` are the backend's.
+    Like `torch.compiler.reset()`, it makes compiled functions compile again on their next call.
+    """
+    require_callable(fn, "explain")
+    parse_options(None, options)
+
+    def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(function, backend="mutsafe", options=options or None)
+
+    def run(*args: Any, **kwargs: Any) -> Report:
+        call = Invocation(fn, args, kwargs)
+        with fresh_dynamo(), recording() as halves, recording(Refusal) as refusals, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "mutsafe: a graph runs uncompiled", MutsafeWarning)  # The report says so.
+            seen = observe(call.through(compiled), call.inputs)
+            breaks = [Uncompiled("graph break", _gist(reason), _source(stack)) for reason, stack in graph_breaks()]
+        if seen.error:
+            raise seen.error
+        uncompiled = [Uncompiled("graph", each.reason, each.source) for each in refusals] + list(dict.fromkeys(breaks))
+        notes = [f"Backward raised {summary_of(seen.backward_error)}"] if seen.backward_error else []
+        return Report(Findings(call.name, list(_surveys(halves)), uncompiled, notes))
+
+    return run
+
+
+def _surveys(halves: Sequence[Compilation]) -> Iterator[HalfFindings]:
+    for graph in dict.fromkeys(each.graph for each in halves):
+        own = [each for each in halves if each.graph is graph]
+        entries = [each for each in own if each.half.kind in ("inference", "forward")]
+        backward = next((each for each in own if each.half.kind == "backward"), None)
+        # A graph is compiled again, with other inputs, for a call whose inputs overlap.
+        placeholders = entries[-1].half.module.graph.find_nodes(op="placeholder")
+        is_as_captured = len(entries) == 1 and len(placeholders) == len(graph.input_names)
+        names = {node.name: name for node, name in zip(placeholders, graph.input_names) if is_as_captured}
+        for each in sorted(own, key=lambda each: each.half.kind == "subgraph"):
+            if each.half.kind == "subgraph":
+                yield survey(each, {}, None)
+            else:
+                yield survey(each, names, backward if each is entries[-1] else None)
+
+
+def _gist(reason: str) -> str:
+    return next(iter(reason.strip().splitlines()), "")
+
+
+def _source(stack: Sequence[FrameSummary]) -> str:
+    return f"{stack[-1].filename}:{stack[-1].lineno}: {stack[-1].line}" if stack else ""

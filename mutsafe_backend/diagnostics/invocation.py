@@ -1,0 +1,53 @@
+"""A user's call, as `audit` and `explain` repeat it."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class Invocation:
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.name = getattr(function, "__name__", type(function).__name__)
+        self._keywords = list(kwargs)
+        # The function is one of the inputs, since its state has to be copied with them.
+        self.inputs: dict[str, Any] = {}
+        for name, value in (*zip(_parameter_names(function, len(args)), args), *kwargs.items(), (self.name, function)):
+            self.inputs[name + "'" * (name in self.inputs)] = value
+
+    def through(self, wrap: Wrapper) -> Callable[..., Any]:
+        """A function of the values of `inputs`, or of copies, that makes the call on `wrap(function)`."""
+
+        def call(*values: Any) -> Any:
+            positional = len(values) - len(self._keywords) - 1
+            return wrap(values[-1])(*values[:positional], **dict(zip(self._keywords, values[positional:])))
+
+        return call
+
+
+def require_callable(function: Any, user: str) -> None:
+    if not callable(function):
+        raise TypeError(f"{user} takes a function or a module, not a {type(function).__name__}; use {user}(fn)(*args)")
+
+
+@contextlib.contextmanager
+def fresh_dynamo() -> Iterator[None]:
+    """Else a graph from earlier would be reused unseen, and ours would count against the limit on recompiling."""
+    torch.compiler.reset()
+    try:
+        yield
+    finally:
+        torch.compiler.reset()
+
+
+def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+    except (TypeError, ValueError):  # Torch's own functions have no signature.
+        parameters = inspect.Signature()
+    names = [each.name for each in parameters.parameters.values() if each.kind < each.VAR_POSITIONAL]
+    return [names[place] if place < len(names) else f"args[{place}]" for place in range(count)]

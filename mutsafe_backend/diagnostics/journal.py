@@ -1,0 +1,64 @@
+"""Following one graph through the stages, for the log, for `dump_dir` and for `explain`."""
+
+import itertools
+import logging
+import time
+from typing import Any, TypeVar
+
+from torch.fx import GraphModule
+
+from ..compat.inspection import input_names
+from ..graph.half import Half
+from ..ir.plan import Copy, Invoke, Launch
+from ..options import Options
+from .dump import Dump
+from .record import Captured, Compilation, Refusal, publish
+from .wording import counted
+
+log = logging.getLogger("mutsafe_backend")
+
+PATIENCE = 2.0  # Seconds after which the stages of a half are news, and no longer detail.
+_STAGES = {4: "decomposed", 6: "lowered", 7: "fused", 9: "planned and checked", 10: "emitted"}
+_numbers = itertools.count()
+_Product = TypeVar("_Product")
+
+
+class Journal:
+    def __init__(self, graph: GraphModule, options: Options) -> None:
+        self.graph = Captured(next(_numbers), input_names(graph))
+        self._dump = Dump.of_graph(options, f"graph{self.graph.number}", graph) if options.dump_dir else None
+        log.info("graph %d: tracing %s", self.graph.number, counted(len(graph.graph.nodes), "node"))
+        if self._dump:
+            log.info("graph %d: writing its stages to %s", self.graph.number, self._dump.folder)
+
+    def refused(self, reason: str, source: str) -> None:
+        log.info("graph %d: runs uncompiled because %s, at %s", self.graph.number, reason, source)
+        publish(Refusal(self.graph, reason, source))
+
+    def begin(self, half: Half) -> "Progress":
+        return Progress(f"graph {self.graph.number} {half.kind}", self._dump and self._dump.of_half(half))
+
+
+class Progress:
+    """Of one half. Each stage is written out as it ends, so that a failure leaves those before it."""
+
+    def __init__(self, title: str, dump: Dump | None) -> None:
+        self._title, self._dump = title, dump
+        self._start = self._latest = time.perf_counter()
+
+    def stage(self, number: int, product: _Product) -> _Product:
+        if self._dump:
+            self._dump.write(product)
+        now = time.perf_counter()
+        level = logging.INFO if now - self._start > PATIENCE else logging.DEBUG
+        log.log(level, "%s: %s in %.2f s (stage %d of 10)", self._title, _STAGES[number], now - self._latest, number)
+        self._latest = now
+        return product
+
+    def finish(self, compilation: Compilation) -> Compilation:
+        kinds: list[Any] = [type(step) for step in compilation.plan.steps]
+        nouns = {Launch: "kernel", Invoke: "call", Copy: "copy"}
+        counts = ", ".join(counted(kinds.count(kind), noun) for kind, noun in nouns.items())
+        log.info("%s: compiled in %.2f s to %s", self._title, time.perf_counter() - self._start, counts)
+        publish(compilation)
+        return compilation
