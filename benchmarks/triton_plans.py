@@ -1,32 +1,34 @@
 """The plans that a workload compiles to for a GPU, found on fake tensors, so that no kernel runs."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
-from torch.fx import GraphModule
 
-from mutsafe_backend.backend import _compile_half
+from mutsafe_backend import backend
 from mutsafe_backend.compat.fakes import FakeTensorMode
 from mutsafe_backend.diagnostics.record import Compilation, recording
-from mutsafe_backend.graph.admit import admit
 from mutsafe_backend.graph.half import BoxedFunction, Half
-from mutsafe_backend.graph.trace import trace
-from mutsafe_backend.options import Options
 
 from .workloads import MODELS, Case, Setting, Workload
 
+_OPTIONS: dict[str, Any] = {"target": "triton", "strict": True}
 
-def without_running(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    """A backend that takes each half through all ten stages, and then lets its graph stand in for the result."""
 
-    def compile_half(half: Half) -> BoxedFunction:
-        _compile_half(Options(target="triton", strict=True), half)
-        return lambda arguments: half.module(*arguments)
+@contextlib.contextmanager
+def without_running() -> Iterator[None]:
+    """Each half goes through all ten stages, and then its graph stands in for the launcher, which needs memory."""
+    compile_half = backend._compile_half
 
-    return admit(graph, inputs, functools.partial(trace, compile_half=compile_half), strict=True)
+    def compile_only(*args: Any) -> BoxedFunction:
+        compile_half(*args)
+        (half,) = (arg for arg in args if isinstance(arg, Half))
+        return lambda inputs: half.module(*inputs)
+
+    with mock.patch.object(backend, "_compile_half", compile_only):
+        yield
 
 
 def compile_on_fakes(workload: Workload, dtype: torch.dtype) -> tuple[Case, list[Compilation]]:
@@ -36,8 +38,9 @@ def compile_on_fakes(workload: Workload, dtype: torch.dtype) -> tuple[Case, list
     # A network's weights are real, since initialising and converting them needs values.
     with contextlib.nullcontext() if workload.group == MODELS else mode:
         case = workload.case(Setting("cpu", dtype, "gpu"))
-    with mode, recording() as halves:
-        results = case.forward(torch.compile(case.function, backend=without_running, dynamic=False))
+    function = torch.compile(case.function, backend="mutsafe", dynamic=False, options=_OPTIONS)
+    with mode, without_running(), recording() as halves:
+        results = case.forward(function)
         if case.trained:
             torch.autograd.grad(results, case.trained, [torch.empty_like(result) for result in results])
     return case, halves

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from mutsafe_backend.runtime import triton_devices
+
 from .kernels import Bench
 from .plugin import stressed
 
@@ -9,7 +11,7 @@ NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, 
 
 @pytest.fixture(autouse=True)
 def needs_triton():
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", reason="needs Triton, which is not installed")
 
 
 @pytest.fixture(params=["cpu", "stressed", pytest.param("cuda", marks=NO_GPU)])
@@ -17,4 +19,38 @@ def bench(request):
     """Runs a test in the interpreter, there again under stress, and on a GPU, with new tensors on that device."""
     device = "cuda:0" if request.param == "cuda" else "cpu"
     with torch.device(device), stressed(request.param == "stressed"):
-        yield Bench(device)
+        yield Bench(device, is_stressed=request.param == "stressed")
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The name of each generated kernel that is launched, in the interpreter or on a GPU."""
+    names = []
+
+    def counting(runner):
+        def counted(device, variant):
+            run = runner(device, variant)
+            return lambda programs, args: names.append(variant.name) or run(programs, args)
+
+        return counted
+
+    for kind in (triton_devices.Interpreter, triton_devices.Gpu):
+        monkeypatch.setattr(kind, "runner", counting(kind.runner))
+    return names
+
+
+@pytest.fixture
+def driver(monkeypatch, tmp_path):
+    from triton.runtime import driver as selection
+
+    from mutsafe_backend.compat import triton_compiler
+
+    from .driver import MockDriver
+
+    mock = MockDriver()
+    monkeypatch.setattr(selection, "_active", mock)
+    monkeypatch.setattr(triton_compiler, "has_driver", lambda: True)
+    monkeypatch.setenv("MUTSAFE_CACHE_DIR", str(tmp_path))
+    triton_devices.device_for.cache_clear()
+    yield mock
+    triton_devices.device_for.cache_clear()

@@ -31,6 +31,7 @@ class Launch:
 class MockDriver:
     def __init__(self):
         self.device = 0
+        self.first_stream = 100
         self.capturing = False
         self.launches = []
         self.trials = []
@@ -49,7 +50,7 @@ class MockDriver:
         self.device = device
 
     def get_current_stream(self, device):
-        return 100 + device
+        return self.first_stream + device
 
     def get_current_target(self):
         return target_named("sm_90")
@@ -79,12 +80,15 @@ class MockDriver:
         types = tuple(name for name in source.signature.values() if name != "constexpr")
         assert 8 * len(types) <= _PARAMETER_BYTES
 
-        def launch(x, y, z, stream, function, _packed, _metadata, _enter, _exit, *args):
+        def launch(x, y, z, stream, function, _packed, description, enter, _exit, *args):
+            if enter is not None:
+                enter(description)
             assert 0 < x < 2**31 and y == z == 1 and function == self.device
             assert len(args) == len(source.signature)
             args, constants = args[: len(types)], args[len(types) :]
-            for (position,), [(_, divisor)] in source.attrs.items():
-                assert args[position] % divisor == 0
+            args = [arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in args]
+            for (position,), attributes in source.attrs.items():
+                assert all(args[position] % divisor == 0 for _, divisor in attributes)
             addresses = [arg for arg, name in zip(args, types) if name.startswith("*")]
             self.launches.append(Launch(text, x, self.device, stream, metadata.num_warps, constants, addresses))
             variant = Variant(text, source.name, types, (), constants, metadata.num_warps, metadata.debug)

@@ -23,8 +23,8 @@ class Bench:
     An access takes coordinates, or an `address`. `device` is what the kernels are emitted for.
     """
 
-    def __init__(self, device="cpu"):
-        self.device = torch.device(device)
+    def __init__(self, device="cpu", *, is_stressed=False):
+        self.device, self.is_stressed = torch.device(device), is_stressed
         self.tensors = {}
 
     def value(self, tensor):

@@ -95,6 +95,36 @@ def test_shared_launches_and_sizes_given_at_run_time_keep_wide_accesses(bench):
     ) == {128}
 
 
+def test_a_long_tensor_of_odd_length_has_wide_accesses_but_for_its_end(bench):
+    assert access_widths(assembly(pointwise(bench, lambda x: x + 1, 100_001, dtype=BF16))) == {128, 16}
+
+
+@pytest.mark.parametrize("architecture", ["sm_90", "gfx942"])
+def test_a_few_short_rows_have_wide_accesses(bench, architecture):
+    from benchmarks.triton_binaries import inspect
+
+    i, j = loops(3, 32)
+    total = Reduce("add", (j,), bench.load(ghost(3, 32), i, j))
+    kernel = bench.kernel((i,), (j,), bench.define(ghost(3), (i,), total))
+    assert inspect(launcher(kernel).kernels[0], architecture).width == 128
+
+
+def test_a_run_of_rows_loads_the_next_ones_before_it_reduces_these(bench):
+    def loads(ptx):
+        return len(re.findall(r"ld\.global", ptx))
+
+    ptx = assembly(norm_backward(bench, BF16))
+    before, loop = re.split(r"\n\$L__BB\w+:[^\n]*Loop Header", ptx)
+    # Before the loop come the weight and the first rows; in it, the two streams' next rows.
+    assert loads(before) * 2 == loads(loop[: loop.index("shfl")]) * 3 > 0
+
+
+def test_only_what_a_later_pass_loads_again_is_kept_in_the_cache(bench):
+    policies = re.compile(r"ld\.global\S*(evict_\w+)")
+    assert set(policies.findall(assembly(wide_norm_backward(bench, F32)))) == {"evict_last", "evict_first"}
+    assert not policies.search(assembly(norm_backward(bench, F32)))
+
+
 def test_blocks_that_fit_need_no_masks(bench):
     masked = re.compile(r"@%p\d+ (ld|st)\.global")
     assert not masked.search(assembly(pointwise(bench, lambda x: x + 1, ROWS, COLUMNS)))

@@ -14,23 +14,6 @@ N = Symbol("n", 0, 64)
 
 
 @pytest.fixture
-def driver(monkeypatch, tmp_path):
-    from triton.runtime import driver as selection
-
-    from mutsafe_backend.compat import triton_compiler
-
-    from .driver import MockDriver
-
-    mock = MockDriver()
-    monkeypatch.setattr(selection, "_active", mock)
-    monkeypatch.setattr(triton_compiler, "has_driver", lambda: True)
-    monkeypatch.setenv("MUTSAFE_CACHE_DIR", str(tmp_path))
-    triton_devices.device_for.cache_clear()
-    yield mock
-    triton_devices.device_for.cache_clear()
-
-
-@pytest.fixture
 def compiled(monkeypatch):
     """The variants that go to Triton's compiler."""
     variants, compile_for = [], triton_devices.compile_for
@@ -49,6 +32,27 @@ def test_a_launch_uses_the_kernels_device_and_its_current_stream(driver):
     built.launch(x, x)
     assert [(launch.device, launch.stream) for launch in driver.launches] == [(1, 101)]
     assert driver.device == 0 and x.eq(1).all()
+
+
+def test_a_profiler_that_hooks_into_triton_hears_of_each_launch(driver, monkeypatch):
+    from triton import knobs
+
+    x, heard = torch.zeros(64), []
+    (built,) = emit([[increment(Bench("cuda:0"), x)]])
+    built.launch(x, x)
+    monkeypatch.setattr(knobs.runtime.launch_enter_hook, "calls", [lambda launch: heard.append(launch.get()["name"])])
+    built.launch(x, x)
+    assert heard == ["test_kernel"] and x.eq(2).all()
+
+
+def test_a_later_call_takes_its_own_tensors_and_stream(driver):
+    first, second = ([torch.zeros(size) for size in (8, 4000)] for _ in range(2))
+    (built,) = emit([[increment(Bench("cuda:0"), x) for x in first]])
+    built.launch(first[0], first[0], first[1], first[1])
+    driver.first_stream = 200
+    built.launch(second[0], second[0], second[1], second[1])
+    assert [launch.stream for launch in driver.launches] == [100, 200]
+    assert all(x.eq(1).all() for x in first + second)
 
 
 def test_equal_kernels_compile_once_and_before_the_first_call(driver, compiled):

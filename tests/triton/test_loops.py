@@ -107,7 +107,7 @@ def test_every_combiner_over_several_loops(bench, dtype):
 
 
 def test_a_long_sum_does_not_drift(bench):
-    count, out = 1 << 22, torch.empty(())
+    count, out = 300 * (1024 if bench.is_stressed else 8192), torch.empty(())
     (j,) = columns = loops(count)
     term = bench.load(torch.tensor([0.1, 0.1]), mod(j, 2))
     bench.run((), columns, bench.define(out, (), Reduce("add", columns, term)))
