@@ -57,7 +57,7 @@ def _find(name: str, is_whole: Callable[[bytes], bool]) -> Path | None:
     except OSError:
         return None
     with contextlib.suppress(OSError):
-        path.touch()  # Trimming removes what was used longest ago.
+        os.utime(path)  # Trimming removes what was used longest ago.
     return path
 
 
@@ -69,7 +69,7 @@ def _store(name: str, data: bytes) -> Path:
         try:
             return _write(_stand_in(directory, error.strerror) / name, data)
         except OSError as again:
-            raise ToolchainError(f"cannot write kernels to {directory} or to a temporary directory: {again}") from again
+            raise _nowhere_to_write(directory, again) from again
     # The name is a hash, so this picks one write in so many, across all processes.
     if int(name.removeprefix(_PREFIX)[:4], 16) % _TRIM_INTERVAL == 0:
         trim(directory, SIZE_LIMIT)
@@ -102,24 +102,38 @@ def trim(directory: Path, limit: int) -> None:
                 path.unlink()
 
 
-@functools.cache
 def _usable_directory(chosen: Path) -> Path:
-    """Code is loaded from the cache, so it must lie where nobody else can write."""
+    """Code is loaded from the cache, so it must lie where nobody else can write.
+
+    This is asked at every use, since the directory may be cleaned away and then made by somebody else.
+    """
     directory = chosen / f"kernels-{os.getuid()}"
     try:
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = directory.lstat()
+        chosen.mkdir(mode=0o755, parents=True, exist_ok=True)
+        directory.mkdir(mode=0o700, exist_ok=True)
+        status, outer_mode, mount_flags = directory.lstat(), chosen.stat().st_mode, os.statvfs(directory).f_flag
     except OSError as error:
         return _stand_in(directory, error.strerror)
     if status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         return _stand_in(directory, "other users can write to it")
+    if outer_mode & stat.S_IWOTH and not outer_mode & stat.S_ISVTX:
+        return _stand_in(directory, f"other users can replace it; `chmod +t {chosen}` prevents that")
+    if mount_flags & getattr(os, "ST_NOEXEC", 0):
+        return _stand_in(directory, "its file system is mounted noexec")
     return directory
+
+
+def _nowhere_to_write(directory: Path, error: OSError) -> ToolchainError:
+    return ToolchainError(f"cannot write kernels to {directory} or to a temporary directory: {error}")
 
 
 @functools.cache
 def _stand_in(directory: Path, problem: str | None) -> Path:
     warn(f"cannot use the kernel cache {directory} ({problem}), so new kernels are kept for this process only")
-    temporary, owner = Path(tempfile.mkdtemp(prefix=_PREFIX)), os.getpid()
+    try:
+        temporary, owner = Path(tempfile.mkdtemp(prefix=_PREFIX)), os.getpid()
+    except OSError as error:
+        raise _nowhere_to_write(directory, error) from error
 
     @atexit.register
     def remove() -> None:

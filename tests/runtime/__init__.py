@@ -1,0 +1,1 @@
+"""Faults of the machine, and what must hold over many calls."""
