@@ -5,6 +5,7 @@ interpreter, so CPU tensors serve as the GPU's memory.
 """
 
 import inspect
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -78,7 +79,8 @@ class MockDriver:
     def launcher_cls(self, source, metadata):
         text = Path(source.fn.fn.__code__.co_filename).read_text()
         types = tuple(name for name in source.signature.values() if name != "constexpr")
-        assert 8 * len(types) <= _PARAMETER_BYTES
+        # As a C compiler lays them out, followed by the two pointers that Triton adds.
+        assert struct.calcsize("".join("i" if name == "i32" else "q" for name in types) + "qq") <= _PARAMETER_BYTES
 
         def launch(x, y, z, stream, function, _packed, description, enter, _exit, *args):
             if enter is not None:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mutsafe_backend.codegen.triton import emit
+from mutsafe_backend.codegen.triton import emit, sharing
 from mutsafe_backend.ir.expr import Reduce
 from mutsafe_backend.ir.index import Symbol
 from mutsafe_backend.runtime import triton_devices
@@ -83,6 +83,17 @@ def test_two_hundred_tensors_take_a_handful_of_launches(driver):
     built.launch(*(argument for kernel in kernels for argument in bench.arguments(kernel)))
     assert len(tensors) == 200 and len(driver.launches) <= 6
     assert all(x.eq(1).all() for x in tensors)
+
+
+def test_a_program_of_a_large_shared_launch_takes_several_blocks(driver, monkeypatch):
+    monkeypatch.setattr(sharing, "_PLENTY_OF_PROGRAMS", 4)
+    bench, memory = Bench("cuda:0"), torch.zeros(6, 8192)
+    lengths = [8, 1024, 1028, 3072, 7000, 8192]  # 1, 1, 2, 3, 7 and 8 blocks, which go in fives.
+    kernels = [increment(bench, row[:length]) for row, length in zip(memory, lengths)]
+    (built,) = emit([kernels])
+    built.launch(*(argument for kernel in kernels for argument in bench.arguments(kernel)))
+    assert [launch.programs for launch in driver.launches] == [8]
+    assert torch.equal(memory, (torch.arange(8192) < torch.tensor(lengths)[:, None]).float())
 
 
 def test_a_batch_of_different_kernels(bench):

@@ -30,7 +30,7 @@ class Source:
 
 def write(nest: Nest, signature: Signature, sweep: Sweep) -> Source:
     name = f"{nest.kernel.name}_kernel"
-    parameters = [*signature.names, "first", *(f"{constant}: tl.constexpr" for constant in signature.constants)]
+    parameters = [*signature.names, "shift", *(f"{constant}: tl.constexpr" for constant in signature.constants)]
     lines = _Writer(nest, signature, sweep).write()
     function = "\n".join(["@triton.jit", f"def {name}({', '.join(parameters)}):", *lines, ""])
     return Source(name, "\n\n".join([*operations.library_for(function), function]))
@@ -45,8 +45,8 @@ class _Writer:
 
     def write(self) -> list[str]:
         add, row, column = self.body.add, self.row, self.column
-        # Where several kernels share a launch, `first` is the first program of this one.
-        add("program = (tl.program_id(0) - first).to(INDEX)")
+        # `shift` is 0, unless several kernels share a launch and each counts its own programs.
+        add("program = (tl.program_id(0) + shift).to(INDEX)")
         if column and self.nest.tiled:
             add(f"tiles = ({self.length(column)} + COLS - 1) // COLS")
             self.place(column, "program % tiles * COLS")
