@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo import compiled_autograd, utils
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .operators import Operator
 
 _MODULE_STEP = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
+_NTH_KEY = re.compile(r"list\(dict\.keys\([\w.]+\)\)\[(\d+)\]")
 _VARIABLE = re.compile(r"\b[LG]\['(\w+)'\]")
 
 
@@ -28,14 +29,26 @@ def graph_breaks() -> list[tuple[str, Sequence[FrameSummary]]]:
     return [(each.reason, each.user_stack) for each in utils.graph_break_reasons]
 
 
+def held_tensors(graph: GraphModule) -> dict[str, Tensor]:
+    """The graph's own tensors. AOTAutograd makes them inputs, in this order, before the others."""
+    return dict([*graph.named_parameters(remove_duplicate=False), *graph.named_buffers(remove_duplicate=False)])
+
+
 def input_names(graph: GraphModule) -> list[str]:
-    """The inputs of Dynamo's graph as the program spells them, such as `self.fc.weight`."""
-    return [_spelling(node) for node in graph.graph.find_nodes(op="placeholder")]
+    """The held tensors and then the inputs of Dynamo's graph, as the program spells them: `self.fc.weight`."""
+    sources = getattr(graph, "_param_name_to_source", None) or {}
+    named = [(name, sources.get(name)) for name in held_tensors(graph)]
+    named += [(node.name, getattr(node, "_dynamo_source", None)) for node in graph.graph.find_nodes(op="placeholder")]
+    return [name if source is None else _spelling(source.name) for name, source in named]
 
 
-def _spelling(placeholder: Node) -> str:
-    name = getattr(getattr(placeholder, "_dynamo_source", None), "name", placeholder.name)
-    return _VARIABLE.sub(r"\1", _MODULE_STEP.sub(r".\1", name() if callable(name) else name))
+def _spelling(name: str | Callable[[], str]) -> str:
+    text = _VARIABLE.sub(r"\1", _MODULE_STEP.sub(r".\1", name() if callable(name) else name))
+    return _NTH_KEY.sub(r"\1", text.replace("fn.__self__", "self"))
+
+
+def preserved_versions(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
+    return torch.autograd._unsafe_preserve_version_counter(tuple(each for each in tensors if not each.is_inference()))
 
 
 def is_under_transform() -> bool:

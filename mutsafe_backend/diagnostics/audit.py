@@ -78,6 +78,9 @@ def _verdict(subject: str, comparison: Comparison, graphs: int) -> Verdict:
     seen = comparison.expected
     text = f"{subject} matches eager: {counted(len(seen.tensors), 'tensor')} and"
     text += f" {counted(len(seen.gradients), 'gradient')} compared, {counted(graphs, 'graph')} captured"
+    if noisy := comparison.all_noise:
+        text += f"\nRounding alone changes these so much that it could hide an error: {', '.join(noisy[:3])}"
+        text += f" and {len(noisy) - 3} more" * (len(noisy) > 3)
     if seen.backward_error:
         text += f"\nBackward was not run, as eager's raises {summary_of(seen.backward_error)}"
     return Verdict(True, text)

@@ -1,7 +1,8 @@
 """Comparing a compiled call with eager in everything that a caller can see."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +14,14 @@ from .copies import has_memory
 from .observation import Observation, observe
 from .rounding import Tolerance
 
+_GROSS = 0.1  # A relative error that only cancellation or chaos can explain.
+
 
 @dataclass(frozen=True)
 class Comparison:
     expected: Observation
     difference: str | None  # The first one, in plain words.
+    all_noise: Sequence[str] = ()  # Tensors that differ grossly, but no more than eager's own under other rounding.
     is_repeatable: bool = True  # If not, `difference` is between two runs of eager, and proves nothing.
 
 
@@ -27,14 +31,15 @@ def compare(eager: Callable[..., Any], compiled: Callable[..., Any], inputs: Map
     backward = first.backward_error is None
     expected = first if backward else observe(eager, inputs, backward=False)
     tolerance = Tolerance(expected.values, lambda seed: observe(eager, inputs, backward=backward, seed=seed).values)
-
-    def first_difference(function: Callable[..., Any]) -> str | None:
-        return next(_differences(expected, observe(function, inputs, backward=backward), tolerance), None)
-
-    difference = first_difference(compiled)
-    if difference and (own := first_difference(eager)):
-        return Comparison(first, own.replace("compiled", "a second eager run"), is_repeatable=False)
-    return Comparison(first, difference)
+    difference = next(_differences(expected, observe(compiled, inputs, backward=backward), tolerance), None)
+    all_noise = [name for name, deviation in tolerance.excused.items() if deviation.mean > _GROSS]
+    if difference or tolerance.excused:
+        # What changes from run to run would pass for a fault of the compiler's, or else for rounding.
+        again, rigid = observe(eager, inputs, backward=backward), Tolerance(expected.tensors, lambda _: {}, _GROSS)
+        own = itertools.chain(_differences(expected, again, tolerance), _values(expected.tensors, again.tensors, rigid))
+        if change := next(own, None):
+            return Comparison(first, change.replace("compiled", "a second eager run"), is_repeatable=False)
+    return Comparison(first, difference, all_noise)
 
 
 def summary_of(error: Exception) -> str:
@@ -68,7 +73,7 @@ def _differences(expected: Observation, actual: Observation, tolerance: Toleranc
 
 
 def _structure(expected: Mapping[str, Any], actual: Mapping[str, Any]) -> Iterator[str]:
-    for name in expected | actual:
+    for name in {**expected, **actual}:
         wanted, got = (_kind(side[name]) if name in side else "nothing" for side in (expected, actual))
         if wanted != got:
             yield f"{name} differs: eager has {wanted}, compiled has {got}"

@@ -69,7 +69,7 @@ def explain(fn: Callable[..., Any], **options: Any) -> Callable[..., Report]:
 
 
 def _surveys(halves: Sequence[Compilation]) -> Iterator[HalfFindings]:
-    for graph in dict.fromkeys(each.graph for each in halves):
+    for number, graph in enumerate(dict.fromkeys(each.graph for each in halves)):
         own = [each for each in halves if each.graph is graph]
         entries = [each for each in own if each.half.kind in ("inference", "forward")]
         backward = next((each for each in own if each.half.kind == "backward"), None)
@@ -79,13 +79,15 @@ def _surveys(halves: Sequence[Compilation]) -> Iterator[HalfFindings]:
         names = {node.name: name for node, name in zip(placeholders, graph.input_names) if is_as_captured}
         for each in sorted(own, key=lambda each: each.half.kind == "subgraph"):
             if each.half.kind == "subgraph":
-                yield survey(each, {}, None)
+                yield survey(each, number, {}, None)
             else:
-                yield survey(each, names, backward if each is entries[-1] else None)
+                yield survey(each, number, names, backward if each is entries[-1] else None)
 
 
 def _gist(reason: str) -> str:
-    return next(iter(reason.strip().splitlines()), "")
+    """Dynamo's title and explanation, without its hints and its debugging aids."""
+    title, *rest = [line.strip() for line in reason.strip().splitlines()] or [""]
+    return title + next((line.removeprefix("Explanation") for line in rest if line.startswith("Explanation:")), "")
 
 
 def _source(stack: Sequence[FrameSummary]) -> str:

@@ -28,7 +28,7 @@ class Write:
 class Copied:
     """A copy that eager does not make. One that AOTAutograd makes after the last step has no step."""
 
-    kind: Literal["copy", "staged", "copy-back"]
+    kind: Literal["copy", "staged", "saved", "copy-back"]
     tensor: str
     bytes: int
     step: int | None

@@ -21,7 +21,8 @@ aside div + .gap { margin-top: 4px; border-top: 1px dashed var(--rule) }
 table { border-collapse: collapse }
 th { text-align: left; font-weight: normal; color: var(--faint) }
 th, td { padding: 1px 12px 1px 0; vertical-align: top }
-td { border-top: 1px solid var(--rule) }
+td { border-top: 1px solid var(--rule); white-space: nowrap }
+td:last-child, .what, .where { white-space: normal }
 tr[data-lines] { cursor: pointer }
 .picked { background: var(--picked) }
 .number, .where, .call { color: var(--faint) }

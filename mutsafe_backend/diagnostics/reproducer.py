@@ -99,7 +99,7 @@ class _Script:
             version=torch.__version__,
             needs=custom and f"\n# Import below whatever defines these operators: {custom}",
             imports="\n".join(self._definitions.imports),
-            is_plain=all(type(item) is Tensor for item in self.data),
+            is_plain=all(type(item) in (Tensor, torch.nn.Parameter) for item in self.data),
             definitions="\n\n\n".join([*self._definitions.statements, *self._classes]),
             inputs="".join(lines),
             setup=setup,
@@ -144,9 +144,11 @@ class _Script:
 
     def _options(self, options: Options) -> str:
         entries = []
-        for number, (target, function) in enumerate(options.decompositions.items()):
-            self._definitions.define(f"decomposition{number}", function)
-            entries.append(f"{literal(target)}: decomposition{number}")
+        names: dict[int, str] = {}
+        for target, function in options.decompositions.items():
+            name = names.setdefault(id(function), f"decomposition{len(names)}")
+            self._definitions.define(name, function)
+            entries.append(f"{literal(target)}: {name}")
         table = f", decompositions={{{', '.join(entries)}}}" if entries else ""
         return f"target={options.target!r}, autotune={options.autotune}, verify=False{table}"
 

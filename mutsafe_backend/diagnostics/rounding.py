@@ -36,11 +36,14 @@ class Deviation(NamedTuple):
 
 
 class Tolerance:
-    """`rerun(seed)` gives the tensors of `expected` again, under `other_rounding(seed)`."""
+    """`rerun(seed)` gives the tensors of `expected` again, under `other_rounding(seed)`. Errors up to `floor` pass."""
 
-    def __init__(self, expected: Mapping[str, Tensor], rerun: Callable[[int], Mapping[str, Tensor]]) -> None:
-        self._expected, self._rerun = expected, rerun
+    def __init__(
+        self, expected: Mapping[str, Tensor], rerun: Callable[[int], Mapping[str, Tensor]], floor: float = 0.0
+    ) -> None:
+        self._expected, self._rerun, self._floor = expected, rerun, floor
         self._noise = functools.cache(self._measure_noise)
+        self.excused: dict[str, Deviation] = {}  # The tensors that passed only by what the reruns showed.
 
     def mismatch(self, name: str, actual: Tensor) -> str | None:
         """How `actual` differs from the expected tensor of its shape and dtype, if by more than rounding."""
@@ -49,10 +52,12 @@ class Tolerance:
             return f"holds {got.numel()} elements where eager's holds {wanted.numel()}"
         if wanted.is_meta or torch.equal(wanted, got):
             return None
-        errors, close = _errors(wanted, got), _CLOSE.get(_real_type(actual.dtype), 0.0)
+        errors, close = _errors(wanted, got), max(_CLOSE.get(_real_type(actual.dtype), 0.0), self._floor)
         found, allowed = _summary(errors), Deviation(close, close)
         for trial in range(_TRIALS + 1):
             if found.largest <= allowed.largest and found.mean <= allowed.mean:
+                if trial:
+                    self.excused[name] = found
                 return None
             if trial < _TRIALS and (noise := self._noise(trial).get(name)):
                 allowed = Deviation(*(max(limit, close + _MARGIN * each) for limit, each in zip(allowed, noise)))

@@ -1,10 +1,12 @@
 """Reading one compiled half for what a user asks about: its steps, writes, copies and buffers."""
 
 import math
+import operator
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -12,7 +14,7 @@ from ..compat.min_cut import is_tangent
 from ..compat.tensor_state import hint_of, storage_key
 from ..graph.source import source_line
 from ..ir import plan as ir
-from ..ir.program import flatten, subject, updates_of
+from ..ir.program import Output, flatten, subject, updates_of
 from ..ir.statements import Define
 from ..ir.values import Origin, Value, View
 from .findings import Copied, HalfFindings, Lifetime, Role, Saved, Step, Unfused, Write
@@ -20,26 +22,32 @@ from .record import Compilation
 from .wording import short_place
 
 _COPY_BACK = "autograd tracks the write, so AOTAutograd copies the whole tensor back after the graph"
+_SAVED_COPY = "backward reads it, and it may be overwritten before then"
+
+# Each tensor that forward saves, with its position among the outputs and its first reader in backward.
+_SavedNodes = Mapping[Node, tuple[int, Node]]
 
 
-def survey(compilation: Compilation, names: Mapping[str, str], backward: Compilation | None) -> HalfFindings:
+def survey(
+    compilation: Compilation, graph: int, names: Mapping[str, str], backward: Compilation | None
+) -> HalfFindings:
     """`names` gives the user's names for placeholders. `backward` is the other half of a forward."""
-    half = _Survey(compilation, names)
+    half = _Survey(compilation, names, _saved_for(backward, compilation) if backward else {})
     return HalfFindings(
-        graph=compilation.graph.number,
+        graph=graph,
         kind=compilation.half.kind,
         steps=[half.step(step) for step in compilation.plan.steps],
         in_place=list(dict.fromkeys(half.writes_in_place())),
-        copies=list(half.copies()),
-        saved=list(half.saved_for(backward)) if backward else [],
+        copies=[*half.copies(), *half.saved_copies(), *half.copies_back()],
+        saved=list(half.saved()),
         unfused=list(dict.fromkeys(half.unfused())),
         buffers=half.lifetimes(),
     )
 
 
 class _Survey:
-    def __init__(self, compilation: Compilation, names: Mapping[str, str]) -> None:
-        self._compilation, self._plan, self._names = compilation, compilation.plan, names
+    def __init__(self, compilation: Compilation, names: Mapping[str, str], saved: _SavedNodes) -> None:
+        self._compilation, self._plan, self._names, self._saved = compilation, compilation.plan, names, saved
         sources = {origin.source for step in self._plan.steps for origin in _origins(step)}
         self._rewording = {source: short_place(source) for source in sources} | dict(names)
         copies = (step for step in self._plan.steps if isinstance(step, ir.Copy))
@@ -75,23 +83,28 @@ class _Survey:
                 yield Copied("copy", tensor, step.value.bytes_hint, number, reason, step.origin.source)
             elif isinstance(step, ir.Launch):
                 yield from self._staged(step, number)
+
+    def copies_back(self) -> Iterator[Copied]:
         placeholders = self._compilation.half.module.graph.find_nodes(op="placeholder")
         for position, source in self._compilation.half.copied_back:
             node = placeholders[position]
             yield Copied("copy-back", self._name(node.name), _bytes(node.meta.get("val")), None, _COPY_BACK, source)
 
-    def saved_for(self, backward: Compilation) -> Iterator[Saved]:
+    def saved(self) -> Iterator[Saved]:
         graph = self._compilation.half.module.graph
-        inputs = {storage_key(node.meta.get("val")) for node in graph.find_nodes(op="placeholder")}
-        taken = [node for node in backward.half.module.graph.find_nodes(op="placeholder") if not is_tangent(node)]
-        # Forward returns what it saves last: the tensors, and then the sizes.
-        count = sum(isinstance(node.meta.get("val"), Tensor) for node in taken)
-        outputs = [node for node in flatten(graph.output_node().args) if isinstance(_example(node), Tensor)]
-        for node in outputs[len(outputs) - count :]:
+        inputs = {storage_key(_example(node)) for node in graph.find_nodes(op="placeholder")}
+        for node, (_, reader) in self._saved.items():
             example = _example(node)
             dtype, shape = str(example.dtype).removeprefix("torch."), list(map(hint_of, example.shape))
-            source = "" if node.op == "placeholder" else source_line(node)
-            yield Saved(self._name(node.name), dtype, shape, _bytes(example), storage_key(example) in inputs, source)
+            source = source_line(node if node.meta.get("stack_trace") else reader)
+            yield Saved(self._node_name(node), dtype, shape, _bytes(example), storage_key(example) in inputs, source)
+
+    def saved_copies(self) -> Iterator[Copied]:
+        steps = {buffer: number for number, step in enumerate(self._plan.steps) for buffer in _accesses(step)[1]}
+        for node, (position, reader) in self._saved.items():
+            if (original := _original_of(node)) and isinstance(output := self._plan.program.outputs[position], Output):
+                name, step = self._node_name(original), steps.get(self._plan.exit[output.view.value])
+                yield Copied("saved", name, _bytes(_example(node)), step, _SAVED_COPY, source_line(reader))
 
     def unfused(self) -> Iterator[Unfused]:
         for producer, consumer, reason in self._compilation.fused.refusals:
@@ -126,11 +139,37 @@ class _Survey:
     def _name(self, name: str) -> str:
         return self._names.get(name, name)
 
+    def _node_name(self, node: Node) -> str:
+        if original := _original_of(node):
+            return f"copy of {self._node_name(original)}"
+        if node.target is operator.getitem:
+            return f"{node.all_input_nodes[0].name}[{node.args[1]}]"
+        return self._name(node.name)
+
     def _reworded(self, reason: str) -> str:
         """With the user's names for inputs, and with places but not their code."""
         known = sorted((text for text in self._rewording if text in reason), key=len, reverse=True)
         pattern = "|".join(rf"{re.escape(text)}(?!\w)" for text in known)
         return re.sub(pattern, lambda found: self._rewording[found[0]], reason) if known else reason
+
+
+def _saved_for(backward: Compilation, forward: Compilation) -> _SavedNodes:
+    """Forward returns what it saves after its results, in the order in which backward takes it."""
+    placeholders = backward.half.module.graph.find_nodes(op="placeholder")
+    taken = [node for node in placeholders if not is_tangent(node) and isinstance(_example(node), Tensor)]
+    outputs = enumerate(flatten(forward.half.module.graph.output_node().args))
+    given = [(position, node) for position, node in outputs if isinstance(_example(node), Tensor)]
+    pairs = zip(given[len(given) - len(taken) :], taken)
+    return {node: (position, next(iter(placeholder.users), node)) for (position, node), placeholder in pairs}
+
+
+def _original_of(node: Node) -> Node | None:
+    """The tensor that stage 3 has copied, if this is such a copy. A clone that was traced has a sequence number."""
+    clone = node.all_input_nodes[0] if node.target is torch.ops.aten.as_strided.default else node
+    if clone.target is not torch.ops.aten.clone.default or clone.kwargs or "seq_nr" in clone.meta:
+        return None
+    (copied,) = clone.all_input_nodes
+    return copied.all_input_nodes[0] if copied.target is torch.ops.aten.as_strided.default else copied
 
 
 def _origins(step: ir.Step) -> list[Origin]:

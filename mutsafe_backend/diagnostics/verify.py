@@ -4,16 +4,18 @@ A checked call is rehearsed on copies, eagerly and compiled, forward and backwar
 caller's tensors, so they get each update once, and none from a graph that is wrong.
 """
 
+import functools
 import itertools
 import shlex
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule
 
 from ..compat.aot import plain_function
-from ..compat.inspection import is_under_transform
+from ..compat.inspection import held_tensors, is_under_transform
 from ..compat.tensor_state import FakeTensor, inner_tensors
 from ..errors import MismatchError, warn
 from ..graph.half import BoxedFunction
@@ -23,6 +25,7 @@ from .comparison import compare
 from .journal import log
 from .observation import observe
 from .record import Captured, Compilation
+from .rehearsal import taking_stand_ins, with_eager_checkpoints
 from .reproducer import write_reproducer
 
 _NO_CULPRIT = "No kernel diverges from the graph it was made from, so the fault lies in tracing or decomposition."
@@ -65,24 +68,31 @@ class Verifier:
 
         return call
 
+    @functools.cached_property
+    def _eager_graph(self) -> GraphModule:
+        return with_eager_checkpoints(self._graph)
+
     def _check(self, compiled: Callable[..., Any], arguments: Sequence[Any], number: int) -> None:
-        if obstacle := self._obstacle or _obstacle_among(arguments):
+        held = list(held_tensors(self._graph).values())
+        if obstacle := self._obstacle or _obstacle_among([*held, *arguments]):
             return self._pass_over(obstacle)
         inputs: dict[str, Any] = {}
-        for name, argument in zip(self._captured.input_names, arguments, strict=True):
-            inputs[f"{name} (input {len(inputs)})" if name in inputs else name] = argument
-        comparison = compare(plain_function(self._graph), compiled, inputs)
+        for name, item in zip(self._captured.input_names, [*map(Tensor.detach, held), *arguments], strict=True):
+            inputs[f"{name} (input {len(inputs)})" if name in inputs else name] = item
+        eager, rehearsed = taking_stand_ins(plain_function(self._eager_graph), held), taking_stand_ins(compiled, held)
+        comparison = compare(eager, rehearsed, inputs)
         if not comparison.is_repeatable:
             return self._pass_over("eager does not repeat itself on it")
         title = f"call {number} of graph {self._captured.number}"
         if not comparison.difference:
             return log.info("%s matches eager", title)
         self._culprits = []
-        observe(compiled, inputs, backward=not comparison.expected.backward_error)
+        observe(rehearsed, inputs, backward=not comparison.expected.backward_error)
         culprits, self._culprits = self._culprits, None
         lines = [f"{title} differs from eager: {comparison.difference}", *(culprits or [_NO_CULPRIT])]
         try:
-            script = write_reproducer(self._graph, inputs, self._options, comparison.difference)
+            named_arguments = dict(list(inputs.items())[len(held) :])
+            script = write_reproducer(self._eager_graph, named_arguments, self._options, comparison.difference)
             lines.append(f"To reproduce it: python {shlex.quote(str(script))}")
         except Exception as error:  # Whatever it is, the mismatch matters more.
             lines.append(f"No reproducer could be written: {error}")
@@ -102,9 +112,8 @@ def _targets(graph: GraphModule) -> str:
 
 def _obstacle_in(graph: GraphModule) -> str | None:
     """Each process rehearses as often as its own numbers call for, so collectives would fall out of step."""
-    if any(word in _targets(graph) for word in ("c10d", "torch.distributed")):
-        return "it communicates with other processes"
-    return "it holds parameters that are not its inputs" if list(graph.parameters()) else None
+    communicates = any(word in _targets(graph) for word in ("c10d", "torch.distributed"))
+    return "it communicates with other processes" if communicates else None
 
 
 def _obstacle_among(arguments: Sequence[Any]) -> str | None:

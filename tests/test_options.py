@@ -1,0 +1,148 @@
+"""Options, modes, environment variables, and how torch finds the backend."""
+
+import math
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._inductor import list_mode_options
+
+import mutsafe_backend
+from mutsafe_backend import MutsafeError, MutsafeWarning, OptionError
+from mutsafe_backend import options as options_module
+from mutsafe_backend.diagnostics.record import recording
+from mutsafe_backend.options import Options, parse_options
+
+from .support import ramp
+
+
+@pytest.fixture(autouse=True)
+def plain_environment(monkeypatch):
+    for name in Options.__dataclass_fields__:
+        monkeypatch.delenv(f"MUTSAFE_{name.upper()}", raising=False)
+
+
+def kernels_for(**keywords):
+    """Compile and run a small function, and count its kernels."""
+    with recording() as halves:
+        result = torch.compile(lambda x: x * 2 + 1, backend="mutsafe", **keywords)(ramp(4))
+    assert result.tolist() == [3, 5, 7, 9]
+    (half,) = halves
+    return len(half.launcher.kernel_sources)
+
+
+def test_an_unknown_option_is_named_with_the_known_ones():
+    with pytest.raises(BackendCompilerFailed, match=r"OptionError: unknown option 'trget'.*target, strict") as caught:
+        kernels_for(options={"trget": "c"})
+    assert isinstance(caught.value.inner_exception, OptionError)
+
+
+def test_an_unknown_mode_is_named_with_the_known_ones():
+    with pytest.raises(BackendCompilerFailed, match=r"unknown mode 'fastest'.*max-autotune"):
+        kernels_for(mode="fastest")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("target", value) for value in ("cuda", "", None, ["c"])),
+        *(("strict", value) for value in ("yes", 1, None)),
+        ("autotune", "False"),
+        *(("verify", value) for value in (-1, 1.5, "3", "always", None)),
+        *(("dump_dir", value) for value in ("", 3, True)),
+        *(("decompositions", value) for value in ([], {"aten.silu": abs}, {torch.ops.aten.silu.default: 3})),
+    ],
+)
+def test_a_wrong_value_names_its_option(name, value):
+    with pytest.raises(OptionError, match=f"option '{name}' .*; it must"):
+        parse_options(None, {name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("target", "aten", "aten"),
+        ("strict", "1", True),
+        ("strict", "Off", False),
+        ("strict", "", False),
+        ("autotune", "TRUE", True),
+        ("verify", "0", 0),
+        ("verify", "yes", 1),
+        ("verify", "25", 25),
+        ("verify", "all", math.inf),
+        ("dump_dir", "1", Path("1").absolute()),
+    ],
+)
+def test_the_environment_gives_defaults(monkeypatch, name, text, value):
+    monkeypatch.setenv(f"MUTSAFE_{name.upper()}", text)
+    assert parse_options(None, None) == Options(**{name: value})
+
+
+@pytest.mark.parametrize("name", ["TARGET", "STRICT", "AUTOTUNE", "VERIFY", "DECOMPOSITIONS"])
+def test_a_wrong_variable_is_named(monkeypatch, name):
+    monkeypatch.setenv(f"MUTSAFE_{name}", "-2")
+    with pytest.raises(OptionError, match=f"MUTSAFE_{name} is '-2'"):
+        parse_options(None, None)
+
+
+def test_an_option_wins_over_its_variable(monkeypatch):
+    monkeypatch.setenv("MUTSAFE_TARGET", "aten")
+    assert kernels_for() == 0
+    assert kernels_for(options={"target": "c", "strict": True}) == 1
+
+
+def test_an_operator_stands_for_its_overloads_unless_one_is_named():
+    aten = torch.ops.aten
+    table = parse_options(None, {"decompositions": {aten.add.Scalar: min, aten.add: max}}).decompositions
+    assert (table[aten.add.Scalar], table[aten.add.Tensor]) == (min, max)
+
+
+@pytest.mark.parametrize("mode", list_mode_options())
+def test_every_mode_of_torch_compiles_and_an_idle_one_warns_once(monkeypatch, mode):
+    monkeypatch.setenv("MUTSAFE_STRICT", "1")
+    options_module._warn_of_idle_mode.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            torch.compiler.reset()
+            assert kernels_for(mode=mode) == 1
+    tunes = mode.startswith("max-autotune")
+    expected = [] if tunes or mode == "default" else [f"mutsafe: mode={mode!r} changes nothing in this backend"]
+    assert [str(each.message) for each in caught if each.category is MutsafeWarning] == expected
+    assert parse_options(mode, None).autotune == tunes
+
+
+def test_the_public_names():
+    kinds = ("Decomposition", "Mismatch", "Mutation", "Option", "Plan", "Toolchain", "Unsupported")
+    errors = {f"{kind}Error" for kind in kinds}
+    assert set(dir(mutsafe_backend)) == {"audit", "explain", "MutsafeError", "MutsafeWarning", "__version__", *errors}
+    assert all(issubclass(getattr(mutsafe_backend, name), MutsafeError) for name in errors)
+    assert callable(mutsafe_backend.audit) and callable(mutsafe_backend.explain)
+    assert not hasattr(mutsafe_backend, "verify")
+
+
+USE = """
+import torch
+def use():
+    from torch._dynamo.utils import counters
+    torch.compiler.reset()
+    before = counters["aot_autograd"]["total"]
+    compiled = torch.compile(lambda x: x.add_(1), backend="mutsafe", options={"strict": True, "target": "aten"})
+    assert compiled(torch.zeros(2)).tolist() == [1, 1] and counters["aot_autograd"]["total"] == before + 1
+"""
+ORDERS = {
+    "no import, and then one": f"{USE}use()\nfrom mutsafe_backend import audit, explain\nuse()",
+    "an import first, which loads no torch": (
+        f"import sys, mutsafe_backend\nassert 'torch' not in sys.modules\nfrom mutsafe_backend import explain{USE}use()"
+    ),
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_the_name_works_with(order, tmp_path):
+    done = subprocess.run([sys.executable, "-c", ORDERS[order]], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
