@@ -63,7 +63,13 @@ def _narrow_indices(backward: Node) -> None:
 def _normalise_from_statistics(norm: Node) -> None:
     """Backward has the batch's statistics anyway, and with them the norm's result is a pointwise function."""
     graph, items = norm.graph, {user.args[1]: user for user in norm.users}
-    if not {0, 1, 2} <= items.keys() or traced_in_backward(norm) or items[2].meta["val"].itemsize < 4:
+    is_training = norm.args[5]
+    if (
+        not is_training
+        or not {0, 1, 2} <= items.keys()
+        or traced_in_backward(norm)
+        or items[2].meta["val"].itemsize < 4
+    ):
         return
     result, mean, inverse_deviation = items[0], items[1], items[2]
     norm.append(inverse_deviation)

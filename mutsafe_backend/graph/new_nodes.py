@@ -7,6 +7,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from ..compat.aot import fake_mode_for
+from ..compat.fakes import fake_execution
 
 aten = torch.ops.aten
 
@@ -14,7 +15,7 @@ aten = torch.ops.aten
 def add_call(graph: Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A new node at the graph's insertion point, or just the number if the call gives a constant."""
     values, keywords = map_arg((args, kwargs), lambda node: node.meta["val"])
-    with fake_mode_for(*values):
+    with fake_execution(fake_mode_for(*values)):
         value = target(*values, **keywords)
     if isinstance(value, int):
         return value

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ..compat.min_cut import is_checkpointed, is_tangent, min_cut, traced_in_backward
 from ..compat.schemas import INPUT_UPDATES
 from ..compat.tensor_state import StorageKey, hint_of, storage_key
+from .channels_last import prefer_channels_last
 from .common_subexpressions import merge_common_subexpressions
 from .draws import pin_draws
 from .economies import offer_savings, restore_forward
@@ -58,6 +59,7 @@ def partition(
     }
 
     merge_common_subexpressions(graph)
+    prefer_channels_last(graph)
     offer_savings(graph)
     forward, backward = min_cut(
         joint,

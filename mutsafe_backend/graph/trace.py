@@ -13,6 +13,7 @@ from ..compat import aot
 from ..compat.calls import call_name
 from ..compat.tensor_state import is_autograd_view, is_wrapper, storage_key
 from .calling import as_eager_runs_it
+from .channels_last import prefer_channels_last
 from .draws import remove_anchors
 from .half import BoxedFunction, Half
 from .ledger import Ledger, Unrepresentable
@@ -151,6 +152,7 @@ class _Tracing:
             remove_anchors(module)
             if kind == "inference":
                 check_mutations(module, stage="joint graph")
+                prefer_channels_last(module.graph)
             half = Half(kind, module, self.copied_back() if kind == "forward" else ())
             return as_eager_runs_it(half, self._compile_half(half), self.ledger.versioned_in_backward())
 

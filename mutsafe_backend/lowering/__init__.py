@@ -3,6 +3,7 @@
 # Importing a family of operators enters its rules in the table.
 from . import (  # noqa: F401
     activations,
+    dropout,
     factories,
     foreach,
     gathers,
@@ -10,6 +11,7 @@ from . import (  # noqa: F401
     movement,
     norms,
     pointwise,
+    pooling,
     reductions,
     scatters,
 )

@@ -1,0 +1,134 @@
+"""Keeps the tensors between convolutions channels-last, the layout that the libraries compute in.
+
+Each affected node gets a twin in that layout, and itself becomes a copy of the twin with the traced strides.
+So whatever can observe a layout still sees eager's, and the copies that nothing needs are dead code. This runs
+before the cut, since backward is compiled for the strides of what forward saves.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+
+from ..compat.fakes import equal_unless_empty, is_strided
+from ..compat.operators import Operator
+from .new_nodes import add_call
+
+aten = torch.ops.aten
+
+# With the positions of their activations.
+_CONVOLUTIONS = {aten.convolution.default: (0,), aten.convolution_backward.default: (0, 1)}
+_ALIASES = (aten.alias.default, aten.detach.default)
+_INDIFFERENT = frozenset(
+    getattr(aten, name)
+    for name in """
+        _to_copy cat constant_pad_nd elu_backward hardsigmoid_backward hardswish hardswish_backward hardtanh
+        hardtanh_backward leaky_relu leaky_relu_backward _prelu_kernel
+        _native_batch_norm_legit_functional _native_batch_norm_legit_no_training native_batch_norm_backward
+        avg_pool2d avg_pool2d_backward max_pool2d_with_indices max_pool2d_with_indices_backward
+    """.split()  # noqa: SIM905
+)
+
+
+def prefer_channels_last(graph: Graph) -> None:
+    if any(_gains(node) for target in _CONVOLUTIONS for node in graph.find_nodes(op="call_function", target=target)):
+        _Relayout(graph).run()
+
+
+class _Relayout:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._twins: dict[Node, Node] = {}
+        self._converted: dict[Node, Node] = {}
+
+    def run(self) -> None:
+        for node in list(self._graph.nodes):
+            if node.target in _CONVOLUTIONS:
+                activations = [node.args[place] for place in _CONVOLUTIONS[node.target]] if _gains(node) else []
+            else:
+                activations = self._activations(node)
+            if activations and _is_relayable(node):
+                with self._graph.inserting_before(node):
+                    self._add_twin(node, activations)
+        for node, twin in self._twins.items():
+            if node.target not in _ALIASES and is_strided(node.meta["val"]):
+                node.target, node.args = aten.clone.default, (twin,)
+                node.kwargs = {"memory_format": torch.contiguous_format}
+        self._graph.eliminate_dead_code()
+
+    def _activations(self, node: Node) -> list[Any]:
+        """The operands to have channels-last, if the node is to follow one that is already."""
+        leader = next((operand for operand in node.all_input_nodes if operand in self._twins), None)
+        if leader is None or not _is_indifferent(node):
+            return []
+        if node.target is operator.getitem:
+            return [leader]
+        return [each for each in node.all_input_nodes if each in self._twins or _has_channels(each.meta.get("val"))]
+
+    def _add_twin(self, node: Node, activations: list[Any]) -> None:
+        args, kwargs = map_arg(
+            (node.args, node.kwargs), lambda each: self._channels_last(each, node) if each in activations else each
+        )
+        twin = self._add(node, node.target, *args, **kwargs)
+        value = twin.meta["val"]
+        if is_strided(value) and _is_contiguous(value) and node.target not in _ALIASES:
+            twin.meta["val"] = node.meta["val"]  # Its views were traced on that storage.
+            node.replace_all_uses_with(twin)
+        else:
+            self._twins[node] = twin
+
+    def _channels_last(self, operand: Node, user: Node) -> Node:
+        if operand not in self._twins and operand not in self._converted:
+            self._converted[operand] = self._add(user, aten.clone.default, operand, memory_format=torch.channels_last)
+        return self._twins.get(operand) or self._converted[operand]
+
+    def _add(self, model: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
+        """A node that belongs to the same pass, checkpoint and source line as `model`."""
+        node = add_call(self._graph, target, *args, **kwargs)
+        node.meta = model.meta | {"val": node.meta["val"]}
+        node.meta.pop("tensor_meta", None)
+        return node
+
+
+def _gains(convolution: Node) -> bool:
+    image = convolution.all_input_nodes[0].meta.get("val")
+    if not is_strided(image) or image.dim() != 4:
+        return False
+    if image.is_cuda:
+        return image.dtype in (torch.float16, torch.bfloat16)
+    has_library = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return image.is_cpu and has_library and image.dtype in (torch.float32, torch.bfloat16)
+
+
+def _is_indifferent(node: Node) -> bool:
+    """Whether its values are the same in any layout. That is not so where random numbers fill memory in order."""
+    target = node.target
+    if not isinstance(target, Operator):
+        return target is operator.getitem
+    is_pointwise = torch.Tag.pointwise in target.tags and torch.Tag.nondeterministic_seeded not in target.tags
+    is_builtin = target.namespace == "aten" and not target._schema.is_mutable
+    return is_builtin and (is_pointwise or target in _ALIASES or target.overloadpacket in _INDIFFERENT)
+
+
+def _is_relayable(node: Node) -> bool:
+    value = node.meta.get("val")
+    results = [each for each in (value if isinstance(value, list | tuple) else [value]) if each is not None]
+    return bool(results) and all(
+        is_strided(each) and not each.is_complex() and not free_unbacked_symbols(each) and _is_contiguous(each)
+        for each in results
+    )
+
+
+def _has_channels(value: Any) -> bool:
+    return is_strided(value) and value.dim() == 4 and not statically_known_true(value.shape[1] == 1)
+
+
+def _is_contiguous(tensor: torch.Tensor) -> bool:
+    step = 1
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride())):
+        if not statically_known_true(size == 1) and not equal_unless_empty(stride, step):
+            return False
+        step *= size
+    return statically_known_true(tensor.storage_offset() == 0)
