@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ..compat.operators import direct_callable
-from ..compat.tensors import alias, empty_on_cpu
+from ..compat.profiler import IS_PROFILING, profiler
+from ..compat.tensors import alias, empty_on_cpu, is_zero_placeholder
 from ..ir.index import Index, Symbol, Symbolic, leaves_of
 from ..ir.kernel import Kernel
 from ..ir.plan import Buffer, Copy, Invoke, Launch, Placement, Plan, Step
@@ -17,12 +18,23 @@ from ..ir.program import Output, Path, defined_by
 from ..ir.values import Host, Origin, Value, View
 from ..runtime import tensors
 from ..runtime.modules import execute
+from ..runtime.pages import LARGE, empty_on_huge_pages
+from ..runtime.profiling import with_named_launches
 from .batches import batched, buffers_of
 from .emitter import PYTHON, Emitter
 
-_HELPERS = {"torch": torch, "alias": alias, "empty_on_cpu": empty_on_cpu}
-_HELPERS |= {f.__name__: f for f in (tensors.conform, tensors.raise_failed, tensors.view, tensors.with_bits_toggled)}
-_HELPERS |= {"copy_elements": tensors.copy_elements}
+_HELPERS = {
+    **{"torch": torch, "profiler": profiler, "alias": alias, "is_zero_placeholder": is_zero_placeholder},
+    **{"empty_on_cpu": empty_on_cpu, "empty_on_huge_pages": empty_on_huge_pages},
+    **{
+        name: getattr(tensors, name)
+        for name in ("conform", "copy_elements", "raise_failed", "view", "with_bits_toggled")
+    },
+}
+
+aten = torch.ops.aten
+# These write to memory that the launcher allocates, so their results need no check.
+_WITH_OUT = {aten.mm.default: "torch.mm", aten.addmm.default: "torch.addmm", aten.bmm.default: "torch.bmm"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +57,10 @@ def build_launcher(plan: Plan, emitter_for: Callable[[torch.device], Emitter], *
         for name, built in zip(batches, emitter_for(device)(list(batches.values())), strict=True):
             writer.objects[name] = built.launch
             kernel_sources.update(zip(batches[name], built.sources, strict=True))
-    return Launcher(execute(source, _HELPERS | writer.objects)["run"], source, kernel_sources)
+    scope = execute(source, _HELPERS | writer.objects)
+    labels = {name: ", ".join(dict.fromkeys(kernel.name for kernel in batch)) for name, batch in writer.batches.items()}
+    scope["run_named"] = with_named_launches(scope["run"], labels)
+    return Launcher(scope["run"], source, kernel_sources)
 
 
 class _Writer:
@@ -71,6 +86,7 @@ class _Writer:
         for holder, time in last_use.items():
             dying.setdefault(time, []).append(holder)
 
+        self._lines.append(f"if {IS_PROFILING} and run_named: return run_named(inputs)")
         self._enter(trusts_inputs)
         self._free(dying.get(-1, []))
         for time, unit in enumerate(work):
@@ -105,7 +121,7 @@ class _Writer:
         sizes, strides = self._tuple(view.sizes), self._tuple(view.layout.strides)
         call = f"{name} = conform({name}, {sizes}, {strides}, {view.dtype}, {self._object(source)})"
         differs = f"{name}.stride() != {strides} or {name}.shape != {sizes} or {name}.dtype is not {view.dtype}"
-        differs += f" or {name}.is_neg()"
+        differs += f" or {name}.is_neg() or is_zero_placeholder({name})"
         self._lines.append(call if view.dtype.is_complex else f"if {differs}: {call}")
 
     def _launch(self, batch: list[Launch]) -> None:
@@ -123,11 +139,19 @@ class _Writer:
 
     def _invoke(self, step: Invoke) -> None:
         call = step.call
+        if call.function is torch.empty_strided:
+            self._allocated(*step.memory.values())
+            return
         self._comment(call.origin.operator, call.origin)
         arguments = [self._argument(arg, step.memory) for arg in call.args]
         for key, arg in call.kwargs.items():
             text = self._argument(arg, step.memory)
             arguments.append(f"{key}={text}" if _is_name(key) else f"**{{{self._object(key)}: {text}}}")
+        result = call.returns[0].item if call.returns else None
+        if isinstance(result, View) and call.function in _WITH_OUT and not result.conjugated:
+            out = self._allocated(step.memory[result.value])
+            self._lines.append(f"{_WITH_OUT[call.function]}({', '.join(arguments)}, out={out})")
+            return
         text = f"{self._object(direct_callable(call.function))}({', '.join(arguments)})"
         names = {
             returned: str(item)
@@ -186,7 +210,8 @@ class _Writer:
             value = buffer.first
             geometry = f"{self._tuple(value.layout.sizes)}, {self._tuple(value.layout.strides)}"
             if value.device.type == "cpu":
-                text = f"empty_on_cpu({geometry}, {value.dtype})"
+                may_be_large = not isinstance(value.layout.numel, int) or value.bytes_hint >= LARGE
+                text = f"{'empty_on_huge_pages' if may_be_large else 'empty_on_cpu'}({geometry}, {value.dtype})"
             else:
                 text = f"torch.empty_strided({geometry}, dtype={value.dtype}, device={self._object(value.device)})"
             self._lines.append(f"{self._declare(buffer)} = {text}")

@@ -10,8 +10,4 @@ alias = guards._reinterpret_tensor
 empty_on_cpu = guards._empty_strided_cpu  # (sizes, strides, dtype)
 toggle_conjugate = torch._conj
 toggle_negative = torch._neg_view
-
-
-def is_zero_placeholder(tensor: torch.Tensor) -> bool:
-    """Autograd's lazy zeros, which have no memory."""
-    return tensor._is_zerotensor()
+is_zero_placeholder = torch.Tensor._is_zerotensor  # Autograd's lazy zeros, which have no memory.
