@@ -41,4 +41,9 @@ def observed_storages(graph: Graph) -> set[Hashable]:
         node.args[0] for target in _STORAGE_READERS for node in graph.find_nodes(op="call_function", target=target)
     ]
     tensors = tensors_in(traced([readers, graph.output_node().args]))
-    return {storage_key(tensor) for tensor in tensors if is_strided(tensor)}
+    observed: set[Hashable] = {storage_key(tensor) for tensor in tensors if is_strided(tensor)}
+    for node in reversed(graph.nodes):
+        # These take their result's surroundings from their first argument.
+        if (node.target in VIEW_SCATTERS or node.target is aten.copy.default) and storage_key(traced(node)) in observed:
+            observed.add(storage_key(traced(node.args[0])))
+    return observed

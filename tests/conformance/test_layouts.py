@@ -122,3 +122,12 @@ def test_channels_last(compile):
     hidden, out = compile(lambda x: (h := model[:2](x), model[2:](h)), fullgraph=True)(x)
     (out.square().mean() + hidden.sin().mean()).backward()
     return hidden, out, x.grad, state(model)
+
+
+@conformance
+def test_scatter_keeps_its_offset_through_a_later_write(compile):
+    def f(x):
+        column = x[:, :1]
+        return column.select_scatter(column[0], 0, 1).mul_(2)
+
+    return compile(f)(ramp(4, 8)[:, 1:-1])

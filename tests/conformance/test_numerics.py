@@ -115,3 +115,23 @@ def test_empty_and_zero_dim(compile):
     out = compile(f, fullgraph=True)(boxes, scale, step)
     out[1].backward()
     return out, boxes.grad, scale.grad, step, state(model)
+
+
+@conformance
+def test_short_reduction_that_is_the_same_in_every_lane(compile):
+    return compile(lambda a, b: F.cosine_similarity(a, b, dim=-1))(torch.randn(1, 2, 3), torch.randn(2, 1, 3))
+
+
+@conformance
+def test_gradient_that_is_a_lazy_zero(compile):
+    """The derivative of `sgn` is a tensor of zeros that has no memory."""
+    x = torch.randn(300, requires_grad=True)
+    compile(lambda x: x.sin() * 2)(x).sgn().sum().backward()
+    return x.grad.clone()
+
+
+@conformance
+def test_dropout_draws_eagers_numbers_in_any_layout_and_type(compile):
+    f = compile(lambda *tensors: [F.dropout(x, 0.3) for x in tensors])
+    x = torch.randn(6, 40)
+    return f(x, x.t(), x[:, ::2], x.bfloat16(), x.double(), x[:1].expand(3, 40)), torch.rand(2)

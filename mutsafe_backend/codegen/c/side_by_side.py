@@ -31,15 +31,18 @@ def side_by_side(body: Body) -> Index:
     kernel = body.kernel
     per_element, per_row = by_level(kernel)
     tasks, first = Tasks(kernel.rows, GRAIN), Var("tile", kernel.rows[-1].extent)
-    with tasks.spans(body) as (bound, spans), nested(body, bound, spans[:-1], roots_of(kernel.statements)):
-        with loop(body, Span(first, spans[-1].start, spans[-1].stop), _TILE):
-            tile = _Tile(body, Span(kernel.rows[-1], first, minimum(first + _TILE, spans[-1].stop)))
-            for reductions in reduction_passes(kernel):
-                tile.reduce(reductions)
-            if per_element:
-                tile.each_element(roots_of(per_element), lambda: body.execute(per_element))
-            if per_row:
-                tile.each_row(roots_of(per_row), lambda: body.execute(per_row))
+    with (
+        tasks.spans(body) as (bound, spans),
+        nested(body, bound, spans[:-1], roots_of(kernel.statements)),
+        loop(body, Span(first, spans[-1].start, spans[-1].stop), _TILE),
+    ):
+        tile = _Tile(body, Span(kernel.rows[-1], first, minimum(first + _TILE, spans[-1].stop)))
+        for reductions in reduction_passes(kernel):
+            tile.reduce(reductions)
+        if per_element:
+            tile.each_element(roots_of(per_element), lambda: body.execute(per_element))
+        if per_row:
+            tile.each_row(roots_of(per_row), lambda: body.execute(per_row))
     return tasks.count
 
 
@@ -66,7 +69,10 @@ class _Tile:
 
         self.each_row((), clear)
         self.each_element(terms, accumulate)
-        self._arrays.update({reduction: result(reduction, total) for reduction, total in totals.items()})
+        for reduction, total in totals.items():
+            # One that is the same in all lanes may be needed outside the loop over them.
+            is_shared = self._lanes.var not in reduction.loops
+            self._arrays[reduction] = result(reduction, f"{total.partition('[')[0]}[0]" if is_shared else total)
 
     def each_row(self, roots: Sequence[Expr], emit: Callable[[], None]) -> None:
         with self._body.assuming(self._arrays):
