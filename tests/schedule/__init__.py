@@ -1,0 +1,1 @@
+"""Fusion and storage assignment, through the whole backend."""
