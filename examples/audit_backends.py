@@ -7,10 +7,8 @@ import torch
 from mutsafe_backend import audit
 
 
-def push(history: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    history[1:] = history[:-1].clone()
-    history[0] = value
-    return history.mean()
+def shift(x: torch.Tensor) -> None:
+    x[1:] = x[:-1].clone()
 
 
 def rescale(x: torch.Tensor, factor: float = 1) -> torch.Tensor:
@@ -18,5 +16,5 @@ def rescale(x: torch.Tensor, factor: float = 1) -> torch.Tensor:
 
 
 for backend in sys.argv[1:] or ["inductor", "mutsafe"]:
-    print(audit(push, backend)(torch.arange(1000.0), torch.tensor(-1.0)))
+    print(audit(shift, backend)(torch.arange(1000.0)))
     print(audit(rescale, backend)(torch.arange(4.0)))

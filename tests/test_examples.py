@@ -16,7 +16,7 @@ PROMISES = {
     "generate.py": ["0 copies", "written in place", "self.keys", "self.values"],
     "custom_operator.py": ["averages: [[1.0, 1.0, 1.0], [1.5, 2.5, 3.5]]", "written in place: True"],
     "custom_decomposition.py": ["2 kernels, 1 call", "1 kernel, 0 calls"],
-    "audit_backends.py": ["push under mutsafe matches eager", "rescale under mutsafe matches eager"],
+    "audit_backends.py": ["shift under mutsafe matches eager", "rescale under mutsafe matches eager"],
     "show_triton.py": ["1 kernel, 0 calls, 0 copies", "tl.store("],
 }
 # Inductor takes long to start, and has a test of its own in diagnostics/.

@@ -46,10 +46,17 @@ def audit(
 
     def run(*args: Any, **kwargs: Any) -> Verdict:
         call = Invocation(fn, args, kwargs)
-        with fresh_dynamo():
+        graphs = 0
+
+        def counting(*inputs: Any) -> Any:
+            nonlocal graphs
             before = captured_graphs()
-            comparison = compare(call.through(_eager), call.through(compiled), call.inputs)
+            result = call.through(compiled)(*inputs)
             graphs = captured_graphs() - before
+            return result
+
+        with fresh_dynamo():
+            comparison = compare(call.through(_eager), counting, call.inputs)
         if comparison.expected.error and not comparison.difference:
             raise comparison.expected.error
         name = backend if isinstance(backend, str) else getattr(backend, "__name__", repr(backend))
@@ -59,10 +66,10 @@ def audit(
 
 
 def _eager(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Eager even where it calls something that is compiled."""
+    """Even where it calls something that is compiled. The stance `force_eager` would break `torch.cond`."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with torch.compiler.set_stance("force_eager"):
+        with torch.compiler.set_stance(force_backend="eager"):
             return function(*args, **kwargs)
 
     return call

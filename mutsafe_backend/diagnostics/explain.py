@@ -1,7 +1,9 @@
 """`explain`: what does mutsafe make of this call?"""
 
+import collections
 import dataclasses
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -21,6 +23,8 @@ from .page import as_html
 from .record import Compilation, Refusal, recording
 from .survey import survey
 from .tables import as_text
+
+_ENTRIES = ("inference", "forward")
 
 
 class Report:
@@ -62,8 +66,8 @@ def explain(fn: Callable[..., Any], **options: Any) -> Callable[..., Report]:
         if seen.error:
             raise seen.error
         uncompiled = [Uncompiled("graph", each.reason, each.source) for each in refusals] + list(dict.fromkeys(breaks))
-        notes = [f"Backward raised {summary_of(seen.backward_error)}"] if seen.backward_error else []
-        return Report(Findings(call.name, list(_surveys(halves)), uncompiled, notes))
+        surveys = list(_surveys(halves))
+        return Report(Findings(call.name, surveys, uncompiled, list(_notes(surveys, seen.backward_error))))
 
     return run
 
@@ -71,9 +75,8 @@ def explain(fn: Callable[..., Any], **options: Any) -> Callable[..., Report]:
 def _surveys(halves: Sequence[Compilation]) -> Iterator[HalfFindings]:
     for number, graph in enumerate(dict.fromkeys(each.graph for each in halves)):
         own = [each for each in halves if each.graph is graph]
-        entries = [each for each in own if each.half.kind in ("inference", "forward")]
+        entries = [each for each in own if each.half.kind in _ENTRIES]
         backward = next((each for each in own if each.half.kind == "backward"), None)
-        # A graph is compiled again, with other inputs, for a call whose inputs overlap.
         placeholders = entries[-1].half.module.graph.find_nodes(op="placeholder")
         is_as_captured = len(entries) == 1 and len(placeholders) == len(graph.input_names)
         names = {node.name: name for node, name in zip(placeholders, graph.input_names) if is_as_captured}
@@ -84,10 +87,18 @@ def _surveys(halves: Sequence[Compilation]) -> Iterator[HalfFindings]:
                 yield survey(each, number, names, backward if each is entries[-1] else None)
 
 
+def _notes(surveys: Sequence[HalfFindings], backward_error: Exception | None) -> Iterator[str]:
+    entries = collections.Counter(half.graph for half in surveys if half.kind in _ENTRIES)
+    for graph in (graph for graph, count in entries.items() if count > 1):
+        yield f"Graph {graph} is listed first for separate inputs, then as it was compiled for inputs that overlap"
+    if backward_error:
+        yield f"Backward raised {summary_of(backward_error)}"
+
+
 def _gist(reason: str) -> str:
     """Dynamo's title and explanation, without its hints and its debugging aids."""
-    title, *rest = [line.strip() for line in reason.strip().splitlines()] or [""]
-    return title + next((line.removeprefix("Explanation") for line in rest if line.startswith("Explanation:")), "")
+    gist = re.split(r"\n\s*(?:Hint:|Developer debug context:|\n)", reason.strip())[0]
+    return " ".join(re.sub(r"\n\s*Explanation:", ":", gist).split())
 
 
 def _source(stack: Sequence[FrameSummary]) -> str:

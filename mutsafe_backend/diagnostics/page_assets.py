@@ -3,7 +3,7 @@
 STYLE = """
 :root { color-scheme: light dark; --rule: #8884; --faint: #888; --picked: #f5c21140;
   --input: #3b82d6; --output: #2f9e62; --temporary: #999; --copy: #d9482f }
-body { margin: 0; height: 100vh; display: grid; grid-template: auto minmax(0, 1fr) / minmax(0, 2fr) minmax(0, 3fr);
+body { margin: 0; height: 100vh; display: grid; grid-template: auto minmax(0, 1fr) / minmax(0, 1fr) minmax(0, 2fr);
   font: 13px/1.5 system-ui, sans-serif }
 header { grid-column: 1 / 3; padding: 10px 16px; border-bottom: 1px solid var(--rule) }
 header p { margin: 0; color: var(--faint) }
@@ -26,7 +26,7 @@ td:last-child, .what, .where { white-space: normal }
 tr[data-lines] { cursor: pointer }
 .picked { background: var(--picked) }
 .number, .where, .call { color: var(--faint) }
-.what { min-width: 22em; max-width: 44em }
+.what { overflow-wrap: anywhere; min-width: 22em; max-width: 44em }
 pre { margin: 4px 0; padding: 8px; max-height: 30em; overflow: auto; background: #8881; cursor: text }
 b { padding: 0 5px; border-radius: 3px; font-weight: normal; color: white; white-space: nowrap }
 .inplace { background: var(--output) }

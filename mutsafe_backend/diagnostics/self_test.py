@@ -58,7 +58,7 @@ def _program(x: Tensor, weight: Tensor, cache: Tensor, position: Tensor) -> Tens
 def _trial(device: str, target: str) -> tuple[bool, str]:
     generator, start = torch.Generator().manual_seed(0), time.perf_counter()
     try:
-        x, weight, cache = (torch.randn(rows, 16, generator=generator).to(device) for rows in (8, 16, 4))
+        x, weight, cache = (torch.randn(rows, 16, generator=generator, device="cpu").to(device) for rows in (8, 16, 4))
         with recording() as halves:
             check = audit(_program, target=target, strict=True, verify=False, dump_dir=None)
             verdict = check(x, weight.requires_grad_(), cache, torch.tensor([3, 1], device=device))

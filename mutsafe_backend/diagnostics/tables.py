@@ -7,6 +7,8 @@ from typing import NamedTuple
 from .findings import Findings, HalfFindings, Step
 from .wording import counted, place_of, short_operator, short_place, size_of
 
+_WIDEST = 48  # One longer cell does not widen its whole column.
+
 
 class Row(NamedTuple):
     cells: tuple[str, ...]
@@ -37,7 +39,7 @@ def step_table(half: HalfFindings) -> Table:
 
 
 def what_runs(step: Step) -> str:
-    return ", ".join(dict.fromkeys(map(short_operator, step.operators))) if step.kind == "kernel" else step.name
+    return ", ".join(dict.fromkeys(map(short_operator, step.operators))) or step.name
 
 
 def detail_tables(half: HalfFindings) -> list[Table]:
@@ -101,5 +103,5 @@ def _totals(halves: list[HalfFindings]) -> str:
 
 def _aligned(table: Table, indent: str) -> list[str]:
     rows = [table.header, *(row.cells for row in table.rows)] if table.rows else []
-    widths = [min(max(map(len, column)), 40) for column in zip(*rows)]
+    widths = [min(max(map(len, column)), _WIDEST) for column in zip(*rows)]
     return [indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]

@@ -28,7 +28,7 @@ from .record import Captured, Compilation
 from .rehearsal import taking_stand_ins, with_eager_checkpoints
 from .reproducer import write_reproducer
 
-_NO_CULPRIT = "No kernel diverges from the graph it was made from, so the fault lies in tracing or decomposition."
+_NO_CULPRIT = "No kernel was seen to diverge from the graph it was made from. Suspect tracing or a decomposition."
 
 
 class Verifier:

@@ -8,8 +8,9 @@ from mutsafe_backend.ir.statements import Store
 
 
 @pytest.fixture
-def options(target):
-    """These tests are about kernels, so they take the default target in place of `aten`."""
+def options(request):
+    """These tests are about kernels, so `aten` will not do. They stay on the CPU, as one passes a bad index."""
+    target = request.config.getoption("--target")
     return {"target": "auto" if target == "aten" else target, "strict": True}
 
 

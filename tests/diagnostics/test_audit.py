@@ -174,6 +174,11 @@ def test_a_compiled_function_is_still_compared_with_eager():
     assert "eager has 2, compiled has 3" in str(audit(compiled, replaced_by(lambda x: x + 2))(ramp(1)))
 
 
+def test_gradients_through_cond_are_compared():
+    verdict = audit(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "eager")(ramp(3).requires_grad_())
+    assert str(verdict).endswith("1 gradient compared, 1 graph captured")
+
+
 def test_audits_do_not_use_up_the_limit_on_recompiling():
     assert all(audit(shift, "eager")(ramp(*[2] * rank)).ok for rank in range(1, 11))
 

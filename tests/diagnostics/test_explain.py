@@ -126,6 +126,12 @@ def test_what_ran_uncompiled(options):
         explain(reaching, **options)(ramp(6)[3:])
 
 
+def test_a_graph_that_is_compiled_again_for_overlapping_inputs(options):
+    base = ramp(4)
+    found = explain(lambda a, b: a.add_(1) + b, **options)(base[:3], base[1:]).to_dict()
+    assert [half["graph"] for half in found["halves"]] == [0, 0] and "inputs that overlap" in only(found["notes"])
+
+
 def test_it_changes_nothing_and_can_be_repeated(options):
     model, x = nn.BatchNorm1d(4), ramp(3, 4)
     first, second = (explain(model.forward, **options)(x).to_dict() for _ in range(2))
