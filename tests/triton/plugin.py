@@ -1,7 +1,8 @@
 """Holds the Triton kernels of every test to what a GPU would ask of them.
 
-Each kernel that the interpreter runs must also compile to an sm_90 binary. Under `--triton-stress`
-the interpreter has tiny blocks and runs its programs last to first, which exposes races between them.
+Each kernel that the interpreter runs must also compile to an sm_90 binary, and may touch only the
+tensors that it was given. Under `--triton-stress` the interpreter has tiny blocks and runs its programs
+last to first, which exposes races between them.
 """
 
 import contextlib
@@ -15,6 +16,8 @@ from mutsafe_backend.codegen.triton.kernel import TritonKernel
 from mutsafe_backend.codegen.triton.nest import has_ordered_stores
 from mutsafe_backend.runtime import triton_devices
 from mutsafe_backend.runtime.triton_devices import Interpreter
+
+from .fence import fenced
 
 _MOST_BLOCKS = 6  # Along one axis. A large tensor gets larger blocks, or a test would take minutes.
 
@@ -39,7 +42,8 @@ def triton_kernels(request, _compiled):
             launched.setdefault((on_gpu.variant.text, on_gpu.variant.types), on_gpu.variant)
         return geometry(kernel, symbols, misaligned, chosen)
 
-    with mock.patch.object(TritonKernel, "geometry", recording), stressed(request.config.getoption("--triton-stress")):
+    is_stressed = request.config.getoption("--triton-stress")
+    with mock.patch.object(TritonKernel, "geometry", recording), stressed(is_stressed), fenced():
         yield
     if not request.config.getoption("--no-sm90"):
         for key in launched.keys() - _compiled:

@@ -31,6 +31,14 @@ def test_a_launch_says_which_checks_failed(stress):
     assert failed == [0, 0b01, 0b10, 0b11, 0]
 
 
+@pytest.mark.parametrize("load_at, store_at", [(1, 0), (-1, 0), (0, 1)])
+def test_the_suite_notices_an_access_outside_a_tensor(load_at, store_at):
+    bench, x, out = Bench(), torch.ones(5), torch.empty(5)
+    (i,) = over = loops(5)
+    with pytest.raises(AssertionError, match="outside its tensors"):
+        bench.run(over, (), bench.define(out, over, bench.load(x, i + load_at), address=i + store_at))
+
+
 def test_the_last_write_to_an_element_wins():
     bench = Bench()
     index, source, out = torch.randint(0, 1000, (40, 192)), torch.rand(40, 192), torch.zeros(1000)

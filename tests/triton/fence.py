@@ -1,0 +1,46 @@
+"""Fails an interpreted kernel that loads or stores outside the storages of its launch. On a GPU that may be fatal."""
+
+import contextlib
+import threading
+from unittest import mock
+
+import torch
+
+from mutsafe_backend.codegen.triton.batch import BatchLauncher
+
+# The builder's methods that access memory, and the positions of their pointers and masks.
+_ACCESSES = {"create_masked_load": (0, 1), "create_masked_store": (0, 2), "create_atomic_rmw": (1, 3)}
+_launch = threading.local()
+
+
+@contextlib.contextmanager
+def fenced():
+    import numpy as np
+
+    from mutsafe_backend.compat.triton_interpreter import _Builder
+
+    call = BatchLauncher.__call__
+
+    def noting_storages(launcher, *args):
+        storages = (arg.untyped_storage() for arg in args if isinstance(arg, torch.Tensor))
+        spans = sorted((storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages)
+        _launch.spans = np.array([(0, 0), *spans], np.uint64).T
+        try:
+            return call(launcher, *args)
+        finally:
+            del _launch.spans
+
+    def checking(access, pointers_at, mask_at):
+        def checked(builder, *args):
+            if hasattr(_launch, "spans"):
+                (starts, ends), pointers = _launch.spans, args[pointers_at].data
+                addresses = pointers[np.broadcast_to(args[mask_at].data, pointers.shape).astype(bool)]
+                is_inside = addresses < ends[np.searchsorted(starts, addresses, "right") - 1]
+                assert is_inside.all(), "a kernel accesses memory outside its tensors"
+            return access(builder, *args)
+
+        return checked
+
+    methods = {name: checking(getattr(_Builder, name), *positions) for name, positions in _ACCESSES.items()}
+    with mock.patch.object(BatchLauncher, "__call__", noting_storages), mock.patch.multiple(_Builder, **methods):
+        yield
