@@ -16,7 +16,7 @@ from ..ir.kernel import Kernel
 from ..ir.layout import Layout
 from ..ir.plan import Launch
 from ..ir.statements import Update
-from ..ir.values import Value
+from ..ir.values import Origin, Value
 from ..options import Decompositions, Options
 from ..runtime.tensors import view
 from .counterparts import Counterpart, counterparts_of, input_name
@@ -46,12 +46,16 @@ def _wrong_decomposition(compilation: Compilation, inputs: Mapping[str, Any], ta
         actual = observe(functools.partial(_call_as, node, function), operands, backward=False).tensors
         for name in expected.keys() & actual.keys():
             if mismatch := tolerance.mismatch(name, actual[name]):
-                source, culprit = source_line(node), getattr(function, "__qualname__", function)
-                holders = (k for k in compilation.launcher.kernel_sources if source in [o.source for o in k.origins])
-                kernel = next(holders, None)
-                lead = _describe(compilation, kernel) if kernel else f"The fault is at {source}"
+                kernel, culprit = _kernel_with_pieces_of(node, compilation), getattr(function, "__qualname__", function)
+                lead = _describe(compilation, kernel) if kernel else f"The fault is at {source_line(node)}"
                 return f"{lead}\nThe decomposition {culprit} of {node.target} is wrong there: its {name} {mismatch}"
     return None
+
+
+def _kernel_with_pieces_of(node: Node, compilation: Compilation) -> Kernel | None:
+    pieces = (each for each in compilation.decomposed.graph.nodes if each.meta.get("original_aten") is node.target)
+    origins = {Origin(str(piece.target), source_line(node)) for piece in pieces}
+    return next((kernel for kernel in _kernels(compilation) if origins.intersection(kernel.origins)), None)
 
 
 def _call_as(node: Node, function: Callable[..., Any], *operands: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from ..compat.operators import Operator, OperatorPacket
+from ..compat.operators import HigherOrderOperator, Operator, OperatorPacket
 from ..compat.tensor_state import storage_key
 from ..options import Options
 from .copies import has_memory
@@ -58,14 +58,28 @@ inputs = [
 {inputs}]
 {setup}
 with {contexts}:
-    verdict = audit(Graph0(), {options})(*inputs)
+    verdict = audit({subject}, {options})(*inputs)
 print(verdict)
 raise SystemExit(0 if verdict.ok else 1)
 '''
 
+# Dynamo cannot trace all the higher-order operators that it emits, so a graph with any goes past it in one piece.
+_PAST_DYNAMO = """\
+def subgraph(body, inputs):
+    graph = torch.fx.Graph()
+    graph.output(graph.call_module("body", tuple(graph.placeholder(f"input{n}") for n in range(inputs))))
+    return torch.fx.GraphModule({"body": body}, graph)
+
+
+@torch.compiler.allow_in_graph
+def whole_graph(*inputs):
+    return Graph0()(*inputs)\
+"""
+
 
 def write_reproducer(graph: GraphModule, inputs: Mapping[str, Any], options: Options, difference: str) -> Path:
-    script = _Script()
+    modules = (each for each in graph.modules() if isinstance(each, GraphModule))
+    script = _Script(any(isinstance(node.target, HigherOrderOperator) for each in modules for node in each.graph.nodes))
     text = script.text(graph, inputs, options, difference)
     if options.dump_dir:
         folder = new_folder(options.dump_dir, "mismatch")
@@ -77,7 +91,8 @@ def write_reproducer(graph: GraphModule, inputs: Mapping[str, Any], options: Opt
 
 
 class _Script:
-    def __init__(self) -> None:
+    def __init__(self, is_higher_order: bool) -> None:
+        self._is_higher_order = is_higher_order
         self.data: list[Any] = []
         self._storages: dict[Any, int] = {}
         self._definitions = Definitions()
@@ -100,7 +115,10 @@ class _Script:
             needs=custom and f"\n# Import below whatever defines these operators: {custom}",
             imports="\n".join(self._definitions.imports),
             is_plain=all(type(item) in (Tensor, torch.nn.Parameter) for item in self.data),
-            definitions="\n\n\n".join([*self._definitions.statements, *self._classes]),
+            definitions="\n\n\n".join(
+                [*self._definitions.statements, *self._classes, *[_PAST_DYNAMO] * self._is_higher_order]
+            ),
+            subject="lambda *inputs: whole_graph(*inputs)" if self._is_higher_order else "Graph0()",
             inputs="".join(lines),
             setup=setup,
             contexts=_contexts(),
@@ -113,7 +131,7 @@ class _Script:
         lines = ["def __init__(self):", "    super().__init__()"]
         for name in dict.fromkeys(node.target for node in module.graph.nodes if node.op in ("get_attr", "call_module")):
             item = operator.attrgetter(name)(module)
-            made = f"{self._class(item)}()" if isinstance(item, GraphModule) else self._saved(item)
+            made = self._body(item) if isinstance(item, GraphModule) else self._saved(item)
             lines.append(f"    setattr(self, {name!a}, {made})")
         code = module.graph.python_code("self")
         for name, item in code.globals.items():
@@ -124,6 +142,10 @@ class _Script:
         body = textwrap.indent("\n".join([*lines, "", code.src.strip()]), "    ")
         self._classes[number] = f"class Graph{number}(torch.nn.Module):\n{body}"
         return f"Graph{number}"
+
+    def _body(self, module: GraphModule) -> str:
+        made = f"{self._class(module)}()"
+        return f"subgraph({made}, {len(module.graph.find_nodes(op='placeholder'))})" if self._is_higher_order else made
 
     def _input(self, item: Any, example: Any) -> str:
         if not has_memory(item) or item.is_conj() or item.is_neg():

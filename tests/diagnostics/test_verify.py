@@ -5,8 +5,6 @@ import logging
 import re
 import runpy
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -49,6 +47,7 @@ def reproducer_in(message):
 
 
 def exit_code_of(script):
+    """The fault that `miscompile` puts in exists only in this process."""
     with pytest.raises(SystemExit) as caught:
         runpy.run_path(str(script))
     return caught.value.code
@@ -176,7 +175,26 @@ def test_the_reproducer_fails_until_the_fault_is_gone(verified, miscompile, monk
     assert exit_code_of(reproducer_in(message)) == 0
 
 
-def test_a_wrong_decomposition_is_named_and_reproduced_in_a_new_process(verified, tmp_path):
+class Wave(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].cos()
+
+
+def test_the_reproducer_holds_an_autograd_function(verified, miscompile, monkeypatch, capsys):
+    miscompile("cos")
+    script = reproducer_in(mismatch(lambda: verified(lambda x: Wave.apply(x) + 1)(ramp(3).requires_grad_())))
+    assert exit_code_of(script) == 1 and "the gradient of args[0] differs" in capsys.readouterr().out
+    monkeypatch.undo()
+    assert exit_code_of(script) == 0
+
+
+def test_a_wrong_decomposition_is_named_and_copied_into_the_reproducer(verified, tmp_path, capsys):
     slope = 1.1
 
     def gate(x):
@@ -193,11 +211,12 @@ def test_a_wrong_decomposition_is_named_and_reproduced_in_a_new_process(verified
     compiled = verified(layer, decompositions={torch.ops.aten.silu: bent_silu}, dump_dir=folder)
     message = mismatch(lambda: compiled({"a\nraise SystemExit(7)\r'\"": mixed(5).requires_grad_() * 1}))
     assert re.search(r"decomposition \S*bent_silu of aten.silu.default is wrong", message)
-    assert line_of(layer, "silu") in message
+    assert line_of(layer, "silu") in message and re.search(r"diverges is \w*sigmoid", message)
     script = reproducer_in(message)
     assert folder in script.parents
-    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 1 and "DIFFERS from eager: result[0] differs" in done.stdout, done.stderr
+    imported = re.findall(r"^(?:from|import) (\w+)", script.read_text(), re.M)
+    assert set(imported) == {"__future__", "pathlib", "torch", "mutsafe_backend"}
+    assert exit_code_of(script) == 1 and "DIFFERS from eager: result[0] differs" in capsys.readouterr().out
 
 
 def test_a_graph_with_an_effect_is_passed_over(verified, capfd):
