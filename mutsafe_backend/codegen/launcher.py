@@ -26,10 +26,7 @@ from .emitter import PYTHON, Emitter
 _HELPERS = {
     **{"torch": torch, "profiler": profiler, "alias": alias, "is_zero_placeholder": is_zero_placeholder},
     **{"empty_on_cpu": empty_on_cpu, "empty_on_huge_pages": empty_on_huge_pages},
-    **{
-        name: getattr(tensors, name)
-        for name in ("conform", "copy_elements", "raise_failed", "view", "with_bits_toggled")
-    },
+    **{name: getattr(tensors, name) for name in tensors.__all__},
 }
 
 aten = torch.ops.aten

@@ -40,6 +40,9 @@ def is_fusible(node: Node) -> bool:
 
 
 def is_recomputable(node: Node) -> bool:
+    # Saving its input takes as much room as saving its result, and backward would take every exponential twice.
+    if node.target is aten._log_softmax.default:
+        return False
     if isinstance(node.meta.get("val"), tuple | list) and not is_view(node) and _is_stored_for_backward(node):
         return False
     return recomputable_in_torch(node) or is_view(node) or _is_fused(node)

@@ -87,6 +87,11 @@ class Define(Store):
 
     reason: str | None = None
 
+    @property
+    def element(self) -> Load:
+        """What the same iteration of another statement loads to get the body."""
+        return Load(self.result, self.address, TRUE, self.body.dtype)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Update(Store):

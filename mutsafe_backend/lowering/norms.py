@@ -139,8 +139,6 @@ def _batch_norm(
         require(running)
         mean, rstd = running[0], _inverse_deviation(b, running[1], eps)
     scale = _affine(b, rstd, weight, None, at[1:2])
-    if not training:
-        scale = b.stored(scale, channel)  # Else the square root may be taken for every element.
     y = _affine(b, (element - mean) * scale, None, bias, at[1:2])
     return [y, *(Over(channel, statistic) for statistic in (mean, rstd, *running))][: len(b.results)]
 
@@ -173,7 +171,7 @@ def _batch_norm_backward(
     g = b.widened(grad, at)
     statistics = (saved_mean, saved_rstd) if training else (running_mean, running_variance)
     mean, spread = (b.load(statistic, at[1:2], g.dtype) for statistic in statistics)
-    rstd = spread if training else b.stored(_inverse_deviation(b, spread, eps), channel)
+    rstd = spread if training else _inverse_deviation(b, spread, eps)
     normalized = (b.widened(x, at) - mean) * rstd
     dweight, dbias = _parameter_gradients(b, g, normalized, channel, others)
     if training:

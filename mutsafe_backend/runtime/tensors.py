@@ -7,6 +7,8 @@ import torch
 from ..compat.tensors import is_zero_placeholder, toggle_conjugate, toggle_negative
 from ..errors import MutsafeError
 
+__all__ = ["conform", "copy_elements", "raise_failed", "view", "with_bits_toggled"]
+
 Sizes = tuple[int, ...]
 
 

@@ -17,6 +17,7 @@ from ..ir.kernel import Kernel
 from ..ir.program import Call, Node, Program, defined_by, used_by
 from ..ir.statements import Check, Statement, Store
 from ..ir.values import Host, Origin, Value
+from .factor import factor
 from .hazards import Ordering, order_writes
 from .inline import inline
 from .loops import variables
@@ -36,7 +37,7 @@ class Fused:
 
 
 def fuse(program: Program, machines: Machines) -> Fused:
-    return _Fuser(order_writes(spread(inline(program, machines), machines))).run()
+    return _Fuser(order_writes(spread(factor(inline(program, machines), machines), machines))).run()
 
 
 @dataclass(eq=False)

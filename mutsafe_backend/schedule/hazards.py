@@ -9,15 +9,15 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from ..ir.expr import TRUE, Expr, Load
-from ..ir.index import Index, Var, hint
-from ..ir.layout import Layout, axes, iterations, loops_of
+from ..ir.index import hint
+from ..ir.layout import axes, iterations, loops_of
 from ..ir.program import Call, Node, Program, defined_by, updates_of, used_by
 from ..ir.statements import Check, Define, Statement, Store
 from ..ir.traversal import Rewriter, loads_in
 from ..ir.values import Host, Value
 from .accesses import Access, overlaps, races, reads, writes
 from .homes import Homes
-from .loops import outermost_first
+from .loops import set_aside
 
 # A reader that needs more nodes moved with it than this gets a copy, which keeps the pass linear.
 _MOST_MOVED, _MOST_NESTED = 256, 32
@@ -173,7 +173,10 @@ class _Orderer:
                 continue
             copy, at = replace(value, name=f"{value}.old{len(self._nodes)}"), axes(value.layout.sizes)
             address = value.layout.address(at)
-            self._insert(copy, loops_of(at), address, Load(value, address, TRUE, value.dtype), writer, reason)
+            element = Load(value, address, TRUE, value.dtype)
+            self._insert(
+                Define(result=copy, loops=loops_of(at), address=address, body=element, origins=()), writer, reason
+            )
             statement = statement.rewritten(_redirecting(value, copy))
         self._nodes[reader] = statement.rewritten(Rewriter(replace=replacements))
 
@@ -184,18 +187,13 @@ class _Orderer:
         return all(number is None or number in self._placed for number in needed)
 
     def _staged(self, body: Expr, user: Statement, writer: int, reason: str) -> Load:
-        loops = outermost_first(sorted(body.loops, key=repr), [user])
-        layout = Layout.contiguous([var.extent for var in loops])
-        value = Value(f"staged{len(self._nodes)}", body.dtype, loads_in([body])[0].value.device, layout)
-        self._insert(value, tuple(loops), layout.address(loops), body, writer, reason)
-        return Load(value, layout.address(loops), TRUE, body.dtype)
+        copy = set_aside(body, user, f"staged{len(self._nodes)}", loads_in([body])[0].value.device)
+        self._insert(copy, writer, reason)
+        return copy.element
 
-    def _insert(
-        self, value: Value, loops: tuple[Var, ...], address: Index, body: Expr, writer: int, reason: str
-    ) -> None:
-        number, origins = len(self._nodes), (self._nodes[writer].origin,)
-        copy = Define(result=value, loops=loops, address=address, body=body, origins=origins, reason=reason)
-        self._nodes.append(copy)
+    def _insert(self, copy: Define, writer: int, reason: str) -> None:
+        number = len(self._nodes)
+        self._nodes.append(replace(copy, origins=(self._nodes[writer].origin,), reason=reason))
         self._register(number)
         self._follows[number] += self._last_barrier
         for load in copy.loads:

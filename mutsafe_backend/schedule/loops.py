@@ -5,12 +5,15 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+import torch
+
 from ..ir.arithmetic import exact_quotient, substitute
-from ..ir.expr import Load
+from ..ir.expr import Expr, Load
 from ..ir.index import FloorDiv, Index, Mod, Var, by_varying_part, hint, leaves_of, stride_along
-from ..ir.layout import iterations
-from ..ir.statements import Statement, Store, roots_of
+from ..ir.layout import Layout, iterations
+from ..ir.statements import Define, Statement, Store, roots_of
 from ..ir.traversal import Rewriter, Substitution, postorder
+from ..ir.values import Value
 
 
 def variables(index: Index) -> list[Var]:
@@ -92,6 +95,13 @@ def _exact_splits(statement: Statement) -> Iterator[tuple[Var, Index, Index]]:
                     outer = inner and exact_quotient(var.extent, inner)
                     if inner and outer and min(hint(inner), hint(outer)) > 1:
                         yield var, inner, outer
+
+
+def set_aside(body: Expr, user: Statement, name: str, device: torch.device) -> Define:
+    """A part of `user` as a value of its own, laid out in the order in which `user` runs."""
+    loops = tuple(outermost_first(sorted(body.loops, key=repr), [user]))
+    value = Value(name, body.dtype, device, Layout.contiguous([var.extent for var in loops]))
+    return Define(result=value, loops=loops, address=value.layout.address(loops), body=body, origins=(user.origin,))
 
 
 def address_order(address: Index) -> list[Var] | None:

@@ -9,6 +9,7 @@ import torch
 @dataclass(frozen=True)
 class Machine:
     cheap_work: int  # Operations that cost less to repeat in each consumer than a trip through memory.
+    repeated_work: int  # Operations that are worth a small kernel, to spare each row of a large one.
     busy_rows: int  # With fewer rows than this, a long reduction is split so that all cores take part.
     long_row: int  # Elements from which that is worth a second kernel.
     chunk: int  # Elements in each piece of a split reduction.
@@ -18,5 +19,9 @@ class Machine:
 
 Machines = Callable[[torch.device], Machine]
 
-CPU = Machine(cheap_work=6, busy_rows=8, long_row=1 << 17, chunk=1 << 14, tall_column=64, partial_runs=16)
-GPU = Machine(cheap_work=24, busy_rows=128, long_row=1 << 15, chunk=1 << 13, tall_column=256, partial_runs=256)
+CPU = Machine(
+    cheap_work=6, repeated_work=4, busy_rows=8, long_row=1 << 17, chunk=1 << 14, tall_column=64, partial_runs=16
+)
+GPU = Machine(
+    cheap_work=24, repeated_work=24, busy_rows=128, long_row=1 << 15, chunk=1 << 13, tall_column=256, partial_runs=256
+)

@@ -29,7 +29,7 @@ def _spread(node: Node, machines: Machines) -> list[Node]:
     order = outermost_first(all_loops([node]), [node])
     kept, over = ([var for var in order if var in loops] for loops in (node.loops, node.body.over))
     results, length = hint(iterations(kept)), hint(iterations(over))
-    if kept and order == over + kept:
+    if kept and order == over + kept and any(load.loops.issuperset((over[-1], kept[-1])) for load in node.loads):
         return _by_partials(node, node.body, kept, machine) if length >= machine.tall_column else [node]
     if results < machine.busy_rows and length >= machine.long_row:
         return _by_chunks(node, node.body, kept, over, machine)

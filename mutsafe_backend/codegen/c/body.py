@@ -11,13 +11,14 @@ from ...ir.kernel import Kernel
 from ...ir.statements import Check, Partial, Statement, Store, Update, roots_of
 from ...ir.traversal import postorder
 from ...ir.values import Value
-from .operations import INDEX, MEMORY_TYPE, REGISTER_TYPE, from_memory, literal, operation, to_memory
+from .operations import INDEX, MEMORY_TYPE, REGISTER_TYPE, declaration, from_memory, literal, operation, to_memory
 
 
 class Body:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.lines: list[str] = []
+        self.declarations: dict[str, None] = {}  # What has to stand before the function.
         self.known: ChainMap[Expr, str] = ChainMap()
         self._depth = 1
         self._numbers = itertools.count()
@@ -38,6 +39,9 @@ class Body:
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self._depth + text)
+
+    def declare(self, text: str) -> None:
+        self.declarations[text] = None
 
     def name(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"
@@ -93,6 +97,8 @@ class Body:
                     node, from_memory(element if mask is TRUE else f"({self.known[mask]} ? {element} : 0)", dtype)
                 )
             case Op():
+                if prototype := declaration(node):
+                    self.declare(prototype)
                 self._bind(node, operation(node, [self.known[arg] for arg in node.args]))
             case _:
                 raise AssertionError(f"{node} is used before its loop has run")

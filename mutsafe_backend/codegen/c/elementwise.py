@@ -1,7 +1,8 @@
 """Kernels without reductions. Each function writes a kernel's body and returns its number of tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from ...ir.expr import Expr
 from ...ir.index import Index, Var, hint, stride_along
 from ...ir.kernel import Kernel
 from ...ir.statements import Statement, Update, roots_of
@@ -17,9 +18,16 @@ def is_flat(kernel: Kernel) -> bool:
     return len(kernel.rows) == 1 and not kernel.columns and not kernel.statements[0].scatters
 
 
-def elementwise(body: Body, bound: Sequence[Var], spans: Sequence[Span], statements: Sequence[Statement]) -> None:
+def elementwise(
+    body: Body,
+    bound: Sequence[Var],
+    spans: Sequence[Span],
+    statements: Sequence[Statement],
+    spellings: Mapping[Expr, str] | None = None,
+) -> None:
+    """`spellings` are for expressions that an earlier loop has left in scratch memory."""
     roots = roots_of(statements)
-    with nested(body, bound, spans[:-1], roots):
+    with body.assuming(spellings or {}), nested(body, bound, spans[:-1], roots):
         if spans:
             vector_loop(body, spans[-1], roots, lambda: body.execute(statements))
         else:

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from ...ir.expr import Op, Reduce, work_of
+from ...ir.expr import work_of
 from ...ir.index import Index
 from ...ir.kernel import Kernel
 from ...ir.layout import iterations
 from . import side_by_side
 from .body import Body
 from .elementwise import is_flat, pointwise, scatter
-from .operations import REGISTER_TYPE, declaration
 from .row_by_row import row_by_row
+from .tiles import tiled, transposed_loads
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,16 @@ def function_for(kernel: Kernel) -> Function:
     if lengths:
         body.line(f"i64 length = arguments[{len(kernel.values) + len(kernel.symbols) + len(kernel.scalars)}];")
     body.line("int failed = 0;")
-    declarations = [text for node in kernel.nodes if isinstance(node, Op) and (text := declaration(node))]
     if kernel.statements[0].scatters:
         tasks = scatter(body)
+    elif transposed := transposed_loads(kernel):
+        tasks = tiled(body, *transposed)
     elif not kernel.columns:
         tasks = pointwise(body)
     elif side_by_side.suits(kernel):
         tasks = side_by_side.side_by_side(body)
     else:
         tasks = row_by_row(body)
-        declarations += [f"FOLD({n.combiner}, {REGISTER_TYPE[n.dtype]})" for n in kernel.nodes if isinstance(n, Reduce)]
     body.line("return failed;")
     work = iterations((*kernel.rows, *kernel.columns)) * (1 + (work_of(kernel.nodes) + len(kernel.values)) // 8)
-    return Function("\n".join(body.lines), tuple(declarations), tasks, work, lengths)
+    return Function("\n".join(body.lines), tuple(body.declarations), tasks, work, lengths)

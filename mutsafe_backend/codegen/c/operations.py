@@ -31,7 +31,8 @@ _INLINE_FUNCTIONS = ("exp", "erf", "tanh")
 def literal(constant: Const) -> str:
     number, kind = constant.number, REGISTER_TYPE[constant.dtype]
     if not constant.dtype.is_floating_point:
-        return f"({kind}){int(number) % (1 << 64)}u" if abs(number) >= 1 << 31 else f"({int(number)})"
+        # Untyped, it would be an int, and `1 << count` would have 32 bits.
+        return f"({kind}){int(number) % (1 << 64)}u" if abs(number) >= 1 << 31 else f"({kind})({int(number)})"
     if math.isfinite(number):
         return f"({number!r}{'f' if kind == 'f32' else ''})"
     return f'({kind})__builtin_nan("")' if math.isnan(number) else f"({kind})({'-' * (number < 0)}__builtin_inf())"

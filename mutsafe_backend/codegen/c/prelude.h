@@ -85,23 +85,47 @@ INLINE f32 tanh_f32(f32 x) {
 
 // `fold_add_f32(items, n, identity)` and the like combine a block, in enough lanes to hide the latency.
 #define LANES(n) _Pragma("omp simd") for (int l = 0; l < (n); l++)
-#define FOLD(combine, T)                                                       \
-  static __attribute__((noinline)) T fold_##combine##_##T(const T *items, i64 n, T identity) { \
-    T a[8], b[8], c[8], d[8];                                                  \
-    i64 i = 0;                                                                 \
-    LANES(8) a[l] = b[l] = c[l] = d[l] = identity;                             \
-    for (; i + 32 <= n; i += 32) LANES(8) {                                    \
-      T w = items[i + l], x = items[i + 8 + l], y = items[i + 16 + l], z = items[i + 24 + l]; \
-      a[l] = combine(a[l], w), b[l] = combine(b[l], x);                        \
-      c[l] = combine(c[l], y), d[l] = combine(d[l], z);                        \
-    }                                                                          \
-    for (; i + 8 <= n; i += 8) LANES(8) a[l] = combine(a[l], items[i + l]);    \
-    LANES(8) {                                                                 \
-      T x = combine(a[l], b[l]), y = combine(c[l], d[l]);                      \
-      a[l] = combine(x, y);                                                    \
-    }                                                                          \
-    LANES(4) b[l] = combine(a[l], a[l + 4]);                                   \
-    T x = combine(b[0], b[2]), y = combine(b[1], b[3]);                        \
-    for (; i < n; i++) y = combine(y, items[i]);                               \
-    return combine(x, y);                                                      \
+#define FOLD(combine, T)                                                                                          \
+  static __attribute__((noinline)) T fold_##combine##_##T(const T *items, i64 n, T identity) {                    \
+    T a[8], b[8], c[8], d[8];                                                                                     \
+    i64 i = 0;                                                                                                    \
+    LANES(8) a[l] = b[l] = c[l] = d[l] = identity;                                                                \
+    for (; i + 32 <= n; i += 32) LANES(8) {                                                                       \
+      T w = items[i + l], x = items[i + 8 + l], y = items[i + 16 + l], z = items[i + 24 + l];                     \
+      a[l] = combine(a[l], w), b[l] = combine(b[l], x);                                                           \
+      c[l] = combine(c[l], y), d[l] = combine(d[l], z);                                                           \
+    }                                                                                                             \
+    for (; i + 8 <= n; i += 8) LANES(8) a[l] = combine(a[l], items[i + l]);                                       \
+    LANES(8) {                                                                                                    \
+      T x = combine(a[l], b[l]), y = combine(c[l], d[l]);                                                         \
+      a[l] = combine(x, y);                                                                                       \
+    }                                                                                                             \
+    LANES(4) b[l] = combine(a[l], a[l + 4]);                                                                      \
+    T x = combine(b[0], b[2]), y = combine(b[1], b[3]);                                                           \
+    for (; i < n; i++) y = combine(y, items[i]);                                                                  \
+    return combine(x, y);                                                                                         \
+  }
+
+// `turn_f32(tile, source, stride, height, width)` and the like set tile[i][j] to source[i + j * stride].
+#ifdef __clang__
+#define PICK(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define PICK(a, b, ...) __builtin_shuffle(a, b, (Order){__VA_ARGS__})
+#endif
+#define TURN(T, Integer, WIDTH)                                                                                   \
+  static __attribute__((noinline)) void turn_##T(T *tile, const T *source, i64 stride, i64 height, i64 width) {   \
+    typedef T V __attribute__((vector_size(4 * sizeof(T)), aligned(1)));                                          \
+    typedef Integer Order __attribute__((vector_size(4 * sizeof(T))));                                            \
+    i64 tall = height & ~3, wide = width & ~3;                                                                    \
+    for (i64 j = 0; j < wide; j += 4) for (i64 i = 0; i < tall; i += 4) {                                         \
+      const T *in = source + i + j * stride;                                                                      \
+      T *out = tile + i * WIDTH + j;                                                                              \
+      V a = *(V *)in, b = *(V *)(in + stride), c = *(V *)(in + 2 * stride), d = *(V *)(in + 3 * stride);          \
+      V e = PICK(a, b, 0, 4, 1, 5), f = PICK(a, b, 2, 6, 3, 7);                                                   \
+      V g = PICK(c, d, 0, 4, 1, 5), h = PICK(c, d, 2, 6, 3, 7);                                                   \
+      *(V *)out = PICK(e, g, 0, 1, 4, 5), *(V *)(out + WIDTH) = PICK(e, g, 2, 3, 6, 7);                           \
+      *(V *)(out + 2 * WIDTH) = PICK(f, h, 0, 1, 4, 5), *(V *)(out + 3 * WIDTH) = PICK(f, h, 2, 3, 6, 7);         \
+    }                                                                                                             \
+    for (i64 i = wide < width ? 0 : tall; i < height; i++)                                                        \
+      for (i64 j = i < tall ? wide : 0; j < width; j++) tile[i * WIDTH + j] = source[i + j * stride];             \
   }

@@ -29,8 +29,7 @@ def row_by_row(body: Body) -> Index:
         for reductions in passes:
             _reduce_row(body, reductions, kept)
         if per_element:
-            with body.assuming(kept.available):
-                elementwise(body, kernel.rows, columns, per_element)
+            elementwise(body, kernel.rows, columns, per_element, kept.available)
         body.execute(per_row)
     kept.release()
     return count
@@ -87,6 +86,7 @@ def _reduce_row(body: Body, reductions: Sequence[Reduce], kept: KeptRow) -> None
         vector_loop(body, span, roots, fill)
         for reduction, total in totals.items():
             kind, count = REGISTER_TYPE[reduction.dtype], body.index(span.stop - span.start)
+            body.declare(f"FOLD({reduction.combiner}, {kind})")
             body.line(
                 f"{kind} {total}_part = fold_{reduction.combiner}_{kind}({total}_terms, {count}, {start(reduction)});"
             )
