@@ -65,8 +65,9 @@ def _bound(builtin: Callable[..., Any]) -> Callable[..., Any]:
         result = builtin(*args, **kwargs | {"_semantic": _SEMANTIC})
         if not isinstance(result, tl.tensor) or result.handle is None:
             return result
-        if result.dtype == tl.uint8:  # The front end asks the builder for integer types without a sign.
-            result.handle = TensorHandle(result.handle.data.astype(np.uint8), tl.uint8)
+        # The builder is not told which integers have a sign, and it labels a comparison with its operands' type.
+        if result.dtype in (tl.uint8, tl.int1):
+            result.handle = TensorHandle(result.handle.data.astype(_get_np_dtype(result.dtype)), result.dtype)
         result.__class__ = _Tensor
         return result
 

@@ -59,6 +59,16 @@ def test_masked_loads_and_reinterpreted_memory(bench):
     assert torch.equal(out.view(torch.float32), torch.cat([x, fill.expand(14)]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
+def test_a_scalar_condition_meets_a_block_of_them(bench, dtype):
+    x, scalar = torch.arange(-3, 4).to(dtype), torch.tensor(2, dtype=dtype)
+    either, neither = (torch.empty(7, dtype=torch.bool) for _ in range(2))
+    over = loops(7)
+    positive, large = bench.load(x, *over) > 0, bench.load(scalar) > 5
+    bench.run(over, (), bench.define(either, over, positive | large), bench.define(neither, over, ~positive & ~large))
+    assert_close((either, neither), (x > 0, x <= 0))
+
+
 def test_all_loads_come_before_the_stores(bench):
     a, b = torch.randn(5, 9), torch.randn(5, 9)
     expected = b.clone(), a.clone()
