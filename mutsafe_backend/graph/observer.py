@@ -12,6 +12,7 @@ from ..compat.functionalization import FunctionalTensor, Interposer
 from ..compat.operators import Operator
 from ..compat.tensor_state import bump_versions, storage_key
 from .draws import anchor_if_drawn
+from .eager_strides import with_eager_strides
 from .footprint import Footprint
 from .ledger import Input, Ledger, Unrepresentable
 from .unobserved import check_body
@@ -47,7 +48,7 @@ class Observer(Interposer):
             return self._call_higher_order(operator, args, kwargs)
         result = self._call(operator, args, kwargs)
         anchor_if_drawn(operator, args, kwargs, result)
-        return result
+        return with_eager_strides(operator, args, kwargs, result) if self._ledger.in_forward else result
 
     def _call(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if functional.written_parameters(operator):
