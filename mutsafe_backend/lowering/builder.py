@@ -84,7 +84,9 @@ class Builder:
             element = position(operand)
         else:
             require(isinstance(operand, bool | int | float) and dtype is not None)
-            element = const(operand, torch.float64 if isinstance(operand, float) else torch.int64)
+            # Eager takes integers up to 2 ** 64, which must not wrap on their way to a float.
+            is_float = isinstance(operand, float) or (dtype is not None and dtype.is_floating_point)
+            element = const(operand, torch.float64 if is_float else torch.int64)
         return element.to(dtype) if dtype else element
 
     def widened(self, operand: View, at: Sequence[Index]) -> Expr:

@@ -46,7 +46,12 @@ class Elementwise:
                 return operand
             if place in self.conditions:
                 return b.load(operand, at, torch.bool)
-            is_scalar = not isinstance(operand, View) or (operand.ndim == 0 and place != 0)
+            if place == 0:  # Only eager's GPU kernels look for a scalar here.
+                is_scalar = b.device.type != "cpu" and not (
+                    isinstance(operand, View) and operand.value.device == b.device
+                )
+            else:
+                is_scalar = not isinstance(operand, View) or operand.ndim == 0
             keeps_precision = is_scalar and common.is_floating_point and not self.rounds_scalars
             return b.load(operand, at, working if keeps_precision else common).to(working)
 
