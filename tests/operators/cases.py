@@ -64,7 +64,7 @@ def _candidates(entry, dtype, variant, samples, seed, choices):
     if variant == "in_place" and entry.inplace_variant is None:
         return []
     if variant == "promotion":
-        samples = special.promotions(dtype) if operands == 2 else []
+        samples = [_with_keywords(entry, dtype, each) for each in special.promotions(dtype) if operands == 2]
     if variant.endswith("gradient"):
         if not (entry.supports_autograd and dtype.is_floating_point):
             return []
@@ -73,8 +73,13 @@ def _candidates(entry, dtype, variant, samples, seed, choices):
     if variant.startswith("special") and operands:
         grid = special.grid(dtype, operands)
         args = tuple(each.requires_grad_(variant == "special_gradient") for each in grid.args)
-        samples.insert(0, replace(grid, args=args, kwargs=entry.sample_kwargs("cpu", dtype, args[0])[0]))
+        samples.insert(0, _with_keywords(entry, dtype, replace(grid, args=args)))
     return samples
+
+
+def _with_keywords(entry, dtype, sample):
+    """Some entries differ only in the keywords that their samples carry, as the kinds of division do."""
+    return replace(sample, kwargs=entry.sample_kwargs("cpu", dtype, sample.args[0])[0])
 
 
 def _varied(case, choices):

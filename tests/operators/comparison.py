@@ -43,10 +43,8 @@ def _part_differences(case, name, wanted, got, exact):
         yield "type", f"eager {_type(wanted)}, compiled {_type(got)}"
         return
     is_uninitialised = "empty" in case.operator or case.operator.startswith("resize")
-    if not is_uninitialised and (detail := _value_difference(wanted, got, exact)):
-        yield "values", detail
-    elif name.startswith("result") and case.is_elementwise and (detail := _zero_difference(wanted, got)):
-        yield "signed zeros", detail
+    if not is_uninitialised:
+        yield from _value_differences(wanted, got, exact, signs=name.startswith("result") and case.is_elementwise)
     # Autograd restrides a gradient as it accumulates it.
     if _has_memory(wanted) and not name.startswith("gradient") and _layout(wanted) != _layout(got):
         yield "strides", f"eager {_layout(wanted)}, compiled {_layout(got)}"
@@ -66,20 +64,29 @@ def _numbers(tensor):
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).flatten()
 
 
-def _value_difference(wanted, got, exact):
+def _value_differences(wanted, got, exact, *, signs):
     wanted, got = _numbers(wanted), _numbers(got)
     if wanted.dtype not in _TOLERANCES:
-        wrong = wanted != got
-    else:
-        tolerance = _TOLERANCES[wanted.dtype]
-        wrong = _error(got, wanted) > tolerance
-        if isinstance(exact, torch.Tensor) and (exact := _numbers(exact)).shape == wanted.shape:
-            exact = torch.where(exact.to(wanted.dtype).isinf(), exact * math.inf, exact)
-            eagers = _error(wanted, exact)
-            # Where eager has a number that is not even finite, only the right one is better.
-            allowed = torch.where(eagers.isinf(), tolerance, eagers.nan_to_num(posinf=0).max() if len(eagers) else 0)
-            wrong &= _error(got, exact) > allowed
-    return _first(wrong, wanted, got)
+        yield from _described("values", wanted != got, wanted, got)
+        return
+    wrong = _error(got, wanted) > _TOLERANCES[wanted.dtype]
+    if wrong.any() and isinstance(exact, torch.Tensor) and (exact := _numbers(exact)).shape == wanted.shape:
+        wrong &= _further_than_eager(wanted, got, exact)
+    for aspect, places in {
+        "values": wrong & wanted.isfinite(),
+        "finite for non-finite": wrong & ~wanted.isfinite() & got.isfinite(),
+        "kind of non-finite": wrong & ~wanted.isfinite() & ~got.isfinite(),
+        "signed zeros": signs & (wanted == 0) & (got == 0) & (wanted.signbit() != got.signbit()),
+    }.items():
+        yield from _described(aspect, places, wanted, got)
+
+
+def _further_than_eager(wanted, got, exact):
+    exact = torch.where(exact.to(wanted.dtype).isinf(), exact * math.inf, exact)
+    eagers = _error(wanted, exact)
+    # Where eager is infinitely wrong, only the right number is better.
+    allowed = torch.where(eagers.isinf(), _TOLERANCES[wanted.dtype], eagers.nan_to_num(posinf=0).max())
+    return _error(got, exact) > allowed
 
 
 def _error(got, wanted):
@@ -88,17 +95,10 @@ def _error(got, wanted):
     return error.masked_fill((got == wanted) | (got.isnan() & wanted.isnan()), 0)
 
 
-def _zero_difference(wanted, got):
-    if wanted.dtype not in _TOLERANCES:
-        return None
-    wanted, got = _numbers(wanted), _numbers(got)
-    return _first((wanted == 0) & (got == 0) & (wanted.signbit() != got.signbit()), wanted, got)
-
-
-def _first(wrong, wanted, got):
-    places = wrong.nonzero().flatten().tolist()
-    shown = "; ".join(f"at {n} eager {wanted[n].item():.8g}, compiled {got[n].item():.8g}" for n in places[:3])
-    return f"{len(places)} of {len(wrong)} differ: {shown}" if places else None
+def _described(aspect, wrong, wanted, got):
+    if places := wrong.nonzero().flatten().tolist():
+        shown = "; ".join(f"at {n} eager {wanted[n].item():.8g}, compiled {got[n].item():.8g}" for n in places[:3])
+        yield aspect, f"{len(places)} of {len(wrong)} differ: {shown}"
 
 
 def _has_memory(part):

@@ -11,7 +11,49 @@ class Excepted:
     reason: str
 
 
-EXCEPTIONS = ()
+EXCEPTIONS = (
+    Excepted(
+        r"(_foreach_)?(clamp|clamp_min|clamp_max|maximum|minimum|max\.binary|min\.binary) ",
+        "signed zeros",
+        "Between 0 and -0, eager's vector code picks the second operand and its scalar code the first.",
+    ),
+    Excepted(
+        r"(_foreach_)?pow float16 ",
+        "signed zeros",
+        "The power 0.5 is a square root, as it is in eager for every other dtype, and the root of -0 is -0.",
+    ),
+    Excepted(
+        r"(fmod|remainder|__rmod__) ",
+        "finite for non-finite",
+        "Eager's vector code gives NaN where the quotient overflows. Its scalar code gives this exact remainder.",
+    ),
+    Excepted(
+        r"nn\.functional\.hardswish \w+ special_gradient",
+        "finite for non-finite",
+        "At NaN, eager's vector code gives a gradient of NaN. Its scalar code passes the gradient on, as here.",
+    ),
+    Excepted(
+        r"(var_mean|std_mean|\S*(batch|group|layer|instance)_norm)\S* \w+ special",
+        "kind of non-finite",
+        "Given an infinity, whether a mean or a normalised value is NaN or infinite depends on the order of "
+        "operations. Eager updates its means one element at a time, and folds them into the bias.",
+    ),
+    Excepted(
+        r"_foreach_pow bool ",
+        "type",
+        "Torch traces bool ** True as int64, which is what `torch.pow` gives, and the rest of the graph relies on it.",
+    ),
+    Excepted(
+        r"normal\.in_place ",
+        "uncompiled",
+        "Eager draws other numbers for a tensor with gaps than for a copy of it. The graph runs uncompiled and warns.",
+    ),
+    Excepted(
+        r"as_strided",
+        "uncompiled",
+        "The sample addresses storage outside its tensor's elements. The graph runs uncompiled and warns.",
+    ),
+)
 
 
 def reason_for(case, fault):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from mutsafe_backend import UnsupportedError
 from mutsafe_backend.diagnostics.record import recording
 from mutsafe_backend.ir.plan import Launch
 
@@ -105,15 +106,16 @@ def _compare(cases, settings, **keywords):
                 each for n in range(0, len(cases), size) for each in _compare(cases[n : n + size], settings, **keywords)
             ]
         in_dynamo = isinstance(error, torch._dynamo.exc.TorchDynamoException) and not hasattr(error, "inner_exception")
+        aspect = "uncompiled" if isinstance(getattr(error, "inner_exception", None), UnsupportedError) else "error"
         detail = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-        return [("untraceable" if in_dynamo else "failed", [Difference("error", detail)])]
+        return [("untraceable" if in_dynamo else "failed", [Difference(aspect, detail)])]
     return [_outcome(*each) for each in zip(cases, observe(cases), actual)]
 
 
 def _outcome(case, expected, actual):
     faults = list(differences(case, expected, actual))
-    if not any(fault.aspect == "values" for fault in faults):
-        return "failed" if faults else "same", faults
+    if not faults:
+        return "same", faults
     try:
         (reference,) = observe([case], in_float64=True)
     except RuntimeError:

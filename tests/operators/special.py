@@ -7,7 +7,7 @@ import torch
 from .database import DTYPES, Sample
 
 _NON_FINITE = (math.nan, math.inf, -math.inf)
-_SCALARS = (0, 1, -1, 2, 3, -2, 70000, 2**40 + 1, True, -0.0, 0.1, 0.5, -0.5, 2.5, 1e-9, 1e5, *_NON_FINITE)
+_SCALARS = (0, 1, -1, 2, 3, -2, 70000, 2**40 + 1, 2**63, True, -0.0, 0.1, 0.5, -0.5, 2.5, 1e-9, 1e5, *_NON_FINITE)
 
 
 def special_values(dtype):
@@ -26,7 +26,8 @@ def grid(dtype, operands):
     """Every special value against every other."""
     values = special_values(dtype)
     if operands == 1:
-        return Sample("grid", (values,), {})
+        # Twice over, since eager computes the last few elements by other code than the rest.
+        return Sample("grid", (values.repeat(2),), {})
     return Sample("grid", tuple(each.clone() for each in torch.meshgrid(values, _divisors(dtype), indexing="ij")), {})
 
 

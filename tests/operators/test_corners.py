@@ -1,0 +1,91 @@
+"""Corners of single operators that a slice of the samples would rarely reach."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from mutsafe_backend.diagnostics.record import recording
+from mutsafe_backend.ir.plan import Launch
+
+from ..support import assert_same, mixed, ramp
+
+
+@pytest.fixture
+def check(compile, target):
+    def check(fn, *args, **keywords):
+        def run(fn):
+            torch.manual_seed(0)
+            result = fn(*args)
+            inputs = [each for each in args if each.requires_grad]
+            return result, inputs and torch.autograd.grad(result.abs().sum(), inputs)
+
+        with recording() as halves:
+            assert_same(run(fn), run(compile(fn, fullgraph=True, **keywords)))
+        assert halves
+        assert target == "aten" or any(isinstance(step, Launch) for half in halves for step in half.plan.steps)
+
+    return check
+
+
+def _in_order(tensor, *order):
+    """The same tensor, with its dimensions in this order in memory."""
+    return torch.empty_permuted(tensor.shape, order).copy_(tensor)
+
+
+def test_a_constant_is_shifted_in_all_64_bits(check):
+    check(lambda count: (1 << count, 3 << count, -8 >> count), torch.tensor([0, 31, 32, 40, 63, 64]))
+
+
+def test_an_integer_beyond_int64_keeps_its_sign_as_a_float(check):
+    check(lambda x: (x * 2**63, x * 1e19 / (2**64 - 1), x < 2**63), mixed(5))
+
+
+def test_a_number_on_the_left_is_rounded_to_half_precision(check):
+    x = torch.tensor([0.0, 0.5, 100.0], dtype=torch.float16)
+    check(lambda x: (torch.mul(70000, x), torch.div(70000, x), x * 70000), x)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_strides_of_pointwise_operators_on_mixed_layouts(check, dynamic):
+    def fn(x, y):
+        return torch.copysign(x, y), torch.xlogy(x, y), x.div(y, rounding_mode="floor"), torch.heaviside(x, y)
+
+    check(fn, _in_order(mixed(3, 4, 5), 2, 1, 0), ramp(4, 5), dynamic=dynamic)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_strides_of_batch_norm_on_a_transposed_input(check, training):
+    def fn(x, weight):
+        return functional.batch_norm(x, torch.zeros(4), torch.ones(4), weight, training=training)
+
+    check(fn, _in_order(mixed(3, 4, 5), 0, 2, 1).requires_grad_(), ramp(4).requires_grad_())
+
+
+def test_channels_stay_last(check):
+    def fn(image, volume):
+        return functional.channel_shuffle(image, 3) * 2, functional.pad(volume, [1] * 6, "reflect")
+
+    check(fn, _in_order(mixed(2, 6, 3, 3), 0, 2, 3, 1), _in_order(mixed(2, 3, 3, 3, 3), 0, 2, 3, 4, 1))
+
+
+def test_strides_and_numbers_of_normal(check):
+    check(lambda mean, spread: torch.normal(mean, spread) * 2, mixed(1, 2, 3), _in_order(ramp(5, 2, 3), 2, 1, 0))
+
+
+def test_a_reduction_broadcast_into_another(check):
+    check(lambda x, y: functional.cosine_similarity(x, y, dim=-1), mixed(1, 2, 3), ramp(2, 1, 3))
+
+
+def test_gradient_of_batch_norm_with_given_statistics(check):
+    def fn(x, weight, bias, mean, variance):
+        return torch._native_batch_norm_legit(x, weight, bias, mean, variance, False, 0.1, 1e-5)[0]
+
+    check(fn, *(each.requires_grad_() for each in (mixed(3, 2, 4), ramp(2), mixed(2))), mixed(2), ramp(2))
+
+
+def test_a_backward_pass_with_an_effect(check):
+    check(lambda x: torch.linalg.eigvals(x * 2), mixed(3, 3).requires_grad_())
+
+
+def test_gradient_through_a_complex_result(check):
+    check(lambda x: torch.fft.rfft(x * 2, n=10), mixed(3, 6).requires_grad_())
