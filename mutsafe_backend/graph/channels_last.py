@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 
 from ..compat.fakes import equal_unless_empty, is_strided
 from ..compat.operators import Operator
+from .fake_storages import values_of
 from .new_nodes import add_call
 
 aten = torch.ops.aten
@@ -98,8 +99,15 @@ def _gains(convolution: Node) -> bool:
         return False
     if image.is_cuda:
         return image.dtype in (torch.float16, torch.bfloat16)
+    if convolution.target is aten.convolution_backward.default and _skips_pixels(convolution):
+        return False  # With few channels, oneDNN's channels-last kernel for this writes outside its buffers.
     has_library = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     return image.is_cpu and has_library and image.dtype in (torch.float32, torch.bfloat16)
+
+
+def _skips_pixels(backward: Node) -> bool:
+    weight, strides = values_of(backward.args[2]), values_of(backward.args[4])
+    return not statically_known_true(weight.shape[2] * weight.shape[3] > 1) and any(stride != 1 for stride in strides)
 
 
 def _is_indifferent(node: Node) -> bool:

@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from ..compat.fakes import storage_key
 from ..compat.operators import HigherOrderOperator, Operator, bind_arguments
+from ..compat.schemas import with_effects
 from ..ir.expr import Expr
 from ..ir.index import Index
 from ..ir.program import Program, flatten
@@ -80,7 +81,7 @@ class _Walk:
 
     def _input(self, node: Node) -> View | Host:
         example = traced(node)
-        if not is_plain(example):
+        if not is_plain(example) or _is_token(node):
             host = Host(node.name)
             self._lowered[node] = self._sizes.index(example) if isinstance(example, torch.SymInt) else host
             return host
@@ -214,6 +215,11 @@ class _Walk:
             return arguments
         behind = self._b.history.behind_stand_ins
         return torch.fx.node.map_aggregate(arguments, lambda item: behind(item) if isinstance(item, View) else item)
+
+
+def _is_token(node: Node) -> bool:
+    """It only orders effects, and AOTAutograd passes None for it."""
+    return any(user.target is with_effects and user.args[0] is node for user in node.users)
 
 
 def _is_literal(node: Node, source: Node) -> bool:
