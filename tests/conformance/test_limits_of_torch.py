@@ -1,0 +1,29 @@
+"""What the manual says fails inside torch. Each must raise, and never give a wrong result."""
+
+import pytest
+import torch
+
+from tests.support import conformance, ramp
+
+
+def test_double_backward_raises(compile):
+    x = ramp(3).requires_grad_()
+    (gradient,) = torch.autograd.grad(compile(lambda x: (x**3).sum())(x), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="double backward"):
+        gradient.sum().backward()
+
+
+@conformance
+def test_an_inner_gradient_by_torch_func_can_be_differentiated(compile):
+    x = ramp(3).requires_grad_()
+    compile(torch.func.grad(lambda x: (x**3).sum()), fullgraph=True)(x).sum().backward()
+    return x.grad
+
+
+def test_as_strided_scatter_on_an_offset_view_fails_with_no_backend_at_all():
+    def f(x):
+        return x[2:].as_strided_scatter(torch.ones(2), (2,), (2,), 5)
+
+    assert f(torch.zeros(8)).tolist() == [0, 0, 0, 1, 0, 1]
+    with pytest.raises(RuntimeError, match="as_strided_scatter"):
+        torch.compile(f, backend="eager")(torch.zeros(8))
