@@ -99,8 +99,8 @@ class _Writer:
 
     def _enter(self, trusts_inputs: bool) -> None:
         program, entry = self._plan.program, self._plan.entry
-        for item, constant in program.constants.items():
-            self._names[entry[item] if isinstance(item, Value) else item] = self._object(constant)
+        for key, constant in program.constants.items():
+            self._names[entry[key] if isinstance(key, Value) else key] = self._object(constant)
         self._lines += [f"{symbol} = inputs{self._path(path)}" for symbol, path in program.symbols.items()]
         names = [self._declare(entry[item.value] if isinstance(item, View) else item) for item in program.inputs]
         self._lines += [f"[{', '.join(names)}] = inputs", "inputs.clear()"]
@@ -145,7 +145,7 @@ class _Writer:
             text = self._argument(arg, step.memory)
             arguments.append(f"{key}={text}" if _is_name(key) else f"**{{{self._object(key)}: {text}}}")
         result = call.returns[0].item if call.returns else None
-        if isinstance(result, View) and call.function in _WITH_OUT and not result.conjugated:
+        if isinstance(result, View) and call.function in _WITH_OUT and not _hosts_of(step):
             out = self._allocated(step.memory[result.value])
             self._lines.append(f"{_WITH_OUT[call.function]}({', '.join(arguments)}, out={out})")
             return

@@ -52,7 +52,8 @@ def written_operands(node: Node) -> list[Node]:
     """For a custom operator that writes, every operand."""
     if is_custom_call(node):
         return node.all_input_nodes if any(map(written_parameters, _operators(node))) else []
-    name, written = call_name(node), []
+    name = call_name(node)
+    written: list[Node] = []
     if node.kwargs.get("inplace") is True or name.endswith(("_", "setitem")) or name in _AUGMENTED_ASSIGNMENTS:
         map_arg(node.args[:1], written.append)
     map_arg(node.kwargs.get("out"), written.append)

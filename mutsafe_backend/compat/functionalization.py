@@ -149,12 +149,12 @@ def is_base(tensor: Any) -> bool:
 
 def writes_reach_base(tensor: Any) -> bool:
     """Whether functionalization can undo each of the views that led to this tensor."""
-    views = torch._C._functionalization.get_view_meta_sequence(tensor.elem)  # type: ignore[attr-defined]
+    views = torch._C._functionalization.get_view_meta_sequence(tensor.elem)
     return not any(type(view).__name__.startswith(_VIEWS_WITHOUT_INVERSE) for view in views)
 
 
 def count_writes(tensor: Any) -> int:
-    return torch._functionalize_mutation_counter(tensor.elem)  # type: ignore[attr-defined]
+    return torch._functionalize_mutation_counter(tensor.elem)
 
 
 def hide_writes(tensor: Any) -> None:
@@ -198,7 +198,7 @@ def call_on_copies(
         elif name in placed:
             place(f"_{name}", value)
     callee = _declaring_writes(operator, tuple(name for name in placed if name not in written_parameters(operator)))
-    outputs = auto_functionalized_v2(callee, **keywords, _all_bases=list(bases))
+    outputs: Any = auto_functionalized_v2(callee, **keywords, _all_bases=list(bases))
     results = outputs[: -len(bases)]
     return results[0] if len(results) == 1 else tuple(results), outputs[-len(bases) :]
 

@@ -48,7 +48,7 @@ def min_cut(
     )
     # The lists have no parameter, and patching torch's module would reach other backends and threads.
     # So its functions run with a private copy of their globals.
-    scope = vars(partitioners) | {"get_default_op_list": lambda: kinds}
+    scope: dict[str, Any] = vars(partitioners) | {"get_default_op_list": lambda: kinds}
     if keep_order:
         scope["reordering_to_mimic_autograd_engine"] = lambda backward: backward
     scope.update({name: _in_scope(scope[name], scope) for name in _CALL_CHAIN})

@@ -14,7 +14,7 @@ def expression_of(number: torch.SymInt) -> Any:
     return number.node.expr
 
 
-def lower_bound(number: torch.SymInt) -> int | None:
+def lower_bound(number: Any) -> int | None:
     """A bound that holds from the moment the number exists."""
     shape_env, expression = number.node.shape_env, number.node.expr
     lower = shape_env.bound_sympy(expression).lower
@@ -25,5 +25,5 @@ def lower_bound(number: torch.SymInt) -> int | None:
     return int(lower) if is_backed else None
 
 
-def typical_value(number: torch.SymInt) -> int:
+def typical_value(number: Any) -> int:
     return _TYPICAL_DATA_DEPENDENT_SIZE if number.node.hint is None else int(number.node.hint)

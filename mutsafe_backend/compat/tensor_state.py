@@ -1,6 +1,6 @@
 """What a tensor keeps to itself: its storage's identity, its version, its base, its inner tensors."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -54,7 +54,7 @@ def autograd_base(tensor: Tensor) -> Tensor:
 
 def hint_of(number: Any) -> int | None:
     """The value that a size has in the call being compiled. None if it depends on data."""
-    return number.node.hint if isinstance(number, torch.SymInt) else number
+    return cast(int | None, number.node.hint) if isinstance(number, torch.SymInt) else number
 
 
 def is_autograd_view(tensor: Tensor) -> bool:

@@ -94,7 +94,7 @@ class _Relayout:
 
 
 def _gains(convolution: Node) -> bool:
-    image = convolution.all_input_nodes[0].meta.get("val")
+    image: Any = convolution.all_input_nodes[0].meta.get("val")
     if not is_strided(image) or image.dim() != 4:
         return False
     if image.is_cuda:
@@ -102,7 +102,7 @@ def _gains(convolution: Node) -> bool:
     if convolution.target is aten.convolution_backward.default and _skips_pixels(convolution):
         return False  # With few channels, oneDNN's channels-last kernel for this writes outside its buffers.
     has_library = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return image.is_cpu and has_library and image.dtype in (torch.float32, torch.bfloat16)
+    return bool(image.is_cpu and has_library) and image.dtype in (torch.float32, torch.bfloat16)
 
 
 def _skips_pixels(backward: Node) -> bool:

@@ -40,7 +40,7 @@ def _is_pure(node: Node) -> bool:
     )
 
 
-def _key(argument: Any) -> Hashable:
+def _key(argument: Any) -> Any:
     if isinstance(argument, dict):
         return tuple((name, _key(value)) for name, value in argument.items())
     if isinstance(argument, list | tuple):

@@ -15,7 +15,10 @@ from .new_nodes import add_call, add_layout_of
 aten = torch.ops.aten
 
 # By the number of dimensions that they pool over.
-_MAX_POOLS = {aten.max_pool2d_with_indices_backward.default: 2, aten.max_pool3d_with_indices_backward.default: 3}
+_MAX_POOLS: dict[Any, int] = {
+    aten.max_pool2d_with_indices_backward.default: 2,
+    aten.max_pool3d_with_indices_backward.default: 3,
+}
 _POOLS = (*_MAX_POOLS, aten.avg_pool2d_backward.default, aten._adaptive_avg_pool2d_backward.default)
 _STANDS_FOR = "mutsafe_stands_for"
 

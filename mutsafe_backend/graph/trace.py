@@ -121,7 +121,8 @@ class _Tracing:
             raise Unrepresentable(reason, self.ledger.last_write) from error
 
     def copied_back(self) -> tuple[tuple[int, str], ...]:
-        return tuple((each.position, each.written_at) for each in self.ledger.inputs if each.copied_back)
+        inputs = self.ledger.inputs
+        return tuple((each.position, each.written_at) for each in inputs if each.copied_back and each.written_at)
 
     def _announcing(self, module: GraphModule) -> GraphModule:
         """A copy that tells the analysis where its forward pass begins and ends."""

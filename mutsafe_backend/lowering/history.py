@@ -7,7 +7,7 @@ into the level above. This record lets the lowering see that such a chain is one
 from dataclasses import replace
 
 from ..ir.arithmetic import substitute
-from ..ir.index import stride_along
+from ..ir.index import Index, Lookup, Var, stride_along
 from ..ir.layout import Layout, axes, loops_of
 from ..ir.values import Value, View
 
@@ -45,13 +45,13 @@ class History:
             return None
         at, own_at = axes(view.sizes), axes(own.sizes)
         found = own.coordinates(view.layout.address(at))
-        mapping = dict(zip(loops_of(own_at), (c for c, size in zip(found, own.sizes) if size != 1)))
+        mapping: dict[Var | Lookup, Index] = {var: c for var, c in zip(own_at, found) if isinstance(var, Var)}
         address = substitute(source.layout.address(own_at), mapping)
         strides = {var: stride for var in loops_of(at) if (stride := stride_along(address, var)) is not None}
         if len(strides) < len(loops_of(at)):
             return None
         offset = substitute(address, dict.fromkeys(strides, 0))
-        layout = Layout(view.sizes, tuple(strides.get(var, 1) for var in at), offset)  # type: ignore[arg-type]
+        layout = Layout(view.sizes, tuple(strides[var] if isinstance(var, Var) else 1 for var in at), offset)
         return replace(view, value=source.value, layout=layout)
 
     def behind_stand_ins(self, view: View) -> View:

@@ -22,8 +22,10 @@ from .sizes import Sizes
 from .table import aten, require, traced
 from .writes import as_traced, destination_for, edited, is_same_order
 
-_INDEXED_WRITES = ("index_put", "index_copy", "index_add", "index_fill", "index_reduce", "masked_scatter", "put")
-_INDEXED_WRITES += ("scatter", "scatter_add", "scatter_reduce")
+_INDEXED_WRITES = (
+    *("index_put", "index_copy", "index_add", "index_fill", "index_reduce"),
+    *("masked_scatter", "put", "scatter", "scatter_add", "scatter_reduce"),
+)
 _IN_PLACE_FORMS = {getattr(aten, name): getattr(aten, f"{name}_") for name in _INDEXED_WRITES}
 
 

@@ -140,7 +140,8 @@ def _batch_norm(
         mean, rstd = running[0], _inverse_deviation(b, running[1], eps)
     scale = _affine(b, rstd, weight, None, at[1:2])
     y = _affine(b, (element - mean) * scale, None, bias, at[1:2])
-    return [y, *(Over(channel, statistic) for statistic in (mean, rstd, *running))][: len(b.results)]
+    statistics = [Over(channel, statistic) for statistic in (mean, rstd, *running)]
+    return y, *statistics[: len(b.results) - 1]
 
 
 @rule(aten._native_batch_norm_legit_no_training)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Hashable
+from typing import Any
 
 from torch.fx import Graph, Node
 
@@ -9,7 +10,7 @@ from ..compat.fakes import is_strided, storage_key
 from ..compat.higher_order import auto_functionalized, auto_functionalized_v2, triton_kernel_functional
 from .table import aten, is_view, tensors_in, traced
 
-VIEW_SCATTERS = {
+VIEW_SCATTERS: dict[Any, Any] = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,
     aten.diagonal_scatter.default: aten.diagonal.default,

@@ -28,8 +28,8 @@ from .views import scatter_to_view, view_of
 from .writes import as_traced
 
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
-_NUMBER_TYPES = {torch.SymFloat: torch.float64, torch.SymBool: torch.bool, torch.SymInt: torch.int64}
-_NUMBER_TYPES |= {float: torch.float64, bool: torch.bool, int: torch.int64}
+_NUMBER_TYPES: dict[type, torch.dtype] = {float: torch.float64, bool: torch.bool, int: torch.int64}
+_NUMBER_TYPES |= {torch.SymFloat: torch.float64, torch.SymBool: torch.bool, torch.SymInt: torch.int64}
 
 
 def lower(
@@ -119,8 +119,10 @@ class _Walk:
         )
 
     def _lower(self, node: Node) -> Any:
-        if node.target is operator.getitem and isinstance(whole := self._operand(node.args[0]), list | dict):  # type: ignore[arg-type]
-            return whole[node.args[1]]  # type: ignore[index]
+        if node.target is operator.getitem:
+            parts: Any = map_arg(node.args, self._operand)
+            if isinstance(parts[0], list | dict):
+                return operator.getitem(*parts)
         if node.target is aten.copy_.default:
             target, source = node.args[:2]
             assert isinstance(target, Node) and isinstance(source, Node)
@@ -158,6 +160,7 @@ class _Walk:
         b.results = [None if each is None else self._fresh(name, each) for name, each in zip(names, examples)]
         require(b.out.layout.numel != 0)
         args, kwargs = bind_arguments(node.target, *map_arg((node.args, node.kwargs), self._rule_operand))
+        made: Any
         if node.target in VIEW_SCATTERS:
             made = scatter_to_view(b, self._sizes, node, args[0], args[1], args[2:])
         elif isinstance(source := next(iter(node.args), None), Node) and _is_literal(node, source):
@@ -193,7 +196,7 @@ class _Walk:
         return lower_in_place(self._b, self._sizes, node, args, dict(kwargs))
 
     def _as_call(self, node: Node) -> Any:
-        function: Any = node.target if node.op == "call_function" else functools.partial(_call_method, node.target)
+        function: Any = node.target if node.op == "call_function" else functools.partial(_call_method, str(node.target))
         operand = self._operand
         if isinstance(function, HigherOrderOperator) and function.name() in RUNNERS and not node.kwargs:
             function, operand = RUNNERS[function.name()], self._compiled_operand

@@ -16,7 +16,16 @@ from ..errors import ToolchainError
 from . import cache
 
 # No fast-math and no contraction: every operation rounds as it does in eager.
-_REQUIRED = ("-std=gnu11", "-O2", "-fPIC", "-shared", "-pipe", "-w", "-fopenmp-simd", "-ffp-contract=off")
+_REQUIRED: tuple[str, ...] = (
+    "-std=gnu11",
+    "-O2",
+    "-fPIC",
+    "-shared",
+    "-pipe",
+    "-w",
+    "-fopenmp-simd",
+    "-ffp-contract=off",
+)
 _REQUIRED += ("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math")
 # Kept apart, sine and cosine have vector forms; fused into sincos they have none.
 _REQUIRED += tuple(f"-fno-builtin-{name}" for name in ("sin", "cos", "sinf", "cosf"))

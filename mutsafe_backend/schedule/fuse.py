@@ -49,6 +49,12 @@ class _Group:
     before: set[_Group]
     after: set[_Group] = field(default_factory=set)
 
+    def step(self, needed: set[Value | Host]) -> Kernel | Call:
+        if isinstance(self.content, Call):
+            return self.content
+        assert self.device
+        return self.content.kernel(needed, self.device)
+
 
 class _Fuser:
     def __init__(self, ordering: Ordering) -> None:
@@ -154,9 +160,4 @@ class _Fuser:
         for group in groups:
             parts = group.content.statements if isinstance(group.content, Nest) else [group.content]
             needed.update(item for part in parts for item in used_by(part))
-        return tuple(
-            group.content.kernel(needed, group.device)
-            if isinstance(group.content, Nest) and group.device
-            else group.content
-            for group in groups
-        )
+        return tuple(group.step(needed) for group in groups)

@@ -35,7 +35,7 @@ def inline(program: Program, machines: Machines) -> Program:
     nodes = _live(program.nodes, program)
     expander = _Expander(_choose(nodes, program, machines))
     kept: list[Node] = []
-    conditions = {TRUE}
+    conditions: set[Expr] = {TRUE}
     for node in nodes:
         if isinstance(node, Call):
             kept.append(node)

@@ -40,7 +40,7 @@ def _indices(statements: Sequence[Statement]) -> list[Index]:
 def outermost_first(loops: Iterable[Var], statements: Sequence[Statement]) -> list[Var]:
     """The order in which most bytes are accessed in sequence."""
     loads = dict.fromkeys(load for statement in statements for load in statement.loads)
-    accesses = [(load.address, load.dtype.itemsize) for load in loads]
+    accesses: list[tuple[Index, float]] = [(load.address, load.dtype.itemsize) for load in loads]
     # A scattered store costs more than a scattered load.
     accesses += [(s.address, 1.5 * s.body.dtype.itemsize) for s in statements if isinstance(s, Store)]
     votes: dict[Var, list[tuple[float, float]]] = defaultdict(list)

@@ -15,7 +15,7 @@ from ..ir.kernel import Kernel
 from ..ir.layout import iterations
 from ..ir.statements import Check, Define, Partial, Statement, Store, Update, roots_of
 from ..ir.traversal import Rewriter, postorder
-from ..ir.values import Value
+from ..ir.values import Host, Value
 from .accesses import races
 from .loops import Unifier, address_order, all_loops, coalescing, outermost_first, substituted, variables
 
@@ -142,7 +142,7 @@ class Nest:
             if any(home.get(load.value) is owner and races(store, load, self.statements) for load in self.loads):
                 raise Refusal(f"{owner} would be overwritten while it is read")
 
-    def kernel(self, needed: Container[Value], device: torch.device) -> Kernel:
+    def kernel(self, needed: Container[Value | Host], device: torch.device) -> Kernel:
         """The kernel that stores those of its values that are `needed` outside."""
         statements = [s for s in self.statements if not isinstance(s, Store) or s.result in needed]
         order = outermost_first(self.loops, statements)
