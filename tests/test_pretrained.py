@@ -4,7 +4,6 @@ import copy
 import re
 
 import pytest
-import timm
 import torch
 import torch.nn.functional as F
 import transformers
@@ -31,6 +30,7 @@ def distilgpt2():
 
 
 def resnet(name):
+    timm = pytest.importorskip("timm")
     model, batch, labels = timm.create_model(f"hf_hub:timm/{name}", pretrained=True), images(64), torch.arange(4)
     return model, lambda model: F.cross_entropy(model(batch), labels)
 

@@ -1,9 +1,9 @@
 """Training and serving tiny, randomly initialised models. Nothing is downloaded."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torchvision.models.resnet import BasicBlock
 from transformers import (
     BertConfig,
     BertForMaskedLM,
@@ -28,10 +28,11 @@ def llama():
 
 
 def resnet():
+    block = pytest.importorskip("torchvision.models.resnet").BasicBlock
     shortcut = nn.Sequential(nn.Conv2d(4, 8, 1, 2, bias=False), nn.BatchNorm2d(8))
     stem = [nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5)]
-    return nn.Sequential(*stem, BasicBlock(4, 8, 2, shortcut), *head)
+    return nn.Sequential(*stem, block(4, 8, 2, shortcut), *head)
 
 
 @conformance
