@@ -1,5 +1,6 @@
 """Triton's compiler and driver, without the argument binding of its JIT. Importing this needs Triton."""
 
+import threading
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -13,8 +14,17 @@ from triton.runtime.jit import JITFunction
 
 VERSION = triton.__version__
 
+_PARSING = threading.Lock()
+
+
+class _Function(JITFunction):
+    def parse(self) -> Any:
+        with _PARSING:  # In Python 3.11, `ast.parse` can fail if another thread enters it during a collection.
+            return super().parse()
+
+
 # What a kernel's text runs in. `triton.jit` itself gives nothing to compile if TRITON_INTERPRET is set.
-GLOBALS = {"triton": SimpleNamespace(jit=JITFunction), "tl": tl, "libdevice": libdevice}
+GLOBALS = {"triton": SimpleNamespace(jit=_Function), "tl": tl, "libdevice": libdevice}
 
 _EAGER_ARITHMETIC = {
     "enable_fp_fusion": False,  # Eager rounds a product before it adds to it.

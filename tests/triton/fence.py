@@ -22,6 +22,8 @@ def fenced():
     call = BatchLauncher.__call__
 
     def noting_storages(launcher, *args):
+        if not launcher.kernels[0].device.is_interpreter:  # Autotuning's trials have memory of their own.
+            return call(launcher, *args)
         storages = (arg.untyped_storage() for arg in args if isinstance(arg, torch.Tensor))
         spans = sorted((storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages)
         _launch.spans = np.array([(0, 0), *spans], np.uint64).T

@@ -1,5 +1,10 @@
 """The GPU's launch path, as far as a mock driver takes it."""
 
+import ast
+import os
+import threading
+import time
+
 import pytest
 import torch
 
@@ -62,6 +67,23 @@ def test_equal_kernels_compile_once_and_before_the_first_call(driver, compiled):
     for batch, x in zip(built, tensors):
         batch.launch(x, x)
     assert len(compiled) == 1 and all(x.eq(1).all() for x in tensors)
+
+
+def test_kernels_compile_in_parallel_but_are_parsed_one_at_a_time(driver, monkeypatch):
+    parse, inside, crowds, threads = ast.parse, [], set(), set()
+
+    def slow_parse(*args, **keywords):
+        inside.append(None)
+        time.sleep(0.05)
+        crowds.add(len(inside))
+        threads.add(threading.get_ident())
+        inside.pop()
+        return parse(*args, **keywords)
+
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(ast, "parse", slow_parse)
+    emit([[increment(Bench("cuda:0"), torch.zeros(64, dtype=dtype))] for dtype in (torch.float32, torch.int32)])
+    assert len(threads) == 2 and crowds == {1}
 
 
 def test_a_later_call_may_be_misaligned_ragged_or_empty(driver, compiled):
