@@ -5,6 +5,7 @@ real kernel is asked instead, on miniatures of the operands whose dimensions lie
 """
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ aten = torch.ops.aten
 # Beside the pointwise operators, those whose fake kernels are known to differ. Each needs a miniature that it accepts.
 _ALSO_ASKED = """
     native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training _batch_norm_with_update
-    binary_cross_entropy channel_shuffle floor_divide normal
+    binary_cross_entropy channel_shuffle floor_divide native_group_norm normal
     reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d
 """
 _SPARE_GENERATOR = torch.Generator()
@@ -73,6 +74,8 @@ def _shrunk(name: str, argument: Any, result: _Miniature) -> Any:
         return (0,) * len(argument)
     if name == "groups":
         return min(_hint(argument), result.sizes[1])
+    if name in ("N", "C", "HxW", "group"):
+        return {"N": result.sizes[0], "C": result.sizes[1], "HxW": math.prod(result.sizes[2:]), "group": 1}[name]
     if name == "generator":
         return _SPARE_GENERATOR
     if isinstance(argument, torch.SymInt | torch.SymFloat | torch.SymBool):

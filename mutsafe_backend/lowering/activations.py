@@ -2,10 +2,13 @@
 
 import math
 
-from ..ir.expr import Expr, apply, where
+import torch
+
+from ..ir.expr import Expr, apply, const, where
 from .pointwise import clamp, elementwise
 
 _TANH_SCALE, _TANH_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+_SIXTH = const(1 / 6, torch.float32).number  # Eager uses this one in float64 too.
 
 
 @elementwise("sigmoid")
@@ -41,6 +44,7 @@ elementwise("silu")(lambda x: x / (1 + apply("exp", -x)))
 elementwise("leaky_relu")(lambda x, slope: where(x > 0, x, x * slope))
 elementwise("threshold_backward")(lambda grad, x, threshold: where(x <= threshold, 0, grad))
 elementwise("hardtanh_backward")(lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad))
+elementwise("hardsigmoid_backward")(lambda grad, x: where((x > -3) & (x < 3), grad * _SIXTH, 0))
 elementwise("silu_backward")(lambda grad, x: grad * sigmoid(x) * (1 + x * (1 - sigmoid(x))))
 elementwise("sigmoid_backward")(lambda grad, y: grad * (1 - y) * y)
 elementwise("tanh_backward")(lambda grad, y: grad * (1 - y * y))

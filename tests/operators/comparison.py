@@ -23,7 +23,8 @@ def differences(case, expected, actual, reference=None):
         return
     exact = _parts(reference) if reference else {}
     for name in wanted:
-        for aspect, detail in _part_differences(case, name, wanted[name], got[name], exact.get(name)):
+        at_nan = _gradient_at_nan(case, name, expected)
+        for aspect, detail in _part_differences(case, name, wanted[name], got[name], exact.get(name), at_nan):
             yield Difference(aspect, f"{name}: {detail}")
     if _sharing(wanted) != _sharing(got):
         yield Difference("aliasing", f"eager {_sharing(wanted)}, compiled {_sharing(got)}")
@@ -34,7 +35,14 @@ def _parts(observation):
     return {f"{kind} {n}": part for kind, parts in kinds.items() for n, part in enumerate(parts)}
 
 
-def _part_differences(case, name, wanted, got, exact):
+def _gradient_at_nan(case, name, observation):
+    """The elements of this part that are a unary operator's gradient at NaN."""
+    if case.is_elementwise and name.startswith("gradient") and len(observation.inputs) == 1:
+        return observation.inputs[0].isnan().flatten()
+    return torch.tensor(False)
+
+
+def _part_differences(case, name, wanted, got, exact, at_nan):
     if not (isinstance(wanted, torch.Tensor) and isinstance(got, torch.Tensor)):
         if repr(wanted) != repr(got):
             yield "structure", f"eager {wanted!r:.60}, compiled {got!r:.60}"
@@ -44,7 +52,9 @@ def _part_differences(case, name, wanted, got, exact):
         return
     is_uninitialised = "empty" in case.operator or case.operator.startswith("resize")
     if not is_uninitialised:
-        yield from _value_differences(wanted, got, exact, signs=name.startswith("result") and case.is_elementwise)
+        yield from _value_differences(
+            wanted, got, exact, at_nan, signs=name.startswith("result") and case.is_elementwise
+        )
     # Autograd restrides a gradient as it accumulates it.
     if _has_memory(wanted) and not name.startswith("gradient") and _layout(wanted) != _layout(got):
         yield "strides", f"eager {_layout(wanted)}, compiled {_layout(got)}"
@@ -64,7 +74,7 @@ def _numbers(tensor):
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).flatten()
 
 
-def _value_differences(wanted, got, exact, *, signs):
+def _value_differences(wanted, got, exact, at_nan, *, signs):
     wanted, got = _numbers(wanted), _numbers(got)
     if wanted.dtype not in _TOLERANCES:
         yield from _described("values", wanted != got, wanted, got)
@@ -72,6 +82,8 @@ def _value_differences(wanted, got, exact, *, signs):
     wrong = _error(got, wanted) > _TOLERANCES[wanted.dtype]
     if wrong.any() and isinstance(exact, torch.Tensor) and (exact := _numbers(exact)).shape == wanted.shape:
         wrong &= _further_than_eager(wanted, got, exact)
+    yield from _described("gradient at NaN", wrong & at_nan, wanted, got)
+    wrong &= ~at_nan
     for aspect, places in {
         "values": wrong & wanted.isfinite(),
         "finite for non-finite": wrong & ~wanted.isfinite() & got.isfinite(),

@@ -28,9 +28,9 @@ EXCEPTIONS = (
         "Eager's vector code gives NaN where the quotient overflows. Its scalar code gives this exact remainder.",
     ),
     Excepted(
-        r"nn\.functional\.hardswish \w+ special_gradient",
-        "finite for non-finite",
-        "At NaN, eager's vector code gives a gradient of NaN. Its scalar code passes the gradient on, as here.",
+        r"nn\.functional\.(hardswish|hardtanh|relu6|[cs]?elu) ",
+        "gradient at NaN",
+        "Eager's vector code gives NaN or 0 there. Its scalar code passes the gradient on, as here.",
     ),
     Excepted(
         r"(var_mean|std_mean|\S*(batch|group|layer|instance)_norm)\S* \w+ special",

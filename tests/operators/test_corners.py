@@ -68,6 +68,15 @@ def test_channels_stay_last(check):
     check(fn, _in_order(mixed(2, 6, 3, 3), 0, 2, 3, 1), _in_order(mixed(2, 3, 3, 3, 3), 0, 2, 3, 4, 1))
 
 
+def test_group_norm_keeps_channels_last(check):
+    image = _in_order(mixed(2, 6, 5, 3), 0, 2, 3, 1).requires_grad_()
+    check(lambda x, weight: functional.group_norm(x, 2, weight).relu(), image, ramp(6).requires_grad_())
+
+
+def test_slope_of_hardsigmoid_in_float64(check):
+    check(lambda x: functional.hardsigmoid(x) * 1000, mixed(9).double().requires_grad_())
+
+
 def test_strides_and_numbers_of_normal(check):
     check(lambda mean, spread: torch.normal(mean, spread) * 2, mixed(1, 2, 3), _in_order(ramp(5, 2, 3), 2, 1, 0))
 
