@@ -23,7 +23,7 @@ def differences(case, expected, actual, reference=None):
         return
     exact = _parts(reference) if reference else {}
     for name in wanted:
-        at_nan = _gradient_at_nan(case, name, expected)
+        at_nan = _gradient_at_nan(name, expected)
         for aspect, detail in _part_differences(case, name, wanted[name], got[name], exact.get(name), at_nan):
             yield Difference(aspect, f"{name}: {detail}")
     if _sharing(wanted) != _sharing(got):
@@ -35,10 +35,10 @@ def _parts(observation):
     return {f"{kind} {n}": part for kind, parts in kinds.items() for n, part in enumerate(parts)}
 
 
-def _gradient_at_nan(case, name, observation):
+def _gradient_at_nan(name, observation):
     """The elements of this part that are a unary operator's gradient at NaN."""
-    if case.is_elementwise and name.startswith("gradient") and len(observation.inputs) == 1:
-        return observation.inputs[0].isnan().flatten()
+    if name.startswith("gradient") and len(observation.inputs) == 1:
+        return _numbers(observation.inputs[0]).isnan()
     return torch.tensor(False)
 
 
