@@ -33,6 +33,7 @@ _SCATTERS = (
     aten.diagonal_scatter.default,
     aten.as_strided_scatter.default,
 )
+_UNIQUES = (aten.unique_consecutive.default, aten.unique_dim.default)
 _STORAGE_CHANGES = ("set_", "set_data", "shallow_copy_data_", "resize_", "resize_as_", "resize_storage_bytes_")
 
 
@@ -63,6 +64,10 @@ class Observer(Interposer):
             if not functional.has_own_rule(operator):
                 raise Unrepresentable(f"the custom operator {operator} returns a view of an argument")
             self._ledger.storage_of(source)
+        if operator in _UNIQUES and (named := functional.by_name(operator, args, kwargs))["dim"] is not None:
+            # The fake kernels get shapes wrong if `dim` counts from the end, and for results that are not asked for.
+            named.update(dim=named["dim"] % max(source.ndim, 1), return_inverse=True, return_counts=True)
+            return operator(**named)
         if operator in _RESTRIDES:
             self._ledger.note_restride(*functional.by_name(operator, args, kwargs).values())
         if operator in _SCATTERS and not Footprint.of(source).may_overlap_itself():

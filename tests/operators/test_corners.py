@@ -81,6 +81,14 @@ def test_strides_and_numbers_of_normal(check):
     check(lambda mean, spread: torch.normal(mean, spread) * 2, mixed(1, 2, 3), _in_order(ramp(5, 2, 3), 2, 1, 0))
 
 
+def test_unique_along_a_dimension_counted_from_the_end(check):
+    def fn(x):
+        counts = x[0].unique_consecutive(dim=-1, return_counts=True)[1]
+        return x.unique_consecutive(dim=-1).sum(), x.unique(dim=-1).sum(), counts
+
+    check(fn, mixed(3, 4).repeat_interleave(2, 1))
+
+
 def test_a_reduction_broadcast_into_another(check):
     check(lambda x, y: functional.cosine_similarity(x, y, dim=-1), mixed(1, 2, 3), ramp(2, 1, 3))
 
