@@ -86,6 +86,15 @@ def editable_copy(module: GraphModule) -> GraphModule:
     return copy
 
 
+def skip_disabled_dropout(module: GraphModule) -> None:
+    """It returns its input, but torch 2.11 traces it as a copy, which would take the writes meant for the input."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.nn.functional.dropout):
+        arguments = dict(zip(("input", "p", "training"), node.args), **node.kwargs)
+        if arguments.get("training") is False or arguments.get("p") == 0:
+            node.replace_all_uses_with(arguments["input"])
+            module.graph.erase_node(node)
+
+
 def plain_function(module: GraphModule) -> Callable[..., Any]:
     """The graph's generated code, without the wrapper that prints it when it raises."""
     _LazyGraphModule.force_recompile(module)

@@ -5,12 +5,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._inductor.inductor_prims import fma  # Dynamo rewrites `addcmul_` and its kin to this, for any backend.
 from torch._ops import HigherOrderOperator
 from torch._ops import OpOverload as Operator
 from torch._ops import OpOverloadPacket as OperatorPacket
 from torch.utils._python_dispatch import _disable_current_modes
 
-__all__ = ["HigherOrderOperator", "Operator", "OperatorPacket", "bind_arguments", "direct_callable", "real_tensors"]
+__all__ = [
+    "HigherOrderOperator",
+    "Operator",
+    "OperatorPacket",
+    "bind_arguments",
+    "direct_callable",
+    "fma",
+    "real_tensors",
+]
 
 
 def bind_arguments(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:

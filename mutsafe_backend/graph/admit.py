@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from ..compat.aot import editable_copy, plain_function
+from ..compat.aot import editable_copy, plain_function, skip_disabled_dropout
 from ..compat.tensor_state import bump_versions, hint_of, storage_key
 from ..errors import UnsupportedError, warn
 from .ledger import Unrepresentable
@@ -23,6 +23,7 @@ def admit(
 ) -> Callable[..., Any]:
     uncompiled = _Uncompiled(graph, strict, on_refusal)
     module = editable_copy(graph)
+    skip_disabled_dropout(module)
     rebuild = split_off_views(module)
     try:
         traced = compile_graph(module, inputs)

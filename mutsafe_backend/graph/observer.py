@@ -70,7 +70,10 @@ class Observer(Interposer):
             return operator(**named)
         if operator in _RESTRIDES:
             self._ledger.note_restride(*functional.by_name(operator, args, kwargs).values())
-        if operator in _SCATTERS and not Footprint.of(source).may_overlap_itself():
+        if operator in _SCATTERS and Footprint.of(source).may_overlap_itself():
+            # Eager starts from a dense copy then, but the fake kernels of torch 2.11 keep the overlap.
+            return operator(aten.clone.default(source), *args[1:], **kwargs)
+        if operator in _SCATTERS:
             with functional.keeping_offsets():
                 result = with_layout_of(source, operator(*args, **kwargs))
             self._ledger.note_scatter(source, result)

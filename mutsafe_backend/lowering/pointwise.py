@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..compat.operators import real_tensors
+from ..compat.operators import fma, real_tensors
 from ..ir.expr import EXACT_FUNCTIONS, FALSE, TRANSCENDENTALS, Const, Expr, apply, const, where
 from ..ir.index import Symbolic
 from ..ir.layout import axes
@@ -130,6 +130,7 @@ elementwise("isnan", compares=True)(lambda x: x.ne(x))
 elementwise("isinf", compares=True)(lambda x: apply("abs", x).eq(math.inf) if x.dtype.is_floating_point else FALSE)
 elementwise("addcmul")(lambda x, a, b, value=1: x + a * value * b)
 elementwise("addcdiv")(lambda x, a, b, value=1: x + a * value / b)
+rule(fma)(Elementwise(lambda a, b, c: a * b + c))
 elementwise("where.self", conditions=(0,), is_logical=True)(where)
 elementwise("masked_fill", conditions=(1,), is_logical=True)(lambda x, mask, value: where(mask, value, x))
 elementwise("add", rounds_scalars=True)(lambda x, y, alpha=1: x + y * alpha)
@@ -152,7 +153,7 @@ def clamp(x: Expr, low: Expr | float | None, high: Expr | float | None) -> Expr:
 @elementwise("lerp")
 def _lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
     # Measured from the nearer end, so that the weights 0 and 1 give the ends exactly.
-    return where(apply("abs", weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
+    return where((weight > -0.5) & (weight < 0.5), start + weight * (end - start), end - (end - start) * (1 - weight))
 
 
 @elementwise("pow", rounds_scalars=True)

@@ -1,6 +1,7 @@
 """From torch's symbolic sizes to indices. This is the only place that handles sympy expressions."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,7 +21,7 @@ class UnknownSize(Exception):
 class Sizes:
     def __init__(self) -> None:
         self._known: dict[Any, Index] = {}
-        self._count = 0
+        self._names = (f"s{number}" for number in itertools.count())
 
     def index(self, number: int | torch.SymInt) -> Index:
         return int(number) if isinstance(number, int) else self._convert(symbols.expression_of(number))
@@ -42,14 +43,18 @@ class Sizes:
             try:
                 self.index(number)
             except UnknownSize:
-                lower = symbols.lower_bound(number)
-                symbol = Symbol(
-                    f"s{self._count}", max(lower or 0, 0) if is_size else lower, symbols.typical_value(number)
-                )
-                self._count += 1
-                self._known[symbols.expression_of(number)] = symbol
-                bound[symbol] = path
+                # A multiple of 4 becomes 4 * s, so that dividing it is exact in the algebra too.
+                divisor = symbols.known_divisor(number)
+                symbol = self._new_symbol(number, divisor, is_size)
+                self._known[symbols.expression_of(number)] = symbol * divisor
+                bound[symbol] = path if divisor == 1 else (*path, ("__floordiv__", divisor))
         return bound
+
+    def _new_symbol(self, number: torch.SymInt, divisor: int, is_size: bool) -> Symbol:
+        lower = symbols.lower_bound(number)
+        lower = max(lower or 0, 0) if is_size else lower
+        hint = symbols.typical_value(number) // divisor
+        return Symbol(next(self._names), None if lower is None else -(-lower // divisor), hint)
 
     def _stride(self, number: int | torch.SymInt) -> Index:
         if isinstance(number, int):

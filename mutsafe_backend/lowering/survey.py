@@ -4,7 +4,9 @@ import operator
 from collections.abc import Hashable
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from ..compat.fakes import is_strided, storage_key
 from ..compat.higher_order import auto_functionalized, auto_functionalized_v2, triton_kernel_functional
@@ -44,7 +46,13 @@ def observed_storages(graph: Graph) -> set[Hashable]:
     tensors = tensors_in(traced([readers, graph.output_node().args]))
     observed: set[Hashable] = {storage_key(tensor) for tensor in tensors if is_strided(tensor)}
     for node in reversed(graph.nodes):
-        # These take their result's surroundings from their first argument.
-        if (node.target in VIEW_SCATTERS or node.target is aten.copy.default) and storage_key(traced(node)) in observed:
-            observed.add(storage_key(traced(node.args[0])))
+        if node.target in VIEW_SCATTERS or node.target is aten.copy.default or node.target in _WRAPPERS:
+            # These start from a copy of an argument's whole storage.
+            seen = [result.shape for result in tensors_in(traced(node)) if storage_key(result) in observed]
+            sources = tensors_in(traced(node.all_input_nodes if node.target in _WRAPPERS else node.args[0]))
+            observed.update(storage_key(each) for each in sources if any(_is_same(each.shape, shape) for shape in seen))
     return observed
+
+
+def _is_same(shape: torch.Size, other: torch.Size) -> bool:
+    return len(shape) == len(other) and statically_known_true(sym_eq(tuple(shape), tuple(other)))

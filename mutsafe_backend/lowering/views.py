@@ -15,7 +15,7 @@ from ..ir.arithmetic import exact_quotient, nonnegative
 from ..ir.layout import Layout
 from ..ir.values import View
 from .builder import Builder
-from .scatters import diagonal_region, select_region, slice_region
+from .scatters import diagonal_region, normalized_index, select_region, sliced
 from .sizes import Sizes
 from .survey import VIEW_SCATTERS
 from .table import aten, require, traced
@@ -46,6 +46,10 @@ def scatter_to_view(b: Builder, sizes: Sizes, node: Node, base: View, source: Vi
         region = _strided_region(sizes, destination, traced_base, *parameters)
     elif has_traced_strides and (twin := _view_with_same_parameters(node)):
         region = view_of(sizes, destination, traced_base, traced(twin)).layout
+    elif node.target is aten.slice_scatter.default:
+        # Where the slice's end is clamped may be unknown, but its length is that of the source.
+        dim, start, _, step = parameters
+        region = sliced(destination.layout, dim, normalized_index(start or 0, base.sizes[dim]), source.sizes[dim], step)
     else:
         region = _REGIONS[node.target](destination.layout, *parameters)
     require(region.sizes == source.sizes)
@@ -73,7 +77,6 @@ def _strided_region(
 
 
 _REGIONS: dict[Any, Any] = {
-    aten.slice_scatter.default: slice_region,
     aten.select_scatter.default: select_region,
     aten.diagonal_scatter.default: diagonal_region,
 }

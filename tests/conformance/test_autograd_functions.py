@@ -2,10 +2,11 @@
 
 import torch
 
-from tests.support import conformance, ramp, runs_uncompiled
+from tests.support import broken_in_torch_2_11, conformance, ramp, runs_uncompiled
 from tests.support.training import mlp, state
 
 
+@broken_in_torch_2_11("Dynamo's own graph has wrong gradients")
 @conformance
 def test_function_accumulates_into_its_result(compile):
     """An autograd function that builds its result in place still receives the gradient."""
@@ -96,6 +97,7 @@ def test_backward_reuses_incoming_gradient(compile):
     return left, right, w.grad
 
 
+@broken_in_torch_2_11("Dynamo's own graph has wrong gradients")
 @conformance
 def test_one_tensor_in_two_function_slots(compile):
     """A tensor passed to two slots of an autograd function collects both gradients."""

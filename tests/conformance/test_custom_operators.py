@@ -200,3 +200,13 @@ def test_mutable_custom_op(compile):
         out.sum().backward()
         results.append((out, x.grad, log))
     return results
+
+
+@conformance
+def test_scatter_keeps_its_offset_through_a_custom_operator(compile):
+    def f(x):
+        first, second = x.select_scatter(x[0], 0, 1), x * 2
+        write_both(first, second)
+        return first, second
+
+    return compile(f)(ramp(20)[4:16:2])

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.testing._internal.two_tensor import TwoTensor
 
-from tests.support import conformance, ramp
+from tests.support import broken_in_torch_2_11, conformance, ramp
 from tests.support.training import mlp
 
 
@@ -40,6 +40,7 @@ def test_while_loop(compile):
     return f(x, torch.tensor(3)), f(x, torch.tensor(1))
 
 
+@broken_in_torch_2_11("Dynamo refuses a loop that writes")
 @conformance
 def test_loop_condition_updates_captured_state(compile):
     """Writes by a loop condition to a tensor updated before the loop reach the caller."""

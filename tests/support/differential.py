@@ -72,6 +72,11 @@ def conformance(case, *, uncompiled=None):
     return test
 
 
+def broken_in_torch_2_11(reason):
+    """For a case that fails there with any backend, or with none."""
+    return pytest.mark.skipif(torch.__version__ < "2.12", reason=f"in torch 2.11, {reason}")
+
+
 def runs_uncompiled(reason):
     """In place of `@conformance`: the case must match eager, with a warning that matches `reason`."""
     return lambda case: conformance(case, uncompiled=reason)
