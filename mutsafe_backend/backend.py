@@ -44,7 +44,7 @@ def _compile_half(settings: Options, journal: Journal, verifier: Verifier, half:
     stage, is_guarded = progress.stage, half.kind in ("inference", "forward")
     module = stage(4, decompose(half.module, settings.decompositions, fuses=partial(fuses, emitter_for=targets.choose)))
     check_mutations(module, stage=f"{half.kind} graph after decomposition", updates=updated_inputs(half.module))  # 5.
-    program = stage(6, lower(module, targets.choose, source_line, compile_body))
+    program = stage(6, lower(module, targets.choose, source_line, compile_body, half.donated))
     fused = stage(7, fuse(program, lambda device: GPU if targets.choose(device) == "triton" else CPU))
     plan = stage(9, _checked_plan(fused, strict=settings.strict))
     launcher = stage(10, build_launcher(plan, targets.emitter, trusts_inputs=is_guarded))

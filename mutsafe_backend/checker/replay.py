@@ -20,7 +20,10 @@ def replay(plan: Plan) -> None:
     memory = Memory()
     for value in dict.fromkeys(plan.program.given):
         buffer = buffer_of(value, plan.entry, _CALLER)
-        memory.receive_given(value, buffer, writable=value in plan.program.obligations)
+        if value in plan.program.donated:
+            memory.receive(value, buffer, lenders={})
+        else:
+            memory.receive_given(value, buffer, writable=value in plan.program.obligations)
     for step in plan.steps:
         match step:
             case Launch():

@@ -18,6 +18,12 @@ def buffers_of(step: Step) -> list[Buffer]:
     return [step.source, step.target] if isinstance(step, Copy) else list(step.memory.values())
 
 
+def written_by(step: Step) -> set[Buffer]:
+    if isinstance(step, Launch):
+        return {step.memory[store.result] for store in step.kernel.stores}
+    return {step.target} if isinstance(step, Copy) else {step.memory[value] for value in step.call.updates}
+
+
 def batched(plan: Plan) -> Iterator[list[Launch] | Step]:
     """The plan's steps, with the launches in lists."""
     last_use = {buffer: step for step in plan.steps for buffer in buffers_of(step)}
@@ -49,7 +55,7 @@ def _by_depth(window: list[Launch], lenders: dict[Buffer, set[Buffer]]) -> list[
     written_at: dict[Buffer, int] = {}
     for launch in window:
         touched = {each for buffer in launch.memory.values() for each in (buffer, *lenders.get(buffer, ()))}
-        writes = {launch.memory[store.result] for store in launch.kernel.stores}
+        writes = written_by(launch)
         depth = 1 + max(*(written_at.get(b, 0) for b in touched), *(touched_at.get(b, 0) for b in writes), 0)
         batches[depth].append(launch)
         touched_at.update({buffer: max(depth, touched_at.get(buffer, 0)) for buffer in touched})

@@ -17,15 +17,16 @@ from ..ir.plan import Buffer, Copy, Invoke, Launch, Placement, Plan, Step
 from ..ir.program import Output, Path, defined_by
 from ..ir.values import Host, Origin, Value, View
 from ..runtime import tensors
+from ..runtime.donation import take
 from ..runtime.modules import execute
 from ..runtime.pages import LARGE, empty_on_huge_pages
 from ..runtime.profiling import with_named_launches
-from .batches import batched, buffers_of
+from .batches import batched, buffers_of, written_by
 from .emitter import PYTHON, Emitter
 
 _HELPERS = {
     **{"torch": torch, "profiler": profiler, "alias": alias, "is_zero_placeholder": is_zero_placeholder},
-    **{"empty_on_cpu": empty_on_cpu, "empty_on_huge_pages": empty_on_huge_pages},
+    **{"empty_on_cpu": empty_on_cpu, "empty_on_huge_pages": empty_on_huge_pages, "take": take},
     **{name: getattr(tensors, name) for name in tensors.__all__},
 }
 
@@ -102,6 +103,10 @@ class _Writer:
         for key, constant in program.constants.items():
             self._names[entry[key] if isinstance(key, Value) else key] = self._object(constant)
         self._lines += [f"{symbol} = inputs{self._path(path)}" for symbol, path in program.symbols.items()]
+        written = {buffer for step in self._plan.steps for buffer in written_by(step)}
+        for place, item in enumerate(program.inputs):
+            if isinstance(item, View) and item.value in program.donated and entry[item.value] in written:
+                self._lines.append(f"take(inputs, {place})")
         names = [self._declare(entry[item.value] if isinstance(item, View) else item) for item in program.inputs]
         self._lines += [f"[{', '.join(names)}] = inputs", "inputs.clear()"]
         for place, (name, item) in enumerate(zip(names, program.inputs)):

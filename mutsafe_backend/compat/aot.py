@@ -27,13 +27,14 @@ _SETTINGS = {
 def run_aot_autograd(
     module: GraphModule, inputs: Sequence[Any], *, partition: Callable[..., Any], compile_module: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """Trace with no decomposition table. `compile_module(kind, module)` returns a boxed function."""
+    """Trace with no decomposition table. `compile_module(kind, module, donated)` returns a boxed function."""
+    donated: list[int] = []
 
     def compiler(kind: str) -> Callable[..., Any]:
         def compile_boxed(half: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
             if kind == "forward":
-                _donate_nothing()
-            function = compile_module(kind, half)
+                donated.extend(_take_donated_positions())
+            function = compile_module(kind, half, frozenset(donated if kind == "backward" else ()))
             function._boxed_call = True
             return function
 
@@ -65,11 +66,13 @@ def guard_inputs_as_they_arrive(module: GraphModule, inputs: Sequence[Any]) -> N
             tracked.fake = fake_of(arrivals[id(tracked.fake)])
 
 
-def _donate_nothing() -> None:
-    """With any saved tensor listed as donated, `retain_graph=True` raises, even if none is ever reused."""
+def _take_donated_positions() -> list[int]:
+    """The inputs of backward that only autograd holds. While torch lists any, `retain_graph=True` raises."""
     context = TracingContext.try_get()
-    if context and context.fw_metadata and context.fw_metadata.bw_donated_idxs:
-        context.fw_metadata.bw_donated_idxs.clear()  # In place: with tensor subclasses, two records share the list.
+    listed = (context and context.fw_metadata and context.fw_metadata.bw_donated_idxs) or []
+    positions = list(listed)
+    listed.clear()  # In place: with tensor subclasses, two records share the list.
+    return positions
 
 
 def editable_copy(module: GraphModule) -> GraphModule:

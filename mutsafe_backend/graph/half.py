@@ -18,3 +18,5 @@ class Half:
     module: GraphModule
     # Source lines of the writes to inputs that AOTAutograd copies back itself, by input position.
     copied_back: tuple[tuple[int, str], ...] = ()
+    # The positions of saved tensors that nothing is expected to need after this half.
+    donated: frozenset[int] = frozenset()

@@ -148,13 +148,13 @@ class _Tracing:
             check_mutations(joint, stage="joint graph")
             return partition(joint, joint_inputs, self.ledger, **settings)
 
-    def _compile(self, kind: Any, module: GraphModule) -> BoxedFunction:
+    def _compile(self, kind: Any, module: GraphModule, donated: frozenset[int]) -> BoxedFunction:
         with self._observer.suspended():
             remove_anchors(module)
             if kind == "inference":
                 check_mutations(module, stage="joint graph")
                 prefer_channels_last(module.graph)
-            half = Half(kind, module, self.copied_back() if kind == "forward" else ())
+            half = Half(kind, module, self.copied_back() if kind == "forward" else (), donated)
             return as_eager_runs_it(half, self._compile_half(half), self.ledger.versioned_in_backward())
 
 

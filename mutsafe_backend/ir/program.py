@@ -77,6 +77,8 @@ class Program:
     nodes: tuple[Node, ...]
     obligations: Mapping[Value, Value]  # Each updated input, and the value of its layout that it ends up holding.
     outputs: tuple[Any, ...]  # `Output`s, hosts, indices and constants.
+    # Inputs that the program may treat as its own memory. The launcher copies one that anybody else still holds.
+    donated: frozenset[Value] = frozenset()
 
     @property
     def given(self) -> list[Value]:

@@ -3,6 +3,7 @@
 # Importing a family of operators enters its rules in the table.
 from . import (  # noqa: F401
     activations,
+    convolution,
     dropout,
     factories,
     foreach,

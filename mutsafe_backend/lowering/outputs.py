@@ -1,5 +1,6 @@
 """The program's boundary: what its inputs end up holding, and which memory its outputs are."""
 
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
@@ -8,7 +9,7 @@ from torch.fx import Node
 
 from ..compat.fakes import storage_key
 from ..ir.program import Output
-from ..ir.values import Value, View
+from ..ir.values import Host, Value, View
 from .builder import Builder
 from .table import aten, is_view, traced
 from .writes import assign, is_same_order, is_whole
@@ -64,6 +65,13 @@ class Boundary:
                 view = replace(view, value=copies[value, storage])
             made[node] = Output(view, is_view(node) and node.target is not aten.detach.default and storage in owned)
         return tuple(made.get(node, item) if isinstance(node, Node) else item for node, item in zip(nodes, items))
+
+    def spare(self, inputs: list[View | Host]) -> frozenset[Value]:
+        """Those of these inputs whose memory could hold something else."""
+        sharing = Counter(self.given.values())
+        views = (item for item in inputs if isinstance(item, View) and item == item.value.whole())
+        values = (view.value for view in views if view.layout.is_dense and view.value not in self.obligations)
+        return frozenset(value for value in values if sharing[self.given[value]] == 1)
 
     def _outlives_call(self, value: Value) -> bool:
         """Whether the value's memory is, or may be, somebody else's."""

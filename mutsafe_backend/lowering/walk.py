@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -37,8 +37,9 @@ def lower(
     emitter_for: EmitterChoice,
     source_line: Callable[[Node], str],
     compile_body: Callable[[GraphModule], Body],
+    donated: Collection[int] = (),
 ) -> Program:
-    return _Walk(module, emitter_for, source_line, compile_body).program()
+    return _Walk(module, emitter_for, source_line, compile_body).program(donated)
 
 
 class _Walk:
@@ -57,7 +58,7 @@ class _Walk:
         self._written_back = written_back_nodes(module.graph)
         self._observed = observed_storages(module.graph)
 
-    def program(self) -> Program:
+    def program(self, donated: Collection[int]) -> Program:
         graph = self._module.graph
         placeholders = graph.find_nodes(op="placeholder")
         symbols = self._sizes.bind([((place,), traced(node)) for place, node in enumerate(placeholders)])
@@ -77,6 +78,7 @@ class _Walk:
             nodes=tuple(self._b.nodes),
             obligations=self._boundary.obligations,
             outputs=outputs,
+            donated=self._boundary.spare([inputs[place] for place in donated]),
         )
 
     def _input(self, node: Node) -> View | Host:

@@ -10,7 +10,7 @@ class Homes:
     def __init__(self, program: Program) -> None:
         self.borrows = borrows_in(program)
         self._obligations = program.obligations
-        self._read_only = {*program.given, *self.borrows} - program.obligations.keys()
+        self._read_only = {*program.given, *self.borrows} - program.obligations.keys() - program.donated
         # The values that must be whole when the program ends.
         ends = [*program.results, *program.obligations.values()]
         ends += [value for item in ends for value in self.borrows.get(item, ())]

@@ -43,6 +43,7 @@ class _Planner:
 
     def run(self) -> Plan:
         entry = {value: self._settle(value, self._new_buffer(value)) for value in self._program.given}
+        self._scratch.update(entry[value] for value in self._program.donated)
         for time, step in enumerate(self._work):
             self._claimed.clear()
             self._steps.append(self._launch(step, time) if isinstance(step, Kernel) else self._invoke(step, time))

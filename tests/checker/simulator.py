@@ -60,11 +60,12 @@ class _Machine:
                 case Copy():
                     self.memory.copy(step)
         returned = [item for item in program.results if isinstance(item, Value)]
-        blocks = [*map(self.memory.final_block, program.given), *map(self.memory.returned_block, returned)]
+        inputs = [value for value in program.given if value not in program.donated]
+        blocks = [*map(self.memory.final_block, inputs), *map(self.memory.returned_block, returned)]
         outputs = [item.view if isinstance(item, Output) else item for item in program.outputs]
         return {
             "outputs": [self.observe(item, self.memory.returned_block) for item in outputs],
-            "inputs": [block.bytes for block in blocks[: len(program.given)]],
+            "inputs": [block.bytes for block in blocks[: len(inputs)]],
             "aliasing": [blocks.index(block) for block in blocks],
             "effects": self.effects,
             "checks": self.checks,

@@ -62,3 +62,19 @@ def test_frozen_batch_norm_in_its_training_form(compile):
     norm = compile(lambda *args: torch._native_batch_norm_legit(*args, False, 0.1, 1e-5)[0].sin())
     result = norm(*inputs, torch.randn(3), torch.rand(3) + 1)
     return result, torch.autograd.grad(result.sum(), inputs)
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_every_kind_of_convolution(dynamic, target):
+    def case(compile):
+        layers = nn.Sequential(
+            *(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 6, 1), nn.Conv2d(6, 6, 3, groups=6), nn.Conv2d(6, 4, 1, bias=False)),
+            *(nn.ConvTranspose2d(4, 4, 2, 2), nn.Conv2d(4, 8, 1, 2), nn.Conv2d(8, 1, 1, padding=1), nn.Conv2d(1, 2, 1)),
+        )[: 3 if dynamic else None]
+        layers[1].weight.requires_grad_(dynamic)
+        x = torch.randn(2, 3, 9, 8, requires_grad=True)
+        result = compile(layers, dynamic=dynamic)(x)
+        result.square().sum().backward()
+        return result, x.grad, state(layers)
+
+    assert_matches_eager(case, target=target)

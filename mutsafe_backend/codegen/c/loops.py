@@ -91,8 +91,9 @@ def nested(body: Body, bound: Sequence[Var], spans: Sequence[Span], roots: Seque
 
 def vector_loop(body: Body, span: Span, roots: Sequence[Expr], emit: Callable[[], None]) -> None:
     """A loop of independent iterations. It is cut where a test of its position flips, so no part needs a mask."""
+    may_fail = any(check.body in roots for check in body.kernel.checks)
     for start, stop, outcomes in _segments(span, list(postorder(roots, body.known))):
-        body.line(f"#pragma omp simd{' reduction(| : failed)' if body.kernel.checks else ''}")
+        body.line(f"#pragma omp simd{' reduction(| : failed)' * may_fail}")
         with loop(body, Span(span.var, start, stop)):
             body.known.update(outcomes)
             emit()
