@@ -48,6 +48,7 @@ class Storage:
     read_outside: bool = False  # A view takes in elements that are not the root's.
     placed_like: "Storage | None" = None  # A scatter's result keeps the offset of its first argument.
     returned: bool = False
+    unversioned: bool = False  # It has pieces from an unsafe split, whose version counters are their own.
 
 
 @dataclass(eq=False, kw_only=True)

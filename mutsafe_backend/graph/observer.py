@@ -59,7 +59,9 @@ class Observer(Interposer):
         source = args[0] if args else None
         if not isinstance(source, FunctionalTensor) or storage_key(source) is None:
             return operator(*args, **kwargs)
-        operator = _SAFE_FORMS.get(operator, operator)
+        if operator in _SAFE_FORMS:
+            operator = _SAFE_FORMS[operator]
+            self._ledger.storage_of(source).unversioned |= operator is not aten.view.default
         if functional.is_view(operator):
             if not functional.has_own_rule(operator):
                 raise Unrepresentable(f"the custom operator {operator} returns a view of an argument")

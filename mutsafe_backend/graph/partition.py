@@ -40,7 +40,6 @@ def partition(
     graph.eliminate_dead_code()
     primals = [node for node in graph.find_nodes(op="placeholder") if not is_tangent(node)]
     parameters = set(static_lifetime_input_indices or ())
-    read_outside = {storage.traced_as for storage in ledger.inputs if storage.read_outside}
     updated_in_backward = _updated(graph, in_backward=True)
     updated_in_forward = _updated(graph, in_backward=False)
     for primal in primals:
@@ -72,7 +71,7 @@ def partition(
         is_recomputable=is_recomputable,
     )
     restore_forward(forward.graph)
-    _save_copies(forward, num_fwd_outputs, {primal.name for primal in lent}, saved_by_eager, read_outside)
+    _save_copies(forward, num_fwd_outputs, {primal.name for primal in lent}, saved_by_eager, ledger)
     return forward, backward
 
 
@@ -125,7 +124,7 @@ def _save_copies(
     num_results: int,
     lent_inputs: Collection[str],
     saved_by_eager: Collection[StorageKey | None],
-    read_outside: Collection[StorageKey | None],
+    ledger: Ledger,
 ) -> None:
     """Replace each saved tensor that someone else can reach by a copy, unless a write to it would raise as in eager."""
     graph, output = forward.graph, forward.graph.output_node()
@@ -133,9 +132,14 @@ def _save_copies(
     results, saved = outputs[:num_results], outputs[num_results:]
     inputs = {_storage(node) for node in graph.find_nodes(op="placeholder")}
     returned = {_storage(node) for node in results if isinstance(node, Node)}
+    read_outside = {storage.traced_as for storage in ledger.inputs if storage.read_outside}
+    unversioned = {storage.traced_as for storage in ledger.inputs if storage.unversioned}
 
     def safe(node: Node) -> Node:
         key = _storage(node)
+        if node.name in lent_inputs and key in unversioned:
+            with graph.inserting_before(output):
+                return add_call(graph, aten.alias.default, node)  # Forward's views get new version counters.
         if key is None or node.name in lent_inputs or (key not in inputs and key not in returned):
             return node
         # Only the very tensor that the caller gets has the version counter that a write would bump.

@@ -27,6 +27,7 @@ class Returned:
     item: View | Host | Symbol
     path: Path
     borrows: tuple[Value, ...] = ()
+    is_inset: bool = False  # It has an offset in its storage, which anything written over it would inherit.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..compat.fakes import is_strided, storage_key
 from ..compat.operators import HigherOrderOperator, Operator
@@ -57,7 +58,8 @@ def call(
             elif is_strided(part):
                 storages.add(storage_key(part))
                 operands.append(subject(item))
-        returns.append(Returned(item, path, borrowed))
+        is_inset = is_plain(part) and not statically_known_true(part.storage_offset() == 0)
+        returns.append(Returned(item, path, borrowed, is_inset))
     b.nodes.append(
         Call(
             function=function,

@@ -20,6 +20,7 @@ from .calls import call, is_plain, whole_view
 from .control_flow import RUNNERS, Body
 from .factories import literal
 from .in_place import lower_in_place
+from .offsets import with_real_offsets
 from .outputs import Boundary
 from .sizes import Sizes, UnknownSize
 from .survey import VIEW_SCATTERS, observed_storages, written_back_nodes
@@ -202,7 +203,7 @@ class _Walk:
         operand = self._operand
         if isinstance(function, HigherOrderOperator) and function.name() in RUNNERS and not node.kwargs:
             function, operand = RUNNERS[function.name()], self._compiled_operand
-        arguments = map_arg((node.args, node.kwargs), operand)
+        arguments = with_real_offsets(self._b, self._sizes, node, map_arg((node.args, node.kwargs), operand))
         return call(self._b, self._sizes, node, function, self._seen_through(arguments, function), traced(node))
 
     def _compiled_operand(self, node: Node) -> Any:

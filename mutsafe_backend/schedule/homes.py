@@ -1,8 +1,8 @@
 """Which values could be written over which, before any order is considered."""
 
-from ..ir.program import Program, updates_of
+from ..ir.program import Call, Program, updates_of
 from ..ir.statements import Define
-from ..ir.values import Value
+from ..ir.values import Value, View
 from .accesses import borrows_in
 
 
@@ -11,6 +11,8 @@ class Homes:
         self.borrows = borrows_in(program)
         self._obligations = program.obligations
         self._read_only = {*program.given, *self.borrows} - program.obligations.keys() - program.donated
+        returns = (returned for node in program.nodes if isinstance(node, Call) for returned in node.returns)
+        self._read_only.update(r.item.value for r in returns if r.is_inset and isinstance(r.item, View))
         # The values that must be whole when the program ends.
         ends = [*program.results, *program.obligations.values()]
         ends += [value for item in ends for value in self.borrows.get(item, ())]

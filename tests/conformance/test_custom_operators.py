@@ -210,3 +210,16 @@ def test_scatter_keeps_its_offset_through_a_custom_operator(compile):
         return first, second
 
     return compile(f)(ramp(20)[4:16:2])
+
+
+@conformance
+def test_view_of_an_offset_input_beside_a_gapped_result(compile):
+    """The gaps keep the call from running in place, and its copies have the input's offset."""
+
+    def f(x, y):
+        gapped = x.select_scatter(x[0], 0, 1)
+        write_both(gapped, y[1:])
+        return gapped
+
+    buffer = ramp(12)
+    return compile(f)(ramp(10)[::2], buffer[4:10]), buffer

@@ -131,3 +131,13 @@ def test_scatter_keeps_its_offset_through_a_later_write(compile):
         return column.select_scatter(column[0], 0, 1).mul_(2)
 
     return compile(f)(ramp(4, 8)[:, 1:-1])
+
+
+@conformance
+def test_a_result_inherits_no_offset_from_a_dead_scatter(compile):
+    def f(x, rows):
+        x.index_put_((rows,), x[:2] * 2)
+        return x.diagonal_scatter(x[0] + 1), x.softmax(1)
+
+    x = ramp(19)[4:].view(5, 3)
+    return compile(f)(x, torch.tensor([3, 2])), x

@@ -79,3 +79,12 @@ def test_recurrent_cells(compile):
 
     f = compile(f, fullgraph=True)
     return train(model, adamw(model), lambda: f(torch.randn(2, 2, 4)))
+
+
+@conformance
+def test_a_saved_piece_does_not_notice_a_write_to_its_base(compile):
+    x = ramp(4, 4).requires_grad_()
+    result = compile(lambda x: x.unsafe_split(2)[0].sin())(x)
+    with torch.no_grad():
+        x[1:].mul_(2)
+    return torch.autograd.grad(result.sum(), x)

@@ -1,0 +1,48 @@
+"""Storage offsets that are passed to library calls.
+
+They were traced for one place in a storage. At run time the tensor may lie elsewhere: in a caller's buffer,
+or wherever the plan has put it. So each is moved by as much as its tensor has moved.
+"""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ..compat.higher_order import auto_functionalized_v2
+from ..compat.operators import bind_arguments
+from ..ir.program import Call, Returned
+from ..ir.values import Host, View
+from .builder import Builder
+from .sizes import Sizes
+from .table import aten, traced
+
+_OFFSET_LAST: tuple[Any, ...] = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+_SUFFIX = "_storage_offset"
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def with_real_offsets(b: Builder, sizes: Sizes, node: Node, arguments: Arguments) -> Arguments:
+    def moved(offset: Any, tensor: Any, traced_tensor: torch.Tensor) -> Any:
+        if offset is None or not isinstance(tensor, View):
+            return offset
+        host, start = Host(f"{node.name}.offset{len(b.nodes)}"), sizes.index(traced_tensor.storage_offset())
+        returns = (Returned(host, ()),)
+        b.nodes.append(Call(function=_move, args=(offset, start, tensor), returns=returns, origin=b.origin))
+        return host
+
+    target: Any = node.target
+    args, kwargs = arguments[0], dict(arguments[1])
+    if target in _OFFSET_LAST:
+        (*others, offset), kwargs = bind_arguments(target, args, kwargs)
+        args = (*others, moved(offset, others[0], traced(node.args[0])))
+    elif target is auto_functionalized_v2:
+        for name in [name for name in kwargs if name.startswith("_") and name.endswith(_SUFFIX)]:
+            base = kwargs[f"{name.removesuffix(_SUFFIX)}_base_index"]
+            kwargs[name] = moved(kwargs[name], kwargs["_all_bases"][base], traced(node.kwargs["_all_bases"])[base])
+    return args, kwargs
+
+
+def _move(offset: int, traced_start: int, tensor: torch.Tensor) -> int:
+    return offset - traced_start + int(tensor.storage_offset())
