@@ -86,5 +86,5 @@ def test_a_saved_piece_does_not_notice_a_write_to_its_base(compile):
     x = ramp(4, 4).requires_grad_()
     result = compile(lambda x: x.unsafe_split(2)[0].sin())(x)
     with torch.no_grad():
-        x[1:].mul_(2)
+        x[2:].mul_(2)
     return torch.autograd.grad(result.sum(), x)
