@@ -6,6 +6,7 @@ import torch
 from mutsafe_backend.options import TARGETS
 
 from .support import Compiler
+from .support.haste import hasten_dynamo
 
 pytest_plugins = ["tests.triton.plugin"]
 
@@ -39,6 +40,10 @@ def pytest_report_header(config):
     yield f"target: {config.option.target}, device: {config.option.device}"
     if config.option.device != "cpu":
         yield from (f"on the CPU: {name}, because {reason}" for name, reason in _ON_CPU.items())
+
+
+def pytest_collection_finish():
+    hasten_dynamo()
 
 
 @pytest.fixture(scope="session")

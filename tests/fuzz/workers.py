@@ -1,6 +1,5 @@
 """Judges programs in child processes, so that a crash or a hang costs one program and not the run."""
 
-import gc
 import logging
 import multiprocessing.connection
 import random
@@ -8,6 +7,8 @@ import time
 from dataclasses import dataclass
 
 import torch
+
+from tests.support.haste import hasten_dynamo
 
 from .generate import generate, has_overlapping_inputs
 from .judge import Verdict, judge, shrink
@@ -98,9 +99,7 @@ class _Worker:
 def _serve(connection, settings):
     torch.set_num_threads(settings.threads)
     logging.disable(logging.ERROR)  # Torch logs every error that it raises.
-    gc.freeze()  # Dynamo collects after each compilation; keep torch's own objects out of that.
-    # For a statistic, Dynamo flushes the processor's caches and times each new set of guards.
-    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
+    hasten_dynamo()
 
     def announce_and_judge(program):
         connection.send((program, overlapping))

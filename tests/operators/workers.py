@@ -1,12 +1,13 @@
 """Judges operators in child processes, so that a crash or a hang costs one operator and not the run."""
 
-import gc
 import logging
 import multiprocessing
 import signal
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 
 import torch
+
+from tests.support.haste import hasten_dynamo
 
 from .judge import Report, Verdict, judge_operator
 
@@ -37,9 +38,7 @@ def _new_worker():
 def _prepare():
     torch.set_num_threads(1)
     logging.disable(logging.ERROR)  # Torch logs every error that it raises.
-    gc.freeze()  # Dynamo collects after each compilation; keep torch's own objects out of that.
-    # For a statistic, Dynamo flushes the processor's caches and times each new set of guards.
-    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
+    hasten_dynamo()
 
 
 def _judge_in_time(operator, settings, patience):
