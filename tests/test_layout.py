@@ -113,9 +113,9 @@ def test_only_compat_uses_private_names():
     assert {module: names for module, names in found.items() if names} == {}
 
 
-def test_nothing_imports_inductor():
+def test_nothing_of_inductor_is_imported_but_an_operator_that_dynamo_emits():
     names = (name for tree in TREES.values() for name in imported_names(tree, PACKAGE))
-    assert [name for name in names if name.startswith("torch._inductor")] == []
+    assert [name for name in names if name.startswith("torch._inductor")] == ["torch._inductor.inductor_prims.fma"]
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,8 @@ def _is_product(
 ) -> bool:
     """Whether each pixel is just multiplied by a matrix, which `mm` does sooner and, unless told not to, as exactly."""
     is_pointwise = weight.sizes[2:] == (1, 1) and set(stride) == {1} and set(padding) == {0}
-    is_exact = weight.dtype == torch.float32 and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+    precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    is_exact = weight.dtype == torch.float32 and precision in ("none", "ieee")
     return is_pointwise and is_exact and not transposed and groups == 1
 
 
