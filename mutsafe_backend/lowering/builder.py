@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -38,6 +39,15 @@ class Over:
 def arithmetic_type(dtype: torch.dtype) -> torch.dtype:
     """The type in which eager computes on `dtype`."""
     return torch.float32 if dtype in HALF_TYPES else dtype
+
+
+def fits(operand: Any, dtype: torch.dtype) -> bool:
+    """False for a number out of range. Some of eager's operators wrap it and others raise, so they get to decide."""
+    if not isinstance(operand, int | float) or dtype == torch.bool:
+        return True
+    if dtype.is_floating_point:
+        return not torch.finfo(dtype).max < abs(operand) < math.inf
+    return torch.iinfo(dtype).min <= operand <= torch.iinfo(dtype).max
 
 
 class Builder:
@@ -83,7 +93,7 @@ class Builder:
         elif isinstance(operand, Symbolic):
             element = position(operand)
         else:
-            require(isinstance(operand, bool | int | float) and dtype is not None)
+            require(isinstance(operand, bool | int | float) and dtype is not None and fits(operand, dtype))
             # Eager takes integers up to 2 ** 64, which must not wrap on their way to a float.
             is_float = isinstance(operand, float) or (dtype is not None and dtype.is_floating_point)
             element = const(operand, torch.float64 if is_float else torch.int64)

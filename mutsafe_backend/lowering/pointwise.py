@@ -18,7 +18,7 @@ from ..ir.expr import EXACT_FUNCTIONS, FALSE, TRANSCENDENTALS, Const, Expr, appl
 from ..ir.index import Symbolic
 from ..ir.layout import axes
 from ..ir.values import View
-from .builder import Builder, Number, arithmetic_type
+from .builder import Builder, Number, arithmetic_type, fits
 from .table import aten, require, rule
 
 Function = Callable[..., Expr]
@@ -46,6 +46,7 @@ class Elementwise:
                 return operand
             if place in self.conditions:
                 return b.load(operand, at, torch.bool)
+            require(fits(operand, common))
             if place == 0:  # Only eager's GPU kernels look for a scalar here.
                 is_scalar = b.device.type != "cpu" and not (
                     isinstance(operand, View) and operand.value.device == b.device

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..ir.arithmetic import ceildiv, less, maximum, minimum, nonnegative
-from ..ir.expr import TRUE, Combiner, Expr, const, position, where
+from ..ir.expr import HALF_TYPES, TRUE, Combiner, Expr, const, position, where
 from ..ir.index import Index
 from ..ir.layout import Layout, axes
 from ..ir.values import View
@@ -112,6 +112,11 @@ def _slices(b: Builder, x: View, dim: int, index: View, source: View, at: Sequen
     return b.load(source, at)
 
 
+def _require_full_precision(x: View) -> None:
+    """Eager may accumulate these in float32 and round once, where a kernel would round after every term."""
+    require(x.dtype not in HALF_TYPES)
+
+
 @rule(aten.index_copy)
 def _index_copy(b: Builder, x: View, dim: int, index: View, source: View) -> View:
     require(index.dtype == torch.int64)
@@ -121,6 +126,7 @@ def _index_copy(b: Builder, x: View, dim: int, index: View, source: View) -> Vie
 
 @rule(aten.index_add)
 def _index_add(b: Builder, x: View, dim: int, index: View, source: View, *, alpha: Any) -> View:
+    _require_full_precision(x)
     at, coordinates = _along(b, x, dim, index, BadIndexError)
     element = _slices(b, x, dim, index, source, at)
     if alpha != 1:
@@ -140,6 +146,8 @@ def _index_fill(b: Builder, x: View, dim: int, index: View, value: Any) -> View:
 def _scatter(b: Builder, x: View, dim: int, index: View, source: Any, reduce: str | None = None) -> View:
     require(x.ndim and fits_within(index, x, dim % x.ndim) and reduce in _COMBINERS)
     require(not isinstance(source, View) or (fits_within(index, source) and source.dtype == x.dtype))
+    if _COMBINERS[reduce] in ("add", "mul"):
+        _require_full_precision(x)
     at = axes(index.sizes)
     coordinates = replaced(at, dim, b.lookup(b.load(index, at), x.sizes[dim], RuntimeError))
     return _put(b, x, at, coordinates, b.load(source, at, x.dtype), _COMBINERS[reduce])

@@ -14,11 +14,12 @@ from ..ir.statements import Check, Define, Statement, Store, Update
 from ..ir.traversal import Rewriter, guarded
 from ..ir.values import Host, Origin, Value
 from .accesses import borrows_in
-from .loops import all_loops, coalescing, outermost_first, size_of, substituted, without_divisions
+from .loops import address_order, all_loops, coalescing, outermost_first, size_of, substituted, without_divisions
 from .machine import Machines
 
 # Beyond these an expression becomes a statement of its own, which bounds kernels, lifetimes and recursion.
 _MOST_WORK, _MOST_STREAMS, _MOST_DEPTH = 400, 8, 32
+_MOST_RESHAPES = 3  # Each multiplies the length of an address.
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class _Cost:
     streams: frozenset[Value]  # The values of about its own size that it reads.
     reads: bool
     depth: int
+    reshapes: int
 
 
 def inline(program: Program, machines: Machines) -> Program:
@@ -83,6 +85,7 @@ def _choose(nodes: list[Node], program: Program, machines: Machines) -> tuple[di
         is_cheap = (cost.work <= machines(value.device).cheap_work and len(cost.streams) <= 1) or not node.loops
         is_used_once = len(evaluations[value]) <= 1 and sum(evaluations[value]) <= hint(value.layout.numel)
         is_bounded = cost.work <= _MOST_WORK and len(cost.streams) <= _MOST_STREAMS and cost.depth <= _MOST_DEPTH
+        is_bounded &= cost.reshapes < _MOST_RESHAPES
         if is_bounded and (is_cheap and not cost.reads if value in in_memory else is_cheap or is_used_once):
             inlined[value], costs[value] = node, cost
     return inlined, {value for value in inlined if value in in_memory}
@@ -95,14 +98,21 @@ def _is_bitcast(load: Load) -> bool:
 def _cost(node: Define, costs: dict[Value, _Cost]) -> _Cost:
     work = work_of(each for each in node.nodes if each.loops or not node.loops)
     streams: set[Value] = set()
-    reads, depth = False, 0
+    reads, depth, reshapes = False, 0, 0
     for load in node.loads:
-        inner = costs.get(load.value) or _Cost(0, frozenset([load.value]), True, 0)
+        inner = costs.get(load.value) or _Cost(0, frozenset([load.value]), True, 0, 0)
         work += inner.work if load.loops or not node.loops else 0
         reads, depth = reads or inner.reads, max(depth, inner.depth + 1)
+        if load.value in costs:
+            reshapes = max(reshapes, inner.reshapes + _divides(load))
         if load.loops and 4 * size_of(load) > hint(node.result.layout.numel):
             streams |= inner.streams
-    return _Cost(work, frozenset(streams), reads, depth)
+    return _Cost(work, frozenset(streams), reads, depth, reshapes)
+
+
+def _divides(load: Load) -> bool:
+    """Whether it takes a division to find which element is loaded."""
+    return any(address_order(coordinate) is None for coordinate in load.value.layout.coordinates(load.address))
 
 
 class _Expander:
@@ -159,7 +169,7 @@ def _with_mask(statement: Statement, program: Program) -> Statement:
     condition, new, old = body.args
     if not isinstance(old, Load) or old.address != statement.address or old.dtype != old.value.dtype:
         return statement
-    if isinstance(statement, Update) and old.value is statement.destination and not statement.combiner:
+    if isinstance(statement, Update) and old.value is statement.destination and not statement.scatters:
         return replace(statement, body=new, mask=statement.mask & condition)
     if isinstance(statement, Define) and program.obligations.get(old.value) is statement.result:
         shared = {name: getattr(statement, name) for name in ("result", "loops", "address", "origins")}

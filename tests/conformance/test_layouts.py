@@ -141,3 +141,13 @@ def test_a_result_inherits_no_offset_from_a_dead_scatter(compile):
 
     x = ramp(19)[4:].view(5, 3)
     return compile(f)(x, torch.tensor([3, 2])), x
+
+
+@conformance
+def test_long_chain_of_reshapes_with_no_common_factors(compile):
+    def f(x):
+        for _ in range(6):
+            x = x.reshape(6, 35).t().reshape(10, 21).t().reshape(14, 15).t().contiguous()
+        return x
+
+    return compile(f)(torch.arange(210.0))

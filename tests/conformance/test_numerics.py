@@ -135,3 +135,28 @@ def test_dropout_draws_eagers_numbers_in_any_layout_and_type(compile):
     f = compile(lambda *tensors: [F.dropout(x, 0.3) for x in tensors])
     x = torch.randn(6, 40)
     return f(x, x.t(), x[:, ::2], x.bfloat16(), x.double(), x[:1].expand(3, 40)), torch.rand(2)
+
+
+@conformance
+def test_half_precision_scatters_accumulate_as_eager_does(compile):
+    """Rounding after every term, a bfloat16 sum of ones stops at 256."""
+
+    def f(x, rows, ones):
+        return x.index_add(0, rows, ones), x.scatter_add(0, rows[:, None].expand_as(ones), ones)
+
+    x, ones = torch.zeros(4, 32, dtype=torch.bfloat16), torch.ones(600, 32, dtype=torch.bfloat16)
+    return compile(f)(x, torch.zeros(600, dtype=torch.int64), ones)
+
+
+@conformance
+def test_numbers_that_do_not_fit_the_type(compile):
+    """Some operators raise and others wrap."""
+    small, half = torch.tensor([1, 100, -100], dtype=torch.int8), torch.ones(3, dtype=torch.float16)
+    calls = [
+        (lambda x: x.masked_fill(x > 0, -1e9), half),
+        (lambda x: x.clamp(max=200), small),
+        (lambda x: (x + 1).fill_(300), small),
+        (lambda x: (x + 300, x < 200), small),
+        (lambda x: x * 1e-3 * 1e6, half),
+    ]
+    return [outcome(lambda f=f, x=x: compile(f)(x)) for f, x in calls]

@@ -157,3 +157,13 @@ def test_calls_from_several_threads(compile):
     f(xs[0], w)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         return list(pool.map(lambda x: f(x, w), xs))
+
+
+@conformance
+def test_last_write_to_a_repeated_index_wins_even_if_it_restores_the_old_value(compile):
+    def f(x, places, values):
+        x[places] = torch.where(values > x[places], values, x[places])
+
+    x = torch.zeros(3, device="cpu")  # On a GPU any of the writes may win.
+    compile(f)(x, torch.tensor([1, 1], device="cpu"), torch.tensor([5.0, -1.0], device="cpu"))
+    return x
