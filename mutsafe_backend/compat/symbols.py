@@ -1,10 +1,12 @@
 """Torch's symbolic numbers. Nothing here adds a guard."""
 
-import math
+import functools
 from typing import Any
 
 import torch
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
+
+from .exact_division import Divisibility
 
 __all__ = [
     "FloorDiv",
@@ -19,10 +21,12 @@ __all__ = [
 ]
 
 _TYPICAL_DATA_DEPENDENT_SIZE = 1024
+_divisibility_from = functools.lru_cache(maxsize=16)(Divisibility)
 
 
 def expression_of(number: torch.SymInt) -> Any:
-    return number.node.expr
+    expression = number.node.expr
+    return _divisibility(number.node.shape_env).cancelled(expression) if expression.has(FloorDiv) else expression
 
 
 def lower_bound(number: Any) -> int | None:
@@ -38,11 +42,14 @@ def lower_bound(number: Any) -> int | None:
 
 def known_divisor(number: Any) -> int:
     """A constant that guards have shown to divide a size, as `view(4, -1)` does."""
-    shape_env, expression = number.node.shape_env, number.node.expr
-    if not expression.is_Symbol or shape_env.is_unbacked_symint(expression):
-        return 1
-    facts = (fact.args for fact in shape_env.divisible if isinstance(fact, Mod | PythonMod))
-    return math.lcm(*(int(divisor) for dividend, divisor in facts if dividend == expression and divisor.is_Integer))
+    expression = number.node.expr
+    return _divisibility(number.node.shape_env).divisors.get(expression, 1) if expression.is_Symbol else 1
+
+
+def _divisibility(shape_env: Any) -> Divisibility:
+    """Facts about data-dependent numbers are left out, since they hold only after their assertions have run."""
+    guarded = (fact for fact in shape_env.divisible if not any(map(shape_env.is_unbacked_symint, fact.free_symbols)))
+    return _divisibility_from(frozenset(guarded))
 
 
 def typical_value(number: Any) -> int:

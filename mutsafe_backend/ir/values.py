@@ -48,6 +48,13 @@ class View:
         return self.layout.sizes
 
     @property
+    def bytes_covered(self) -> Layout:
+        """A normal form, which is the same whatever the dtype."""
+        width, layout = self.dtype.itemsize, self.layout
+        strides = (*(stride * width for stride in layout.strides), 1)
+        return Layout((*layout.sizes, width), strides, layout.offset * width).footprint
+
+    @property
     def ndim(self) -> int:
         return len(self.layout.sizes)
 

@@ -42,7 +42,9 @@ def arithmetic_type(dtype: torch.dtype) -> torch.dtype:
 
 
 def fits(operand: Any, dtype: torch.dtype) -> bool:
-    """False for a number out of range. Some of eager's operators wrap it and others raise, so they get to decide."""
+    """False for a number that may be out of range. Some of eager's operators wrap it and others raise."""
+    if isinstance(operand, Symbolic | Number):
+        return dtype.is_floating_point or dtype in (torch.int64, torch.bool)
     if not isinstance(operand, int | float) or dtype == torch.bool:
         return True
     if dtype.is_floating_point:
@@ -82,6 +84,7 @@ class Builder:
     def load(self, operand: Any, at: Sequence[Index] = (), dtype: torch.dtype | None = None) -> Expr:
         """A tensor's element at the coordinates `at`, broadcasting it as eager does; or a number."""
         element: Expr
+        require(dtype is None or fits(operand, dtype))
         if isinstance(operand, View) and operand.value.device != self.device:
             element = self._item(operand)
         elif isinstance(operand, View):
@@ -93,7 +96,7 @@ class Builder:
         elif isinstance(operand, Symbolic):
             element = position(operand)
         else:
-            require(isinstance(operand, bool | int | float) and dtype is not None and fits(operand, dtype))
+            require(isinstance(operand, bool | int | float) and dtype is not None)
             # Eager takes integers up to 2 ** 64, which must not wrap on their way to a float.
             is_float = isinstance(operand, float) or (dtype is not None and dtype.is_floating_point)
             element = const(operand, torch.float64 if is_float else torch.int64)

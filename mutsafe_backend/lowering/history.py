@@ -24,10 +24,10 @@ class History:
         if value.dtype == source.dtype and value.layout.sizes == source.sizes and value.layout.numel != 0:
             self._copies[value] = source
 
-    def note_edit(self, value: Value, original: Value, window: Layout) -> None:
-        """`value` differs from `original` only inside `window`."""
-        if value is not original:
-            self._edits[value, window.footprint] = original
+    def note_edit(self, value: Value, window: View) -> None:
+        """`value` differs from `window.value` only inside that view."""
+        if value is not (original := window.value):
+            self._edits[value, window.bytes_covered] = original
             self._ancestors[value] = self.ancestor(original)
 
     def ancestor(self, value: Value) -> Value:
@@ -69,7 +69,7 @@ class History:
             ):
                 earlier: Value | None = view.value
                 while earlier and earlier is not region.value:
-                    earlier = self._edits.get((earlier, region.layout.footprint))
+                    earlier = self._edits.get((earlier, region.bytes_covered))
                 if earlier:
                     return view.value
             view = self.copied_from(view)

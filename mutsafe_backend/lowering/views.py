@@ -18,7 +18,7 @@ from .builder import Builder
 from .scatters import diagonal_region, normalized_index, select_region, sliced
 from .sizes import Sizes
 from .survey import VIEW_SCATTERS
-from .table import aten, require, traced
+from .table import aten, is_view, require, traced
 from .writes import assign, destination_for, is_same_order
 
 
@@ -61,8 +61,18 @@ def _view_with_same_parameters(scatter: Node) -> Node | None:
     base, view = scatter.args[0], VIEW_SCATTERS[scatter.target]
     assert isinstance(base, Node)
     wanted = bind_arguments(scatter.target, scatter.args, scatter.kwargs)[0][2:]  # type: ignore[arg-type]
-    twins = (user for user in base.users if user.target is view and user.args[0] is base)
+    twins = _views(view, base)
     return next((twin for twin in twins if bind_arguments(view, twin.args, twin.kwargs)[0][1:] == wanted), None)
+
+
+def _views(target: Any, base: Node) -> list[Node]:
+    """The nodes that apply this view operator to `base`, or to the same view taken another time."""
+    bases = [base]
+    if is_view(base) and isinstance(parent := base.args[0], Node):
+        bases = [
+            each for each in _views(base.target, parent) if (each.args[1:], each.kwargs) == (base.args[1:], base.kwargs)
+        ]
+    return [user for each in bases for user in each.users if user.target is target and user.args[0] is each]
 
 
 def _strided_region(

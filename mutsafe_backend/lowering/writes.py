@@ -36,7 +36,7 @@ def edited(b: Builder, destination: View) -> View:
     """The same view of a new value, which the caller goes on to define as an edit inside `destination`."""
     old = destination.value
     new = b.temporary(old.dtype, old.layout, old.device)
-    b.history.note_edit(new, old, destination.layout)
+    b.history.note_edit(new, destination)
     return replace(destination, value=new)
 
 
@@ -71,7 +71,7 @@ def assign(b: Builder, destination: View, region: Layout, source: View) -> View:
     """`destination` with `source` copied into `region`, which lies inside it."""
     target = replace(destination, layout=region)
     if value := destination.value if region.numel == 0 else b.history.already_written(target, source):
-        b.history.note_edit(value, destination.value, destination.layout)
+        b.history.note_edit(value, destination)
         return replace(destination, value=value)
     if not b.compiles(target, source):
         result = edited(b, destination)
@@ -90,7 +90,7 @@ def assign(b: Builder, destination: View, region: Layout, source: View) -> View:
 
 def as_traced(b: Builder, view: View, result: Value) -> View:
     """`view` in the layout of `result`, on a value of its own. Views of it can then follow the traced strides."""
-    if is_whole(view) and is_same_order(view.layout, result.layout):
+    if view.bytes_covered == view.value.whole().bytes_covered and is_same_order(view.layout, result.layout):
         return replace(view, layout=result.layout)
     b.history.stand_ins.add(result)
     return b.copy(view, result)

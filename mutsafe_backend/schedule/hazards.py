@@ -60,14 +60,14 @@ class _Orderer:
         return Ordering(replace(self._program, nodes=tuple(after)), after, self._home)
 
     def _survey(self) -> None:
-        effect = check = barrier = None
+        effect = check = call = barrier = None
         in_inputs = {*self._program.obligations, *self._homes.replaces}
         for number, node in enumerate(self._nodes):
             self._register(number)
             in_inputs.update(new for new, old in updates_of(node).items() if old in in_inputs)
-            # A failed check must leave the inputs as eager's error would.
-            if check is not None and not in_inputs.isdisjoint(defined_by(node)):
-                self._follows[number].append(check)
+            # A check or a call that fails must not find writes done that eager makes after it.
+            if not in_inputs.isdisjoint(defined_by(node)):
+                self._follows[number] += [earlier for earlier in (check, call) if earlier is not None]
             if barrier is not None:
                 self._follows[number].append(barrier)
                 self._barrier[number] = barrier
@@ -75,6 +75,7 @@ class _Orderer:
                 self._follows[number] += [] if effect is None else [effect]
                 effect = number
             check = number if isinstance(node, Check) else check
+            call = number if isinstance(node, Call) else call
             barrier = number if isinstance(node, Call) and node.barrier else barrier
 
     def _register(self, number: int) -> None:

@@ -35,3 +35,14 @@ def test_bad_index_writes_nothing_outside(compile):
 
     arena = torch.zeros(64, 4096)
     return outcome(lambda: compile(f)(arena[8:16], torch.tensor([11, 30]))), arena
+
+
+@conformance
+def test_write_after_a_library_call_that_fails_does_not_happen(compile):
+    def f(x, matrix):
+        doubled, factor = x * 2, torch.linalg.cholesky(matrix)
+        x.add_(1)
+        return doubled, factor
+
+    x = torch.zeros(3)
+    return outcome(lambda: compile(f)(x, -torch.eye(2))), x

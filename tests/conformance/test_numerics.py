@@ -160,3 +160,16 @@ def test_numbers_that_do_not_fit_the_type(compile):
         (lambda x: x * 1e-3 * 1e6, half),
     ]
     return [outcome(lambda f=f, x=x: compile(f)(x)) for f, x in calls]
+
+
+@conformance
+def test_changing_number_that_stops_fitting_the_type(compile):
+    f, x = compile(lambda x, most: x.clamp(max=most).float()), torch.tensor([1, 100, 200], dtype=torch.uint8)
+    return [outcome(lambda most=most: f(x, most)) for most in (10, 20, 300)]
+
+
+@conformance
+def test_moving_half_precision_numbers_keeps_every_bit(compile):
+    """Quantised weights are packed into buffers of such types."""
+    f = compile(lambda x: [x.view(dtype).flip(0).view(torch.int16) for dtype in (torch.bfloat16, torch.float16)])
+    return f(torch.arange(-(1 << 15), 1 << 15).to(torch.int16))

@@ -36,6 +36,30 @@ def chain_of_views(x, rows, values):
     x.view(4, -1, x.shape[1])[2].t()[:, 1:4].mul_(values.t())
 
 
+def view_with_an_inferred_size(x, rows, values):
+    x.view(-1, 64)[3] = values[0, :64]
+
+
+def layer_of_a_stacked_cache(x, rows, values):
+    x.view(4, 8, -1, 64)[1, :, rows] = values[:, :64]
+
+
+def view_with_a_kept_size(x, rows, values):
+    x.view(-1, 16, x.shape[1])[1].index_copy_(0, rows, values)
+
+
+def view_with_a_kept_and_an_inferred_size(x, rows, values):
+    x.view(x.shape[0], -1, 64)[rows] = 1.0
+
+
+def view_as_wider_elements(x, rows, values):
+    x.view(torch.int64)[0] = 1
+
+
+def view_as_narrower_elements(x, rows, values):
+    x.view(torch.int16)[rows] = 1
+
+
 def index_put(x, rows, values):
     x[rows] = values.cos()
 
@@ -96,6 +120,8 @@ def custom_operator_on_views(x, rows, values):
 
 WRITES = [
     *(slice_assignment, select_assignment, diagonal_assignment, chain_of_views),
+    *(view_with_an_inferred_size, layer_of_a_stacked_cache, view_with_a_kept_size),
+    *(view_with_a_kept_and_an_inferred_size, view_as_wider_elements, view_as_narrower_elements),
     *(index_put, accumulating_index_put, index_put_through_views, index_copy, index_add),
     *(scatter, scatter_add, scatter_reduce, scatter_mean, masked_fill_of_a_slice, masked_fill),
     *(shift_within_a_row, old_value_still_needed, custom_operator_on_views),
@@ -111,6 +137,18 @@ def test_a_small_write_allocates_under_one_percent(write, dynamic, compile):
         assert_same((write(theirs, *others), theirs), (compiled(ours, *others), ours))
     assert halves
     assert sum(allocations(lambda: compiled(ours, *others))) < ours.nbytes / 100
+
+
+@pytest.mark.parametrize("write", [view_with_an_inferred_size, layer_of_a_stacked_cache, view_with_a_kept_size])
+def test_one_compilation_writes_through_a_reshape_of_any_size(write, compile):
+    compiled, rows = compile(write, dynamic=True, fullgraph=True), torch.tensor([9, 2, 12])
+    with recording() as halves:
+        for height, width in ((256, 128), (512, 192)):
+            ours, values = torch.randn(height, width), torch.randn(3, width)
+            theirs = ours.clone()
+            assert_same((write(theirs, rows, values), theirs), (compiled(ours, rows, values), ours))
+    assert len(halves) == 1
+    assert sum(allocations(lambda: compiled(ours, rows, values))) < ours.nbytes / 100
 
 
 @pytest.mark.parametrize("foreach", [False, True])

@@ -11,7 +11,17 @@ from ...ir.kernel import Kernel
 from ...ir.statements import Check, Partial, Statement, Store, Update, roots_of
 from ...ir.traversal import postorder
 from ...ir.values import Value
-from .operations import INDEX, MEMORY_TYPE, REGISTER_TYPE, declaration, from_memory, literal, operation, to_memory
+from .operations import (
+    INDEX,
+    MEMORY_TYPE,
+    REGISTER_TYPE,
+    declaration,
+    from_memory,
+    literal,
+    operation,
+    rounded,
+    to_memory,
+)
 
 
 class Body:
@@ -126,7 +136,7 @@ class Body:
         if isinstance(store, Update | Partial) and store.combiner:
             old = self.name("v")
             self.line(f"{REGISTER_TYPE[dtype]} {old} = {from_memory(target, dtype)};")
-            text = f"{store.combiner}({old}, {text})"
+            text = rounded(f"{store.combiner}({old}, {text})", dtype)
         condition = f"if ({self.known[store.mask]}) " if isinstance(store, Update) and store.mask is not TRUE else ""
         self.line(f"{condition}{target} = {to_memory(text, dtype)};")
 

@@ -48,6 +48,10 @@ def to_memory(text: str, dtype: torch.dtype) -> str:
     return f"store_{_HALVES[dtype]}({text})" if dtype in _HALVES else text
 
 
+def rounded(text: str, dtype: torch.dtype) -> str:
+    return f"round_{_HALVES[dtype]}({text})" if dtype in _HALVES else text
+
+
 def operation(node: Op, operands: list[str]) -> str:
     """The caller assigns this to a variable of the node's type, which wraps narrow integers."""
     source = node.args[0].dtype
@@ -87,5 +91,4 @@ def _cast(node: Op, text: str) -> str:
     is_small_index = isinstance(source, Position) and less(source.index, 1 << 31) and less(-(1 << 31), source.index)
     if is_small_index or (source.dtype.is_floating_point and node.dtype in _INTEGERS and node.dtype.itemsize < 4):
         text = f"(i32){text}"
-    text = f"({REGISTER_TYPE[node.dtype]}){text}"
-    return from_memory(to_memory(text, node.dtype), node.dtype)
+    return rounded(f"({REGISTER_TYPE[node.dtype]}){text}", node.dtype)

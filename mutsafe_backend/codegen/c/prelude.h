@@ -33,11 +33,12 @@ INLINE i64 rest(i64 a, i64 b) { return (u64)a % (u64)(b + !b); }
 INLINE i64 floor_quotient(i64 a, i64 b) { return a < 0 ? ~quotient(~a, b) : quotient(a, b); }
 INLINE i64 floor_rest(i64 a, i64 b) { return a - floor_quotient(a, b) * b; }
 
-// Half-precision numbers live in floats. `load` widens their bits, and `store` rounds to nearest even.
+// Half-precision numbers live in floats. `load` and `store` keep every bit, and `round` goes to the nearest even.
 INLINE f32 load_bf16(u32 bits) { return BITS(u32, f32, bits << 16); }
-INLINE u32 store_bf16(f32 x) {
+INLINE u32 store_bf16(f32 x) { return BITS(f32, u32, x) >> 16; }
+INLINE f32 round_bf16(f32 x) {
   u32 bits = BITS(f32, u32, x);
-  return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return BITS(u32, f32, x != x ? 0x7fc00000 : (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
 }
 INLINE f32 load_f16(u32 bits) {
   i32 magnitude = (bits & 0x7fff) << 13, exponent = magnitude & 0x0f800000;
@@ -49,10 +50,11 @@ INLINE u32 store_f16(f32 x) {
   i32 bits = BITS(f32, i32, x), magnitude = bits & 0x7fffffff;
   i32 normal = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
   i32 tiny = BITS(f32, i32, __builtin_fabsf(x) + 0.5f) - 0x3f000000;  // The addition does the rounding.
-  i32 huge = magnitude > 0x7f800000 ? 0x7e00 : 0x7c00;
+  i32 huge = magnitude > 0x7f800000 ? magnitude >> 13 & 0x7fff : 0x7c00;
   i32 finite = magnitude < 0x38800000 ? tiny : normal;
   return (magnitude >= 0x47800000 ? huge : finite) | (bits >> 16 & 0x8000);
 }
+INLINE f32 round_f16(f32 x) { return load_f16(store_f16(x != x ? __builtin_nanf("") : x)); }
 
 // The three functions that networks spend their time in, inline. The coefficients are minimax fits.
 INLINE f32 exp_f32(f32 x) {
