@@ -13,6 +13,7 @@ from . import (  # noqa: F401
     norms,
     pointwise,
     pooling,
+    products,
     reductions,
     scatters,
 )

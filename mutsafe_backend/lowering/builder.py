@@ -62,6 +62,7 @@ class Builder:
         self.computed: set[Value] = set()  # The values that kernels define from scratch.
         self.history = History()
         self.is_written_back = False  # Whether the node's result is later scattered or copied into a base.
+        self.is_read_by_kernels = False  # Whether nothing seems to need the node's result in memory.
         self.begin("", Origin("", ""), [])
 
     def begin(self, name: str, origin: Origin, results: list[View | None]) -> None:

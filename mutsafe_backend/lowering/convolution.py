@@ -11,6 +11,7 @@ from ..ir.layout import Layout, axes
 from ..ir.program import Call, Returned
 from ..ir.values import View
 from .builder import Builder, Over, partition_loops
+from .products import matrix_product
 from .table import aten, require, rule
 from .writes import is_same_order
 
@@ -87,7 +88,4 @@ def _transposed(matrix: View) -> View:
 
 
 def _product(b: Builder, result: View, left: View, right: View, bias: View | None = None) -> View:
-    matrix = b.temporary(result.dtype, Layout.contiguous((left.sizes[0], right.sizes[1]))).whole()
-    function, arguments = (aten.addmm.default, (bias, left, right)) if bias else (aten.mm.default, (left, right))
-    b.nodes.append(Call(function=function, args=arguments, returns=(Returned(matrix, ()),), origin=b.origin))
-    return replace(matrix, layout=result.layout)
+    return replace(matrix_product(b, left, right, bias), layout=result.layout)

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from ..compat.fakes import is_strided, storage_key
 from ..compat.higher_order import auto_functionalized, auto_functionalized_v2, triton_kernel_functional
-from .table import aten, is_view, tensors_in, traced
+from .table import RULES, aten, is_view, tensors_in, traced
 
 VIEW_SCATTERS: dict[Any, Any] = {
     aten.slice_scatter.default: aten.slice.Tensor,
@@ -20,6 +20,7 @@ VIEW_SCATTERS: dict[Any, Any] = {
 }
 _STORAGE_READERS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 _WRAPPERS = (auto_functionalized, auto_functionalized_v2, triton_kernel_functional)
+_RULES_THAT_CALL = (aten.addmm.default, aten.convolution.default, aten.convolution_backward.default)
 
 
 def written_back_nodes(graph: Graph) -> set[Node]:
@@ -35,6 +36,17 @@ def written_back_nodes(graph: Graph) -> set[Node]:
                 found.add(node.args[1])
             elif is_view(node) or node.target in (operator.getitem, aten.clone.default):
                 found.add(node.args[0])
+    return found
+
+
+def read_by_kernels(graph: Graph) -> set[Node]:
+    """The nodes whose results seem to be read by kernels alone. A wrong guess costs a pass over memory."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if all(
+            u in found if is_view(u) else u.target in RULES and u.target not in _RULES_THAT_CALL for u in node.users
+        ):
+            found.add(node)
     return found
 
 

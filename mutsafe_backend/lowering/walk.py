@@ -23,7 +23,7 @@ from .in_place import lower_in_place
 from .offsets import with_real_offsets
 from .outputs import Boundary
 from .sizes import Sizes, UnknownSize
-from .survey import VIEW_SCATTERS, observed_storages, written_back_nodes
+from .survey import VIEW_SCATTERS, observed_storages, read_by_kernels, written_back_nodes
 from .table import RULES, Decline, EmitterChoice, aten, is_view, kernel_device, require, tensors_in, traced
 from .views import scatter_to_view, view_of
 from .writes import as_traced
@@ -57,6 +57,7 @@ class _Walk:
         self._constants: dict[Value | Host, Any] = {}
         self._lowered: dict[Node, Any] = {}  # A view, a host, an index, or a list or dict of those.
         self._written_back = written_back_nodes(module.graph)
+        self._read_by_kernels = read_by_kernels(module.graph)
         self._observed = observed_storages(module.graph)
 
     def program(self, donated: Collection[int]) -> Program:
@@ -68,6 +69,7 @@ class _Walk:
             if node.op in ("call_function", "call_method", "get_attr"):
                 self._b.begin(node.name, Origin(_operator_name(node), self._source_line(node)), [])
                 self._b.is_written_back = node in self._written_back
+                self._b.is_read_by_kernels = node in self._read_by_kernels
                 self._lowered[node] = self._constant(node) if node.op == "get_attr" else self._lower(node)
         returned = list(flatten(graph.output_node().args))
         self._b.begin("output", self._b.origin, [])

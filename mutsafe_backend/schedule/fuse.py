@@ -23,6 +23,7 @@ from .inline import inline
 from .loops import variables
 from .machine import Machines
 from .nest import Nest, Refusal
+from .postpone import postpone_calls
 from .spread import spread
 
 # Groups that only share an operand join if they are this near; moving further would keep tensors alive.
@@ -160,4 +161,6 @@ class _Fuser:
         for group in groups:
             parts = group.content.statements if isinstance(group.content, Nest) else [group.content]
             needed.update(item for part in parts for item in used_by(part))
-        return tuple(group.step(needed) for group in groups)
+        steps = {group: group.step(needed) for group in groups}
+        followers = {step: [steps[later] for later in group.after] for group, step in steps.items()}
+        return tuple(postpone_calls(list(steps.values()), followers, self._program))

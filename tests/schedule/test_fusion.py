@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from mutsafe_backend.diagnostics.record import recording
+from mutsafe_backend.ir.plan import Invoke
 from tests.support import assert_same
-from tests.support.plans import kernels, library_calls
+from tests.support.plans import kernels, library_calls, steps
 
 
 def norm_gelu_softmax(x, residual, weight):
@@ -51,3 +52,19 @@ def test_one_dynamic_compilation_serves_every_size(compile):
             assert_same(train(norm_gelu_softmax, rows, width), train(compiled, rows, width))
     assert [half.half.kind for half in halves] == ["forward", "backward"]
     assert len(kernels(halves, "forward")) == 1
+
+
+def test_a_bias_is_added_by_the_kernel_that_reads_the_product(compile, target, device):
+    def f(x, weight, bias):
+        hidden = F.gelu(F.linear(x, weight, bias))
+        return F.linear(hidden, weight, bias)
+
+    inputs = torch.randn(9, 16), torch.randn(16, 16), torch.randn(16)
+    with recording() as halves:
+        assert_same(f(*inputs), compile(f)(*inputs))
+    assert len(kernels(halves)) == 1
+    if target != "triton" and device == "cpu":
+        assert [step.call.function.__name__ for step in steps(halves) if isinstance(step, Invoke)] == [
+            "mm.default",
+            "addmm.default",
+        ]
