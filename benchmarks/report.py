@@ -18,7 +18,11 @@ def markdown(run: Run) -> str:
     first_calls = all("cold_seconds" in entry["mutsafe"] for entry in entries.values())
     sections = [
         run["machine"],
-        _table(["Group", "Over eager", "Over Inductor", "Worst"], _summary_rows(entries)),
+        _table(
+            ["Group", "Speed over eager", "Over Inductor", "Worst"]
+            + ["Cold call, sooner than Inductor's", "Worst", "Warm call, time over aot_eager's", "Worst"] * first_calls,
+            _summary_rows(entries, first_calls),
+        ),
         _table(
             ["Workload", "Eager, ms", "Inductor, ms", "mutsafe, ms", "Over Inductor", "Of the limit"],
             ([name, *_time_cells(entry, run["copy_bandwidth"])] for name, entry in entries.items()),
@@ -32,11 +36,17 @@ def markdown(run: Run) -> str:
     return "\n\n".join(sections) + "\n"
 
 
-def _summary_rows(entries: Mapping[str, Entry]) -> Iterator[list[str]]:
+def _summary_rows(entries: Mapping[str, Entry], first_calls: bool) -> Iterator[list[str]]:
+    mean = statistics.geometric_mean
     for group in dict.fromkeys(entry["group"] for entry in entries.values()):
         members = [entry for entry in entries.values() if entry["group"] == group]
-        means = (statistics.geometric_mean(speedup(entry, over) for entry in members) for over in ("eager", "inductor"))
-        yield [group, *(f"{ratio:.2f}x" for ratio in (*means, min(map(speedup, members))))]
+        speeds = list(map(speedup, members))
+        ratios = [mean(speedup(entry, "eager") for entry in members), mean(speeds), min(speeds)]
+        if first_calls:
+            cold = [speedup(entry, "inductor", "cold_seconds") for entry in members]
+            warm = [1 / speedup(entry, "aot_eager", "warm_seconds") for entry in members]
+            ratios += [mean(cold), min(cold), mean(warm), max(warm)]
+        yield [group, *(f"{ratio:.2f}x" for ratio in ratios)]
 
 
 def _time_cells(entry: Entry, bandwidth: float) -> Iterator[str]:

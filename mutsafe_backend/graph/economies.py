@@ -1,13 +1,11 @@
 """Shows min-cut the savings that it would have found by itself among decomposed operators."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils.checkpoint import CheckpointPolicy
 
 from ..compat.min_cut import is_checkpointed, traced_in_backward
 from .new_nodes import add_call, add_layout_of
@@ -20,6 +18,7 @@ _MAX_POOLS: dict[Any, int] = {
     aten.max_pool3d_with_indices_backward.default: 3,
 }
 _POOLS = (*_MAX_POOLS, aten.avg_pool2d_backward.default, aten._adaptive_avg_pool2d_backward.default)
+_BATCH_NORM = aten._native_batch_norm_legit_functional.default
 _STANDS_FOR = "mutsafe_stands_for"
 
 
@@ -29,8 +28,8 @@ def offer_savings(joint: Graph) -> None:
             _narrow_indices(node)
         if node.target in _POOLS:
             _pass_layout_only(node)
-        if node.target in _IN_FORWARD and not is_checkpointed(node) and not traced_in_backward(node):
-            _IN_FORWARD[node.target](node)
+        if node.target is _BATCH_NORM and not is_checkpointed(node) and not traced_in_backward(node):
+            _normalise_from_statistics(node)
 
 
 def restore_forward(forward: Graph) -> None:
@@ -79,17 +78,3 @@ def _normalise_from_statistics(norm: Node) -> None:
         frozen = aten._native_batch_norm_legit_no_training.default
         result.update_arg(0, add_call(graph, frozen, *norm.args[:3], mean, variance, 0.0, 0.0))
     result.meta[_STANDS_FOR] = norm.name
-
-
-def _keep_statistics(norm: Node) -> None:
-    """They are tiny, and each would cost backward a pass over the input."""
-    for item in norm.users:
-        if item.args[1] != 0 and any(map(traced_in_backward, item.users)):
-            item.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-
-
-_IN_FORWARD: dict[Any, Callable[[Node], None]] = {
-    aten._native_batch_norm_legit_functional.default: _normalise_from_statistics,
-    aten.native_layer_norm.default: _keep_statistics,
-    aten.native_group_norm.default: _keep_statistics,
-}
