@@ -14,6 +14,7 @@ from .diagnostics.record import Compilation
 from .diagnostics.verify import Verifier
 from .errors import PlanError, warn
 from .graph.admit import admit
+from .graph.calling import unless_batched
 from .graph.decompose import decompose
 from .graph.half import BoxedFunction, Half
 from .graph.mutations import check_mutations, updated_inputs
@@ -48,7 +49,8 @@ def _compile_half(settings: Options, journal: Journal, verifier: Verifier, half:
     fused = stage(7, fuse(program, lambda device: GPU if targets.choose(device) == "triton" else CPU))
     plan = stage(9, _checked_plan(fused, strict=settings.strict))
     launcher = stage(10, build_launcher(plan, targets.emitter, trusts_inputs=is_guarded))
-    return verifier.watched(progress.finish(Compilation(half, module, program, fused, plan, launcher, journal.graph)))
+    compilation = progress.finish(Compilation(half, module, program, fused, plan, launcher, journal.graph))
+    return unless_batched(half, verifier.watched(compilation), strict=settings.strict)
 
 
 def _checked_plan(fused: Fused, *, strict: bool) -> Plan:

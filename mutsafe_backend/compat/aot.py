@@ -10,6 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.utils import counters
 from torch._functorch import config
+from torch._functorch._aot_autograd.schemas import OutputType, SubclassCreationMeta
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, GraphModule
@@ -22,6 +23,7 @@ _SETTINGS = {
     "backward_pass_autocast": "off",  # Eager's backward runs outside autocast, in the dtypes that forward chose.
     "guess_tangent_strides_as_outputs": False,  # An output whose elements overlap cannot hold a gradient.
 }
+_OWN_RESULTS = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
 
 
 def run_aot_autograd(
@@ -73,6 +75,49 @@ def _take_donated_positions() -> list[int]:
     positions = list(listed)
     listed.clear()  # In place: with tensor subclasses, two records share the list.
     return positions
+
+
+def tangent_slots() -> list[int]:
+    """While forward is compiled: which of the autograd node's gradients become tangents. None with subclasses."""
+    context = TracingContext.try_get()
+    meta: Any = context and context.fw_metadata
+    if not meta or any(
+        isinstance(each, SubclassCreationMeta) for each in (*meta.subclass_inp_meta, *meta.subclass_fw_graph_out_meta)
+    ):
+        return []
+    inputs = (meta.input_info[position] for position in meta.mutated_inp_runtime_indices)
+    has_tangent = [each.mutates_data and each.requires_grad for each in inputs]
+    has_tangent += [
+        each.output_type in _OWN_RESULTS and getattr(each, "requires_grad_for_backward", each.requires_grad)
+        for each in meta.output_info
+    ]
+    return [slot for slot, has in enumerate(has_tangent + [True] * meta.num_intermediate_bases) if has]
+
+
+def backward_node(results: Sequence[Any], arguments: Sequence[Any]) -> Any:
+    """The autograd node that a call of AOTAutograd's function has made, if a result leads straight to it."""
+    for result in results:
+        node = result.grad_fn if isinstance(result, Tensor) else None
+        if type(node).__name__ == "CompiledFunctionBackward" and not any(result is each for each in arguments):
+            return node
+    return None
+
+
+def notes_of_running_node() -> dict[str, Any]:
+    node = torch._C._current_autograd_node()
+    return {} if node is None else node.metadata
+
+
+def compiling_later() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """What a compiler is called in now, for entering again during a call."""
+    context = TracingContext.try_get()
+
+    @contextlib.contextmanager
+    def resumed() -> Iterator[None]:
+        with compile_lock, tracing(context):
+            yield
+
+    return resumed
 
 
 def editable_copy(module: GraphModule) -> GraphModule:

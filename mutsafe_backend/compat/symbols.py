@@ -32,12 +32,12 @@ def expression_of(number: torch.SymInt) -> Any:
 def lower_bound(number: Any) -> int | None:
     """A bound that holds from the moment the number exists."""
     shape_env, expression = number.node.shape_env, number.node.expr
-    lower = shape_env.bound_sympy(expression).lower
-    if not lower.is_Integer:
+    bounds = shape_env.bound_sympy(expression)  # None for the ragged size of a nested tensor.
+    if bounds is None or not bounds.lower.is_Integer:
         return None
     # The range of a data-dependent number comes from assertions that run after it is read.
     is_backed = not any(map(shape_env.is_unbacked_symint, expression.free_symbols))
-    return int(lower) if is_backed else None
+    return int(bounds.lower) if is_backed else None
 
 
 def known_divisor(number: Any) -> int:
@@ -53,4 +53,5 @@ def _divisibility(shape_env: Any) -> Divisibility:
 
 
 def typical_value(number: Any) -> int:
-    return _TYPICAL_DATA_DEPENDENT_SIZE if number.node.hint is None else int(number.node.hint)
+    hint = number.node.hint
+    return _TYPICAL_DATA_DEPENDENT_SIZE if hint is None or isinstance(hint, torch.SymInt) else int(hint)

@@ -30,7 +30,11 @@ def compare(eager: Callable[..., Any], compiled: Callable[..., Any], inputs: Map
     first = observe(eager, inputs)
     backward = first.backward_error is None
     expected = first if backward else observe(eager, inputs, backward=False)
-    tolerance = Tolerance(expected.values, lambda seed: observe(eager, inputs, backward=backward, seed=seed).values)
+    tolerance = Tolerance(
+        expected.values,
+        lambda seed: observe(eager, inputs, backward=backward, seed=seed).values,
+        before=expected.overwritten,
+    )
     difference = next(_differences(expected, observe(compiled, inputs, backward=backward), tolerance), None)
     all_noise = [name for name, deviation in tolerance.excused.items() if deviation.mean > _GROSS]
     if difference or tolerance.excused:

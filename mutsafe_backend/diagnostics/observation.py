@@ -29,6 +29,7 @@ class Observation:
     surroundings: dict[str, Tensor] = field(default_factory=dict)  # Storages of which the inputs are only a part.
     gradients: dict[str, Tensor] = field(default_factory=dict)
     written: list[str] = field(default_factory=list)  # The inputs whose version counters have moved.
+    overwritten: dict[str, Tensor] = field(default_factory=dict)  # What the updated tensors held before.
     random_state: list[Tensor] = field(default_factory=list)
 
     @property
@@ -54,6 +55,8 @@ def observe(
             if backward:
                 _differentiate(seen, box, [history for _, history in before.values()])
         seen.written = [name for name, tensor in box.tensors.items() if version_of(tensor) != before[name][0]]
+        old = {id(box.tensors[name]): box.originals[name] for name in seen.written if has_memory(box.tensors[name])}
+        seen.overwritten = {name: old[id(each)].detach() for name, each in seen.tensors.items() if id(each) in old}
         seen.surroundings = {
             f"the storage around {name}": storage
             for name, storage in storages.items()

@@ -89,7 +89,7 @@ class _Walk:
         for place, (key, value) in enumerate(before):
             name = name_of(key, place)
             # An optimizer keeps its state under the parameters themselves.
-            key = self._item(f"the key of {name}", key) if isinstance(key, torch.Tensor) else key
+            key = self._item(f"the parameter behind {name}", key) if isinstance(key, torch.Tensor) else key
             after.append((key, self._item(name, value)))
         _refill(table, after)
 

@@ -19,6 +19,7 @@ from .copies import has_memory
 
 _CLOSE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 _TRIALS, _MARGIN = 4, 3.0
+_MOST_CANCELLED = 10
 _SAMPLE = 1 << 16  # Elements that are enough for a median.
 # Operators that only move numbers, or draw them.
 _EXACT = frozenset(
@@ -36,12 +37,19 @@ class Deviation(NamedTuple):
 
 
 class Tolerance:
-    """`rerun(seed)` gives the tensors of `expected` again, under `other_rounding(seed)`. Errors up to `floor` pass."""
+    """`rerun(seed)` gives the tensors of `expected` again, under `other_rounding(seed)`. Errors up to `floor` pass.
+
+    `before` has what the updated tensors held before the call.
+    """
 
     def __init__(
-        self, expected: Mapping[str, Tensor], rerun: Callable[[int], Mapping[str, Tensor]], floor: float = 0.0
+        self,
+        expected: Mapping[str, Tensor],
+        rerun: Callable[[int], Mapping[str, Tensor]],
+        floor: float = 0.0,
+        before: Mapping[str, Tensor] | None = None,
     ) -> None:
-        self._expected, self._rerun, self._floor = expected, rerun, floor
+        self._expected, self._rerun, self._floor, self._before = expected, rerun, floor, before or {}
         self._noise = functools.cache(self._measure_noise)
         self.excused: dict[str, Deviation] = {}  # The tensors that passed only by what the reruns showed.
 
@@ -52,7 +60,10 @@ class Tolerance:
             return f"holds {got.numel()} elements where eager's holds {wanted.numel()}"
         if wanted.is_meta or torch.equal(wanted, got):
             return None
-        errors, close = _errors(wanted, got), max(_CLOSE.get(_real_type(actual.dtype), 0.0), self._floor)
+        errors, close = (
+            _errors(wanted, got, self._before.get(name)),
+            max(_CLOSE.get(_real_type(actual.dtype), 0.0), self._floor),
+        )
         found, allowed = _summary(errors), Deviation(close, close)
         for trial in range(_TRIALS + 1):
             if found.largest <= allowed.largest and found.mean <= allowed.mean:
@@ -120,7 +131,7 @@ def _elements(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() and tensor.dtype not in _CLOSE else tensor
 
 
-def _errors(wanted: Tensor, got: Tensor) -> Tensor:
+def _errors(wanted: Tensor, got: Tensor, before: Tensor | None = None) -> Tensor:
     """Each element's error, relative to its own size plus a typical one. For exact types, 0 or 1."""
     wanted, got = wanted.cpu(), got.cpu()
     if not (wanted.is_floating_point() or wanted.is_complex()):
@@ -129,6 +140,9 @@ def _errors(wanted: Tensor, got: Tensor) -> Tensor:
     sizes = wanted.abs()
     usable = sizes[(sizes > 0) & sizes.isfinite()]
     typical = usable[:: usable.numel() // _SAMPLE + 1].median() if usable.numel() else torch.finfo(torch.float32).tiny
+    if before is not None and before.shape == sizes.shape:
+        # An update that nearly cancels an element leaves an error in proportion to what it was.
+        sizes = sizes + before.cpu().abs().double().nan_to_num(posinf=0.0).minimum(_MOST_CANCELLED * (sizes + typical))
     errors = ((got - wanted).abs() / (sizes + typical)).nan_to_num(nan=torch.inf, posinf=torch.inf)
     return errors.masked_fill((wanted == got) | (wanted.isnan() & got.isnan()), 0.0)
 

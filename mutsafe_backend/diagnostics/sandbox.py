@@ -21,6 +21,7 @@ class Sandbox:
     roots: Mapping[str, Any]  # With copies in place of all tensors.
     tensors: Mapping[str, Tensor]  # Those copies, by name.
     leaves: Mapping[str, Tensor]  # Where their gradients arrive.
+    originals: Mapping[str, Tensor]
 
 
 @contextlib.contextmanager
@@ -47,7 +48,8 @@ def sandbox(roots: Mapping[str, Any]) -> Iterator[Sandbox]:
             if (leaf := copies.leaf_behind(tensor)) is not None:
                 is_whole = (leaf.shape, leaf.stride()) == (tensor.shape, tensor.stride())
                 leaves.setdefault(id(leaf), (name if is_whole else f"the base of {name}", leaf))
-        yield Sandbox(copied_roots, {name: copies.of(each) for name, each in tensors.items()}, dict(leaves.values()))
+        copied = {name: copies.of(each) for name, each in tensors.items()}
+        yield Sandbox(copied_roots, copied, dict(leaves.values()), tensors)
 
 
 def generators_among(leaves: Mapping[str, Any]) -> list[torch.Generator]:

@@ -64,7 +64,7 @@ class _Survey:
         return Step("copy", f"{self._label(step.source)} to {self._label(step.target)}", [], sources, "")
 
     def writes_in_place(self) -> Iterator[Write]:
-        inputs, copies = set(self._plan.entry.values()), set()
+        inputs, copies = {self._plan.entry[value] for value in self._plan.program.obligations}, set()
         for number, step in enumerate(self._plan.steps):
             if isinstance(step, ir.Copy):
                 copies.add((step.value, step.target))

@@ -5,10 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
+from ..compat.min_cut import is_tangent
 from ..compat.tensor_state import StorageKey, bump_versions, storage_key, untracked
+from ..errors import UnsupportedError, warn
 from .half import BoxedFunction, Half
 from .mutations import updated_inputs
 from .separation import SeparationCheck, picker
+
+_BATCHED = "its backward pass gets batched or sparse gradients"
 
 
 def as_eager_runs_it(half: Half, function: BoxedFunction, versioned: Container[StorageKey | None]) -> BoxedFunction:
@@ -20,6 +24,22 @@ def as_eager_runs_it(half: Half, function: BoxedFunction, versioned: Container[S
         examples = [node.meta.get("val") for node in half.module.graph.find_nodes(op="placeholder")]
         function = _guarded(function, examples, updated, [n for n in updated if storage_key(examples[n]) in versioned])
     return function
+
+
+def unless_batched(half: Half, function: BoxedFunction, *, strict: bool) -> BoxedFunction:
+    """Under `is_grads_batched`, backward gets gradients that have no memory for a kernel to read."""
+    inputs = half.module.graph.find_nodes(op="placeholder") if half.kind == "backward" else ()
+    tangents = [n for n, node in enumerate(inputs) if is_tangent(node) and storage_key(node.meta.get("val"))]
+
+    def call(inputs: list[Any]) -> Sequence[Any]:
+        if None not in [storage_key(inputs[n]) for n in tangents]:
+            return function(inputs)
+        if strict:
+            raise UnsupportedError(f"under `strict`, a graph may not run uncompiled: {_BATCHED}")
+        warn(f"a graph runs uncompiled because {_BATCHED}")
+        return half.module(*inputs)
+
+    return call if tangents else function
 
 
 def _untracked(function: BoxedFunction) -> BoxedFunction:

@@ -45,6 +45,9 @@ class Footprint(NamedTuple):
     def is_dense(self) -> bool:
         return len(self._coalesced()) <= 1 and not self.may_overlap_itself()
 
+    def is_broadcast(self) -> bool:
+        return any(_is(stride, 0) for _, stride in self.axes)
+
     def may_overlap_itself(self) -> bool:
         covered = 1
         for size, stride in self._ascending():

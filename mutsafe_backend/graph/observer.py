@@ -73,6 +73,8 @@ class Observer(Interposer):
         if operator in _RESTRIDES:
             self._ledger.note_restride(*functional.by_name(operator, args, kwargs).values())
         if operator in _SCATTERS and Footprint.of(source).may_overlap_itself():
+            if not Footprint.of(source).is_broadcast():
+                raise Unrepresentable(f"{operator} writes to a copy whose elements overlap each other")
             # Eager starts from a dense copy then, but the fake kernels of torch 2.11 keep the overlap.
             return operator(aten.clone.default(source), *args[1:], **kwargs)
         if operator in _SCATTERS:

@@ -81,7 +81,7 @@ class _Origins:
         return (
             may_return_alias(call)
             and not call.meta.get("unbacked_bindings")
-            and all("example_value" in operand.meta for operand in operands)
+            and all("example_value" in operand.meta and _storage(operand) not in self._relaid for operand in operands)
             and any(_storage(operand) == storage_key(value) for operand in operands)
         )
 
@@ -118,10 +118,16 @@ class _Epilogue:
     def _replay(self, step: Node) -> None:
         if (call := _pieces_call(step)) and call not in self._values:
             self._replay(call)
-        args, kwargs = map_arg((step.args, step.kwargs), self._value)
+        positions = {each: self._export_as_read(each, step) for each in _read_by_value(step)}
+        args, kwargs = map_arg((step.args, step.kwargs), lambda each: positions.get(each) or self._value(each))
         self._enter_grad_mode_of(step)
         self._values[step] = self._graph.create_node(step.op, step.target, args, kwargs)
         self.steps.add(step)
+
+    def _export_as_read(self, operand: Node, step: Node) -> Any:
+        """The graph may go on to change it, as in `row = table[position]; position += 1`."""
+        with self._body.inserting_before(step):
+            return self._export(self._body.call_method("clone", (operand,)), None)
 
     def _export(self, node: Node, example: Any) -> Any:
         with self._body.inserting_before(self._body.output_node()):
@@ -140,6 +146,15 @@ class _Epilogue:
         if self._origins.grad_mode[node] != self._grad_mode:
             self._grad_mode = self._origins.grad_mode[node]
             self._graph.call_function(set_grad_enabled, (self._grad_mode,))
+
+
+def _read_by_value(view: Node) -> list[Node]:
+    """The tensors that a view call takes numbers from."""
+    name = call_name(view)
+    if name.endswith("_as") or name.startswith("atleast") or name in ("to", "broadcast_tensors", "meshgrid"):
+        return []
+    tensors = [each for each in view.all_input_nodes if isinstance(_example(each), Tensor)]
+    return [each for each in tensors[1:] if not _example(each).is_floating_point()]
 
 
 def _pieces_call(node: Node) -> Node | None:

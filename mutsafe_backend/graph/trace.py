@@ -20,6 +20,7 @@ from .ledger import Ledger, Unrepresentable
 from .mutations import check_mutations
 from .observer import Observer
 from .partition import partition
+from .unused_results import for_each_pattern, noting_absent_gradients
 
 # Calls whose results can depend on where in its storage a tensor starts.
 _ADDRESSING = ("as_strided", "storage_offset", "slice_scatter", "select_scatter", "diagonal_scatter")
@@ -80,7 +81,7 @@ def trace(graph: GraphModule, inputs: Sequence[Any], *, compile_half: Callable[[
         read_outside=[each.position for each in stored if each.read_outside],
         differentiates=tracing.has_backward or "grad" in calls,
     )
-    return Traced(function, examples, effects)
+    return Traced(noting_absent_gradients(function) if len(tracing.tangent_slots) > 1 else function, examples, effects)
 
 
 def _separate_examples(inputs: Sequence[Any], *, keep_places: bool) -> list[Any]:
@@ -107,6 +108,7 @@ class _Tracing:
         self.ledger = Ledger()
         self._observer = Observer(self.ledger)
         self.has_backward = False
+        self.tangent_slots: list[int] = []
 
     def run(self, graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Sequence[Any]]:
         try:
@@ -154,7 +156,15 @@ class _Tracing:
             if kind == "inference":
                 check_mutations(module, stage="joint graph")
                 prefer_channels_last(module.graph)
-            half = Half(kind, module, self.copied_back() if kind == "forward" else (), donated)
+        if kind == "forward":
+            self.tangent_slots = aot.tangent_slots()
+        half = Half(kind, module, self.copied_back() if kind == "forward" else (), donated)
+        return (
+            for_each_pattern(half, self.tangent_slots, self._callable) if kind == "backward" else self._callable(half)
+        )
+
+    def _callable(self, half: Half) -> BoxedFunction:
+        with self._observer.suspended():
             return as_eager_runs_it(half, self._compile_half(half), self.ledger.versioned_in_backward())
 
 

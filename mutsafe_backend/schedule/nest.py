@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -145,6 +145,8 @@ class Nest:
     def kernel(self, needed: Container[Value | Host], device: torch.device) -> Kernel:
         """The kernel that stores those of its values that are `needed` outside."""
         statements = [s for s in self.statements if not isinstance(s, Store) or s.result in needed]
+        absorbed = [origin for s in self.statements if s not in statements for origin in s.origins]
+        statements[:1] = [replace(first, origins=(*absorbed, *first.origins)) for first in statements[:1]]
         order = outermost_first(self.loops, statements)
         rows = [var for var in order if self.rows is None or var in self.rows]
         columns = [var for var in order if var not in rows]

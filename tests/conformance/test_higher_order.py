@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.testing._internal.two_tensor import TwoTensor
 
-from tests.support import broken_in_torch_2_11, conformance, ramp
+from tests.support import broken_in_torch_2_11, conformance, ramp, runs_uncompiled
 from tests.support.training import mlp
 
 
@@ -112,3 +112,16 @@ def test_wrapper_subclass(compile):
     out = compile(f, fullgraph=True)(x, total)
     out.sum().backward()
     return [(t.a.detach(), t.b.detach()) for t in (out, x.grad, total)]
+
+
+@conformance
+def test_jagged_nested_tensor(compile):
+    values, layer = torch.randn(5, 3, requires_grad=True), torch.nn.Linear(3, 2)
+    ragged = torch.nested.nested_tensor_from_jagged(values, torch.tensor([0, 2, 5]))
+    result = compile(lambda x: layer(x).relu_())(ragged).values()
+    return result.clone(), torch.autograd.grad(result.sum(), values)
+
+
+@runs_uncompiled("batched or sparse gradients")
+def test_vectorised_jacobian(compile):
+    return torch.autograd.functional.jacobian(compile(lambda x: x.sin() * x.sum()), ramp(3), vectorize=True)

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from tests.support import conformance, mixed, ramp
+from tests.support import conformance, mixed, ramp, runs_uncompiled
 from tests.support.training import state
 
 
@@ -151,3 +151,8 @@ def test_long_chain_of_reshapes_with_no_common_factors(compile):
         return x
 
     return compile(f)(torch.arange(210.0))
+
+
+@runs_uncompiled("a copy whose elements overlap")
+def test_scatter_into_overlapping_windows(compile):
+    return compile(lambda x: x.unfold(1, 2, 1).select_scatter(torch.ones(3, 2), 0, 1))(torch.arange(8.0).view(2, 4))

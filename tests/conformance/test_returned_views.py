@@ -141,3 +141,37 @@ def test_graph_breaks(compile):
     out, head = compile(f)(x)
     (out.square().mean() + head.mean()).backward()
     return out, head, x.grad, state(model)
+
+
+@conformance
+def test_view_at_a_position_that_then_moves_on(compile):
+    def f(table, position):
+        row, rows = table[position], table.sin().narrow(0, position, 2)
+        position += 1
+        return row, rows
+
+    step, table, position = compile(f), ramp(5, 3).requires_grad_(), torch.tensor(1)
+    results = [*step(table, position), *step(table, position)]
+    return results, position, torch.autograd.grad(sum(each.square().sum() for each in results), table)
+
+
+@conformance
+def test_views_at_a_local_counter(compile):
+    def f(table):
+        position, rows = torch.tensor(0), []
+        for _ in range(3):
+            rows.append(table[position])
+            position += 1
+        return rows
+
+    return compile(f)(ramp(4, 3))
+
+
+@conformance
+def test_view_like_a_tensor_that_is_then_reshaped(compile):
+    def f(x):
+        model = torch.ones(2, 3)
+        view = x.view_as(model)
+        return view, model.unsqueeze_(0)
+
+    return compile(f)(ramp(6))

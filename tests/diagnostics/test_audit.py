@@ -192,3 +192,9 @@ def test_mistakes_of_the_caller_raise():
         audit(shift, "indutor")
     with pytest.raises(TypeError, match="missing 1 required"):
         audit(shift)()
+
+
+def test_an_update_that_nearly_cancels_is_no_alarm():
+    weight = torch.nn.Parameter(torch.full((4,), 0.11))
+    weight.grad = torch.ones(4)
+    assert audit(torch.optim.Adam([weight], lr=0.1).step)().ok

@@ -190,3 +190,8 @@ def test_in_a_browser_a_click_on_a_line_picks_its_steps(page, tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
     picked = [tag for tag, attributes in Parsed(done.stdout).tags if "picked" in attributes.get("class", "")]
     assert picked[0] == "div" and picked.count("tr") >= 3
+
+
+def test_a_kernel_lists_the_operators_that_went_into_a_reduction():
+    (half,) = explain(lambda x: x.exp().sum() / x.exp().amax())(torch.randn(9)).to_dict()["halves"]
+    assert "aten.exp.default" in half["steps"][0]["operators"]

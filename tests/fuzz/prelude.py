@@ -84,7 +84,8 @@ def compare(expected, actual, tolerance):
         if isinstance(wanted, torch.Tensor) and isinstance(got, torch.Tensor):
             if torch.equal(wanted, got):
                 continue
-            rtol, atol = (1e-4, tolerance + 1e-5 * wanted.abs().max().item()) if wanted.is_floating_point() else (0, 0)
+            largest = wanted.double().abs().nan_to_num(posinf=0).max().item()
+            rtol, atol = (1e-4, tolerance + 1e-5 * largest) if wanted.is_floating_point() else (0, 0)
             torch.testing.assert_close(
                 got, wanted, rtol=rtol, atol=atol, equal_nan=True, msg=lambda text, what=what: f"{what}: {text}"
             )
