@@ -104,7 +104,7 @@ def backward_node(results: Sequence[Any], arguments: Sequence[Any]) -> Any:
 
 
 def notes_of_running_node() -> dict[str, Any]:
-    node = torch._C._current_autograd_node()
+    node: Any = torch._C._current_autograd_node()
     return {} if node is None else node.metadata
 
 

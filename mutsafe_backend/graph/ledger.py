@@ -44,6 +44,7 @@ class Storage:
 
     root: Tensor  # Every other tensor on the storage is a view of this one.
     written_at: str | None = None
+    relaid_at: str | None = None  # One of its tensors changes shape or strides in place.
     addressed_at: str | None = None  # Something depends on where in the storage the root starts.
     read_outside: bool = False  # A view takes in elements that are not the root's.
     placed_like: "Storage | None" = None  # A scatter's result keeps the offset of its first argument.
@@ -156,6 +157,10 @@ class Ledger:
                 raise Unrepresentable(
                     "a result shares written memory with another tensor without being a plain view of it",
                     storage.written_at,
+                )
+            if storage.relaid_at and in_training:
+                raise Unrepresentable(
+                    "it reshapes in place a tensor whose memory several results share", storage.relaid_at
                 )
 
 

@@ -14,7 +14,7 @@ from ..compat.tensor_state import bump_versions, storage_key
 from .draws import anchor_if_drawn
 from .eager_strides import with_eager_strides
 from .footprint import Footprint
-from .ledger import Input, Ledger, Unrepresentable
+from .ledger import Input, Ledger, Unrepresentable, traced_line
 from .unobserved import check_body
 from .writes import tensors_in, with_layout_of, write
 
@@ -95,7 +95,10 @@ class Observer(Interposer):
         if _name(operator) in _STORAGE_CHANGES:
             if not _name(operator).startswith("resize") or self._ledger.has_met(tensor):
                 raise Unrepresentable(f"{operator} changes the storage of a tensor")
-        elif (storage := self._ledger.storage_of(tensor)).root is tensor:
+            return
+        storage = self._ledger.storage_of(tensor)
+        storage.relaid_at = traced_line()
+        if storage.root is tensor:
             if isinstance(storage, Input):
                 raise Unrepresentable(f"{operator} changes the shape or strides of an input")
             storage.root = aten.alias(tensor)

@@ -8,6 +8,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..compat.fakes import is_strided, storage_key
+from ..compat.higher_order import auto_functionalized, auto_functionalized_v2
 from ..compat.operators import HigherOrderOperator, Operator
 from ..compat.schemas import returns_new_tensors
 from ..ir.layout import Layout
@@ -19,6 +20,7 @@ from .sizes import Sizes
 from .table import aten, tensors_in, traced
 
 _COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor")
+_ON_COPIES = (auto_functionalized, auto_functionalized_v2)
 _ASSERTIONS = (aten._assert_scalar, aten._assert_async, aten.sym_constrain_range, aten.sym_constrain_range_for_size)
 
 
@@ -96,7 +98,7 @@ def _is_collective(function: Any) -> bool:
 
 
 def _may_keep_arguments(function: Any) -> bool:
-    return _is_collective(function) or not returns_new_tensors(function)
+    return _is_collective(function) or not (function in _ON_COPIES or returns_new_tensors(function))
 
 
 def _memory_behind(b: Builder, function: Any, operands: list[Value | Host]) -> tuple[Value, ...]:

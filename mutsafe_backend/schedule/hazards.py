@@ -60,7 +60,9 @@ class _Orderer:
         return Ordering(replace(self._program, nodes=tuple(after)), after, self._home)
 
     def _survey(self) -> None:
-        effect = check = call = barrier = None
+        check: int | None = None
+        call: int | None = None
+        effect = barrier = None
         in_inputs = {*self._program.obligations, *self._homes.replaces}
         for number, node in enumerate(self._nodes):
             self._register(number)

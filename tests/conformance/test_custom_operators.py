@@ -223,3 +223,15 @@ def test_view_of_an_offset_input_beside_a_gapped_result(compile):
 
     buffer = ramp(12)
     return compile(f)(ramp(10)[::2], buffer[4:10]), buffer
+
+
+@conformance
+def test_written_scatter_result_keeps_its_storage_offset(compile):
+    def f(x):
+        bump_(x)
+        shifted = x.slice_scatter(x[:-1], 0, 1)
+        write_both(shifted, x)
+        return shifted
+
+    buffer = ramp(12)
+    return compile(f)(buffer[4:9]), buffer

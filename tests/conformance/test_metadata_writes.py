@@ -68,3 +68,15 @@ def test_data_replacement_keeps_backward_valid(compile):
     compile(refresh)(w)
     cost.backward()
     return w, w.grad, w._version
+
+
+@runs_uncompiled("reshapes in place")
+def test_differentiable_view_returned_beside_its_reshaped_base(compile):
+    def f(x):
+        base = x.abs()
+        row = base[0]
+        return base.unsqueeze_(0), row
+
+    x = ramp(3, 2).requires_grad_()
+    base, row = compile(f)(x)
+    return base, row, torch.autograd.grad(base.sum() + row.square().sum(), x)
