@@ -32,7 +32,7 @@ def unless_batched(half: Half, function: BoxedFunction, *, strict: bool) -> Boxe
     tangents = [n for n, node in enumerate(inputs) if is_tangent(node) and storage_key(node.meta.get("val"))]
 
     def call(inputs: list[Any]) -> Sequence[Any]:
-        if None not in [storage_key(inputs[n]) for n in tangents]:
+        if all(inputs[n] is None or storage_key(inputs[n]) for n in tangents):  # An effect's token is None.
             return function(inputs)
         if strict:
             raise UnsupportedError(f"under `strict`, a graph may not run uncompiled: {_BATCHED}")

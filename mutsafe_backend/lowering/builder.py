@@ -84,8 +84,12 @@ class Builder:
 
     def load(self, operand: Any, at: Sequence[Index] = (), dtype: torch.dtype | None = None) -> Expr:
         """A tensor's element at the coordinates `at`, broadcasting it as eager does; or a number."""
-        element: Expr
         require(dtype is None or fits(operand, dtype))
+        return self.converted(operand, at, dtype)
+
+    def converted(self, operand: Any, at: Sequence[Index], dtype: torch.dtype | None) -> Expr:
+        """As `load`, but a number that is out of range wraps or becomes infinite."""
+        element: Expr
         if isinstance(operand, View) and operand.value.device != self.device:
             element = self._item(operand)
         elif isinstance(operand, View):

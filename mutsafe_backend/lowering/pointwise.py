@@ -29,6 +29,7 @@ class Elementwise:
     function: Function
     compares: bool = False  # It computes in the operands' common type, not in the result's.
     rounds_scalars: bool = False  # Eager converts scalar operands to the tensors' half-precision type.
+    wraps_scalars: bool = False  # Eager does not ask whether a scalar operand fits the type.
     conditions: tuple[int, ...] = ()  # Positions of the operands that stay bool.
     is_logical: bool = False  # It takes bool as it is; the others count it as a small integer.
     may_raise: bool = False  # `function` takes the builder first.
@@ -46,7 +47,7 @@ class Elementwise:
                 return operand
             if place in self.conditions:
                 return b.load(operand, at, torch.bool)
-            require(fits(operand, common))
+            require(fits(operand, common) or (place in (0, 1) and (self.wraps_scalars or self.compares)))
             if place == 0:  # Only eager's GPU kernels look for a scalar here.
                 is_scalar = b.device.type != "cpu" and not (
                     isinstance(operand, View) and operand.value.device == b.device
@@ -54,7 +55,7 @@ class Elementwise:
             else:
                 is_scalar = not isinstance(operand, View) or operand.ndim == 0
             keeps_precision = is_scalar and common.is_floating_point and not self.rounds_scalars
-            return b.load(operand, at, working if keeps_precision else common).to(working)
+            return b.converted(operand, at, working if keeps_precision else common).to(working)
 
         function = functools.partial(self.function, b) if self.may_raise else self.function
         named = {name: element(None, operand) for name, operand in keywords.items()}
@@ -122,7 +123,7 @@ for _name in ("and", "or", "xor", "not"):
     elementwise(f"bitwise_{_name}", is_logical=True)(functools.partial(apply, _name))
     elementwise(f"logical_{_name}", conditions=(0, 1))(functools.partial(apply, _name))
 
-elementwise("mul")(operator.mul)
+elementwise("mul", wraps_scalars=True)(operator.mul)
 elementwise("reciprocal")(lambda x: 1 / x)
 elementwise("rsqrt")(lambda x: 1 / apply("sqrt", x))
 elementwise("frac")(lambda x: x - apply("trunc", x))
@@ -134,8 +135,8 @@ elementwise("addcdiv")(lambda x, a, b, value=1: x + a * value / b)
 rule(fma)(Elementwise(lambda a, b, c: a * b + c))
 elementwise("where.self", conditions=(0,), is_logical=True)(where)
 elementwise("masked_fill", conditions=(1,), is_logical=True)(lambda x, mask, value: where(mask, value, x))
-elementwise("add", rounds_scalars=True)(lambda x, y, alpha=1: x + y * alpha)
-elementwise("sub", rounds_scalars=True)(lambda x, y, alpha=1: x - y * alpha)
+elementwise("add", rounds_scalars=True, wraps_scalars=True)(lambda x, y, alpha=1: x + y * alpha)
+elementwise("sub", rounds_scalars=True, wraps_scalars=True)(lambda x, y, alpha=1: x - y * alpha)
 elementwise("rsub", rounds_scalars=True)(lambda x, y, alpha=1: y - x * alpha)
 elementwise("clamp_min")(lambda x, low: clamp(x, low, None))
 elementwise("clamp_max")(lambda x, high: clamp(x, None, high))
@@ -208,7 +209,7 @@ def _floor_divide(b: Builder, x: Expr, y: Expr) -> Expr:
     return where(y.eq(0), x / y, where(quotient.eq(0), apply("copysign", const(0, x.dtype), x / y), whole))
 
 
-@elementwise("div", may_raise=True)
+@elementwise("div", wraps_scalars=True, may_raise=True)
 def _divide(b: Builder, x: Expr, y: Expr, rounding_mode: str | None = None) -> Expr:
     if rounding_mode is None:
         return x / y
