@@ -13,9 +13,11 @@ from torch._functorch import config
 from torch._functorch._aot_autograd.schemas import OutputType, SubclassCreationMeta
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_symbols
+
+from .tensor_state import hint_of
 
 set_grad_enabled = torch._C._set_grad_enabled
 
@@ -177,14 +179,24 @@ def fake_mode_for(*values: Any) -> FakeTensorMode:
     return mode
 
 
-def on_own_storage(fake: Tensor, *, keep_place: bool) -> Tensor:
+def with_dynamos_symbols(fake: Tensor, placeholder: Node) -> Tensor:
+    """`fake`, or else Dynamo's own: the base of another variable can get new symbols, which no guard may mention."""
+    own: Any = placeholder.meta.get("example_value")
+    if type(own) is not FakeTensor or free_symbols(fake) <= free_symbols(own):
+        return fake
+    hints = [[hint_of(number) for number in (*each.shape, *each.stride())] for each in (fake, own)]
+    return own if hints[0] == hints[1] else fake
+
+
+def on_own_storage(fake: Tensor, *, keep_place: bool, layout: Tensor | None = None) -> Tensor:
     """A fake tensor like this one that is no view. Unless it keeps its place, it starts where its storage does."""
+    layout = fake if layout is None else layout
     with fake_mode_for(fake), torch.no_grad():
         if keep_place:
-            storage = fake.new_empty(fake.untyped_storage().nbytes() // fake.element_size())
-            twin = storage.as_strided(fake.shape, fake.stride(), fake.storage_offset()).detach()
+            storage = fake.new_empty(layout.untyped_storage().nbytes() // fake.element_size())
+            twin = storage.as_strided(layout.shape, layout.stride(), layout.storage_offset()).detach()
         else:
-            twin = fake.new_empty_strided(fake.shape, fake.stride())
+            twin = fake.new_empty_strided(layout.shape, layout.stride())
     torch._C._set_conj(twin, fake.is_conj())
     torch._C._set_neg(twin, fake.is_neg())
     torch._mirror_autograd_meta_to(fake, twin)  # type: ignore[attr-defined]

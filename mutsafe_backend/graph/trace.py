@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from ..compat import aot
 from ..compat.calls import call_name
@@ -60,7 +60,7 @@ def trace(graph: GraphModule, inputs: Sequence[Any], *, compile_half: Callable[[
     """Raises Unrepresentable before anything is compiled, if at all."""
     calls = {call_name(node) for each in graph.modules() if isinstance(each, GraphModule) for node in each.graph.nodes}
     addresses_storage = any(word in name for name in calls for word in _ADDRESSING)
-    examples = _separate_examples(inputs, keep_places=addresses_storage)
+    examples = _separate_examples(graph, inputs, keep_places=addresses_storage)
     tracing = _Tracing(compile_half)
     try:
         function = tracing.run(graph, examples)
@@ -84,20 +84,21 @@ def trace(graph: GraphModule, inputs: Sequence[Any], *, compile_half: Callable[[
     return Traced(noting_absent_gradients(function) if len(tracing.tangent_slots) > 1 else function, examples, effects)
 
 
-def _separate_examples(inputs: Sequence[Any], *, keep_places: bool) -> list[Any]:
+def _separate_examples(graph: GraphModule, inputs: Sequence[Any], *, keep_places: bool) -> list[Any]:
     """Each input on a storage of its own. AOTAutograd would merge inputs that share one, and not guard that."""
     sharing = Counter(map(storage_key, inputs))
 
-    def example(value: Any) -> Any:
+    def example(value: Any, placeholder: Node) -> Any:
         if storage_key(value) is None or is_wrapper(value):
             return value
         fake = aot.fake_of(value)
+        layout = aot.with_dynamos_symbols(fake, placeholder)
         starts_at_zero = isinstance(fake.storage_offset(), int) and fake.storage_offset() == 0
-        if starts_at_zero and sharing[storage_key(value)] == 1 and not is_autograd_view(fake):
+        if layout is fake and starts_at_zero and sharing[storage_key(value)] == 1 and not is_autograd_view(fake):
             return fake
-        return aot.on_own_storage(fake, keep_place=keep_places)
+        return aot.on_own_storage(fake, keep_place=keep_places, layout=layout)
 
-    return [example(value) for value in inputs]
+    return list(map(example, inputs, graph.graph.find_nodes(op="placeholder")))
 
 
 class _Tracing:

@@ -96,3 +96,14 @@ def test_moe_index_add(compile):
 
     f = compile(f, fullgraph=True)
     return train(model, torch.optim.SGD(model.parameters(), lr=0.5), lambda: f(torch.randn(10, 8))), load
+
+
+@conformance
+def test_base_and_its_view_live_across_a_graph_break(compile):
+    def f(x):
+        base = x * 2
+        view = base[::2]
+        torch._dynamo.graph_break()
+        return base.chunk(2, 1)[1] * 3, view
+
+    return compile(f, dynamic=True)(torch.randn(7, 5, requires_grad=True))
