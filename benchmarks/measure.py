@@ -1,5 +1,6 @@
 """Measurements of one workload, each meant for a process of its own."""
 
+import gc
 import os
 import statistics
 import tempfile
@@ -31,8 +32,8 @@ def compiled(case: Case, backend: str) -> Callable[..., Any]:
 
 def first_call(workload: Workload, setting: Setting, backend: str) -> float:
     case = workload.case(setting)
-    function = compiled(case, backend)
-    return _seconds(lambda: case.step(function), setting, 1)
+    gc.freeze()  # In a forked process, one full collection copies the whole heap.
+    return _seconds(lambda: case.step(compiled(case, backend)), setting, 1)
 
 
 def steady_state(workload: Workload, setting: Setting, rounds: int) -> dict[str, dict[str, Any]]:
