@@ -55,7 +55,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--scale", choices=("tiny", "cpu", "gpu"), help="the sizes; by default those for the device")
     parser.add_argument("--only", default="", metavar="PATTERN", help="a group, or a regular expression for names")
-    parser.add_argument("--rounds", type=int, default=15, help="turns that each backend gets")
+    parser.add_argument("--rounds", type=int, default=15, help="the least number of turns that each backend gets")
     parser.add_argument("--no-first-calls", dest="first_calls", action="store_false", help="skip the compile times")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), metavar="DIR")
     parser.add_argument("--compare", type=Path, metavar="JSON", help="an earlier run's results.json")

@@ -16,7 +16,8 @@ from .workloads import Case, Setting, Workload
 
 BACKENDS = ("eager", "inductor", "mutsafe")
 _LIBRARY_WORDS = ("mm", "conv", "attention")
-_TURN_SECONDS = 0.05  # Each backend runs about this long before the next has its turn.
+_TURN_SECONDS = 0.02  # Each backend runs about this long before the next has its turn.
+_LEAST_SECONDS = 6
 
 
 def enter_environment(variables: dict[str, str]) -> None:
@@ -52,12 +53,15 @@ def steady_state(workload: Workload, setting: Setting, rounds: int) -> dict[str,
         _seconds(step, setting, 2)
     repeats = {b: max(1, round(_TURN_SECONDS / _seconds(step, setting, 1))) for b, step in steps.items()}
     times: dict[str, list[float]] = {backend: [] for backend in BACKENDS}
-    for _ in range(rounds):
+    deadline = time.perf_counter() + _LEAST_SECONDS
+    while len(times["eager"]) < rounds or time.perf_counter() < deadline:
         for backend, step in steps.items():
             step()  # The previous backend has left its own data in the caches.
             times[backend].append(_seconds(step, setting, repeats[backend]))
 
     for backend, case in cases.items():
+        # Neighbouring turns see the same load on a shared machine, so ratios are taken round by round.
+        found[backend]["time_over_mutsafe"] = statistics.median(a / b for a, b in zip(times[backend], times["mutsafe"]))
         low, median, high = statistics.quantiles(times[backend], n=4)
         found[backend] |= {"seconds": median, "spread": (high - low) / median, "least_bytes": case.least_bytes}
         found[backend] |= {"peak_bytes": _allocations(steps[backend], setting)[0]}

@@ -9,8 +9,8 @@ Run = Mapping[str, Any]
 Entry = Mapping[str, Any]  # One workload: its group, and the measurements of each backend.
 
 
-def speedup(entry: Entry, over: str = "inductor", key: str = "seconds") -> float:
-    return entry[over][key] / entry["mutsafe"][key]
+def speedup(entry: Entry, over: str = "inductor") -> float:
+    return entry[over]["time_over_mutsafe"]
 
 
 def markdown(run: Run) -> str:
@@ -43,8 +43,8 @@ def _summary_rows(entries: Mapping[str, Entry], first_calls: bool) -> Iterator[l
         speeds = list(map(speedup, members))
         ratios = [mean(speedup(entry, "eager") for entry in members), mean(speeds), min(speeds)]
         if first_calls:
-            cold = [speedup(entry, "inductor", "cold_seconds") for entry in members]
-            warm = [1 / speedup(entry, "aot_eager", "warm_seconds") for entry in members]
+            cold = [entry["inductor"]["cold_seconds"] / entry["mutsafe"]["cold_seconds"] for entry in members]
+            warm = [entry["mutsafe"]["warm_seconds"] / entry["aot_eager"]["warm_seconds"] for entry in members]
             ratios += [mean(cold), min(cold), mean(warm), max(warm)]
         yield [group, *(f"{ratio:.2f}x" for ratio in ratios)]
 
