@@ -25,6 +25,8 @@ aten = torch.ops.aten
 
 # These give every element the same value, so eager lets them write through a broadcast.
 _FILLS = (aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
+# Their first operand may be their `out`.
+_ADDED_PRODUCTS = (aten.addmm.out, aten.addmv.out, aten.addbmm.out, aten.baddbmm.out, aten.addr.out)
 
 
 def write(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -167,11 +169,13 @@ def _check_operands(operator: Operator, targets: Sequence[Tensor], operands: Seq
     """Eager refuses to read and write overlapping operands, or its result depends on the order of its loop."""
     uses = Counter(storage_key(operand) for operand in operands)
     for key in {key for target in targets if uses[key := storage_key(target)] > 1}:
-        sharing = [operand for operand in operands if storage_key(operand) == key]
+        places = [place for place, operand in enumerate(operands) if storage_key(operand) == key]
+        sharing = [operands[place] for place in places]
         footprints = [Footprint.of(operand).in_this_call() for operand in sharing]
         written = {n for n, operand in enumerate(sharing) if any(operand is target for target in targets)}
         for first, second in collisions(footprints, written):
-            if not (_is_elementwise(operator) and footprints[first] == footprints[second]):
+            accumulates = operator in _ADDED_PRODUCTS and {places[first], places[second]} == {0, len(operands) - 1}
+            if not ((accumulates or _is_elementwise(operator)) and footprints[first] == footprints[second]):
                 raise Unrepresentable(f"{operator} writes memory that overlaps another of its operands")
 
 

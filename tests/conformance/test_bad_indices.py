@@ -39,10 +39,10 @@ def test_bad_index_writes_nothing_outside(compile):
 
 @conformance
 def test_write_after_a_library_call_that_fails_does_not_happen(compile):
-    def f(x, matrix):
-        doubled, factor = x * 2, torch.linalg.cholesky(matrix)
+    def f(x, table, places):
+        doubled, taken = x * 2, table.take(places)
         x.add_(1)
-        return doubled, factor
+        return doubled, taken
 
     x = torch.zeros(3)
-    return outcome(lambda: compile(f)(x, -torch.eye(2))), x
+    return outcome(lambda: compile(f)(x, torch.ones(2), torch.tensor([5]))), x

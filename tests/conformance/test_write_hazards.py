@@ -167,3 +167,10 @@ def test_last_write_to_a_repeated_index_wins_even_if_it_restores_the_old_value(c
     x = torch.zeros(3, device="cpu")  # On a GPU any of the writes may win.
     compile(f)(x, torch.tensor([1, 1], device="cpu"), torch.tensor([5.0, -1.0], device="cpu"))
     return x
+
+
+@conformance
+def test_product_accumulated_into_its_own_addend(compile):
+    total = ramp(3, 3)
+    compile(lambda total, x: torch.addmm(total, x.sin(), x, out=total))(total, ramp(3, 3))
+    return total
