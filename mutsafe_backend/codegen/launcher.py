@@ -2,6 +2,7 @@
 
 import keyword
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -66,6 +67,7 @@ class _Writer:
         self._plan = plan
         self._lines: list[str] = []
         self._names: dict[Buffer | Host, str] = {}  # Of those that exist by now.
+        self._uses = Counter([*(b for step in plan.steps for b in set(buffers_of(step))), *plan.exit.values()])
         self.objects: dict[str, Any] = {}  # What the function finds in its globals.
         self.batches: dict[str, list[Kernel]] = {}
 
@@ -170,7 +172,8 @@ class _Writer:
             self._lines.append(text)
         source = f"the result of {call.origin.operator} at {call.origin.source}"
         for returned, name in names.items():
-            if isinstance(returned.item, View):
+            # Fake kernels are careless about side results, such as `embedding_bag`'s, that nothing reads.
+            if isinstance(returned.item, View) and self._uses[step.memory[returned.item.value]] > 1:
                 self._receive(name, returned.item, source)
 
     def _copy(self, step: Copy) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from ..compat.aot import set_grad_enabled
-from ..compat.calls import call_name, changes_metadata, may_return_alias
+from ..compat.calls import call_name, changes_metadata, may_return_alias, written_operands
 from ..compat.tensor_state import FakeTensor, StorageKey, is_autograd_view, storage_key
 
 # From the graph's arguments and its remaining results, the results that Dynamo expects.
@@ -48,7 +48,8 @@ class _Origins:
         enabled = torch.is_grad_enabled()
         for node in graph.nodes:
             if isinstance(_example(node), Tensor) and may_return_alias(node):
-                same = next((each for each in node.all_input_nodes if _example(each) is _example(node)), node)
+                operands = (_writing_call(node) or node).all_input_nodes
+                same = next((each for each in operands if _example(each) is _example(node)), node)
                 self._first[node] = self.first(same)
             if node.target is set_grad_enabled:
                 enabled = node.args[0]
@@ -76,6 +77,8 @@ class _Origins:
             return False
         if value.requires_grad and not is_autograd_view(value):
             return False  # It has a history of its own.
+        if _writing_call(node):
+            return False
         call = _pieces_call(node) or node
         operands = call.all_input_nodes
         return (
@@ -161,6 +164,12 @@ def _pieces_call(node: Node) -> Node | None:
     """The call, such as a split, that returned the sequence from which this node takes one tensor."""
     source = node.args[0] if call_name(node) == "getitem" else None
     return source if isinstance(source, Node) and isinstance(_example(source), tuple | list) else None
+
+
+def _writing_call(node: Node) -> Node | None:
+    """The call, such as a foreach in place, that wrote the tensor which this node takes from its results."""
+    call = _pieces_call(node)
+    return call if call and written_operands(call) else None
 
 
 def _example(node: Node) -> Any:

@@ -175,3 +175,18 @@ def test_view_like_a_tensor_that_is_then_reshaped(compile):
         return view, model.unsqueeze_(0)
 
     return compile(f)(ramp(6))
+
+
+@conformance
+def test_returned_results_of_a_write_to_several_tensors(compile):
+    def f(first, second, values, places):
+        written = torch._foreach_add_([first, second], 1)
+        largest = torch.max(first * 2, 0, out=(values, places))
+        return written, tuple(largest), first * second
+
+    inputs = (
+        ramp(2, 3, dtype=torch.int64),
+        ramp(1, dtype=torch.int64),
+        *(torch.zeros(3, dtype=torch.int64) for _ in "ab"),
+    )
+    return compile(f)(*inputs), inputs

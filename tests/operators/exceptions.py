@@ -60,6 +60,11 @@ EXCEPTIONS = (
         "Eager draws other numbers for a tensor with gaps than for a copy of it. The graph runs uncompiled and warns.",
     ),
     Excepted(
+        r"nn\.functional\.dropout3d \w+ in_place",
+        "uncompiled",
+        "It reshapes an unbatched input in place, and back. The graph runs uncompiled and warns.",
+    ),
+    Excepted(
         r"as_strided",
         "uncompiled",
         "The sample addresses storage outside its tensor's elements. The graph runs uncompiled and warns.",

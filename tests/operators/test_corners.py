@@ -106,3 +106,12 @@ def test_a_backward_pass_with_an_effect(check):
 
 def test_gradient_through_a_complex_result(check):
     check(lambda x: torch.fft.rfft(x * 2, n=10), mixed(3, 6).requires_grad_())
+
+
+@pytest.mark.parametrize(("dtype", "trains"), [(torch.bfloat16, False), (torch.float32, False), (torch.float32, True)])
+@pytest.mark.parametrize("mode", ["sum", "max"])
+def test_embedding_bags_whose_side_results_are_traced_with_other_shapes(check, mode, dtype, trains):
+    def f(table, ids, offsets):
+        return torch.nn.functional.embedding_bag(ids, table, offsets, mode=mode, include_last_offset=True) * 2
+
+    check(f, mixed(5, 5).to(dtype).requires_grad_(trains), torch.tensor([0, 4, 1, 3, 2, 4]), torch.tensor([0, 2, 6]))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import assert_same
+from tests.support import Compiler, assert_same
 from tests.support.plans import allocations
 
 
@@ -16,8 +16,8 @@ def gradient(result, x, **options):
     return torch.autograd.grad(result.sum(), x, **options)
 
 
-def test_backward_allocates_no_gradient_that_fits_where_a_saved_tensor_was(x, compile):
-    f = compile(lambda x: (x + 1).sin())
+def test_backward_allocates_no_gradient_that_fits_where_a_saved_tensor_was(x):
+    f = Compiler(target="c", strict=True)(lambda x: (x + 1).sin())
     assert_same(gradient((x + 1).sin(), x), gradient(f(x), x))
     result, tangent = f(x), torch.ones_like(x)
     assert x.nbytes not in allocations(lambda: torch.autograd.grad(result, x, tangent))
