@@ -81,6 +81,7 @@ def test_strides_and_numbers_of_normal(check):
     check(lambda mean, spread: torch.normal(mean, spread) * 2, mixed(1, 2, 3), _in_order(ramp(5, 2, 3), 2, 1, 0))
 
 
+@broken_in_torch_2_11("the counts are traced in the dtype of the input")
 def test_unique_along_a_dimension_counted_from_the_end(check):
     def fn(x):
         counts = x[0].unique_consecutive(dim=-1, return_counts=True)[1]
