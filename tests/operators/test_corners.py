@@ -7,7 +7,7 @@ from torch.nn import functional
 from mutsafe_backend.diagnostics.record import recording
 from mutsafe_backend.ir.plan import Launch
 
-from ..support import assert_same, mixed, ramp
+from ..support import assert_same, broken_in_torch_2_11, mixed, ramp
 
 
 @pytest.fixture
