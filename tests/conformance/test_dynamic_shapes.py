@@ -107,3 +107,13 @@ def test_base_and_its_view_live_across_a_graph_break(compile):
         return base.chunk(2, 1)[1] * 3, view
 
     return compile(f, dynamic=True)(torch.randn(7, 5, requires_grad=True))
+
+
+@conformance
+def test_fresh_result_does_not_inherit_a_later_inputs_offset(compile):
+    def f(x):
+        x.unfold(0, 2, 2).unbind(0)[1].zero_()
+        return x + 1
+
+    g, buffer = compile(f, dynamic=True), torch.randn(40)
+    return g(torch.randn(4, 4)), g(buffer[20:36].view(4, 4)), buffer
