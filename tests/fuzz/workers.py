@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from tests.support.haste import hasten_dynamo
+from tests.triton.stress import scrutinised
 
 from .generate import generate, has_overlapping_inputs
 from .judge import Verdict, judge, shrink
@@ -103,7 +104,8 @@ def _serve(connection, settings):
 
     def announce_and_judge(program):
         connection.send((program, overlapping))
-        return judge(program, settings.backend, settings.options)
+        with scrutinised(settings.target, settings.triton_stress):
+            return judge(program, settings.backend, settings.options)
 
     while True:
         number = connection.recv()

@@ -6,6 +6,7 @@ import fnmatch
 import sys
 
 from mutsafe_backend.options import TARGETS
+from tests.triton import stress
 
 from .cases import VARIANTS
 from .database import DTYPES, OPERATORS
@@ -19,7 +20,9 @@ def main():
     parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=DTYPES)
     parser.add_argument("--variant", nargs="+", choices=VARIANTS, default=VARIANTS)
     parser.add_argument("--target", choices=TARGETS, default="auto")
+    stress.add_option(parser.add_argument)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--first", type=int, default=0, help="samples to skip, to go on from a run with that --limit")
     parser.add_argument("--limit", type=int, default=sys.maxsize, help="samples for each operator, dtype and variant")
     parser.add_argument("--lowered", action="store_true", help="only operators that reach a rule or a decomposition")
     parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
@@ -27,11 +30,19 @@ def main():
     parser.add_argument("--patience", type=int, default=7200, help="seconds after which an operator counts as hung")
     parser.add_argument("--show", nargs="+", choices=OUTCOMES, default=["failed"], help="the outcomes to print")
     given = parser.parse_args()
-    operators = [name for name in OPERATORS if any(fnmatch.fnmatchcase(name, each) for each in given.operator)]
+    operators = list(dict.fromkeys(name for pattern in given.operator for name in fnmatch.filter(OPERATORS, pattern)))
     if not operators:
         parser.error("no operator has such a name")
     settings = Settings(
-        given.target, tuple(given.dtype), tuple(given.variant), given.seed, given.limit, given.lowered, given.dynamic
+        target=given.target,
+        stress=given.triton_stress,
+        dtypes=tuple(given.dtype),
+        variants=tuple(given.variant),
+        seed=given.seed,
+        first=given.first,
+        limit=given.limit,
+        lowered_only=given.lowered,
+        dynamic=given.dynamic,
     )
     totals, kernels, judged = collections.Counter(), 0, 0
     for operator, report in judge_all(operators, settings, jobs=given.jobs, patience=given.patience):

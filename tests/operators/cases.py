@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -56,7 +57,7 @@ def cases_of(operator, settings):
             choices = random.Random(f"{settings.seed} {operator} {dtype} {variant}")
             candidates = _candidates(entry, DTYPES[dtype], variant, samples, settings.seed, choices)
             cases = (_varied(Case(operator, dtype, variant, sample), choices) for sample in candidates)
-            yield from (case for _, case in zip(range(settings.limit), filter(_eager_accepts, cases)))
+            yield from islice(islice(filter(_eager_accepts, cases), settings.first, None), settings.limit)
 
 
 def _candidates(entry, dtype, variant, samples, seed, choices):

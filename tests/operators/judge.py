@@ -9,6 +9,7 @@ import torch
 from mutsafe_backend import UnsupportedError
 from mutsafe_backend.diagnostics.record import recording
 from mutsafe_backend.ir.plan import Launch
+from tests.triton.stress import scrutinised
 
 from .cases import VARIANTS, cases_of
 from .comparison import Difference, differences
@@ -30,9 +31,11 @@ OUTCOMES = {
 @dataclass(frozen=True)
 class Settings:
     target: str = "auto"
+    stress: bool = False
     dtypes: tuple = tuple(DTYPES)
     variants: tuple = VARIANTS
     seed: int = 0
+    first: int = 0
     limit: int = sys.maxsize
     lowered_only: bool = False
     dynamic: bool = False
@@ -52,7 +55,8 @@ class Report:
 
 
 def judge_operator(operator, settings):
-    return judge(list(cases_of(operator, settings)), settings)
+    with scrutinised(settings.target, settings.stress):
+        return judge(list(cases_of(operator, settings)), settings)
 
 
 def judge(cases, settings):

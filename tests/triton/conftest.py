@@ -4,7 +4,7 @@ import torch
 from mutsafe_backend.runtime import triton_devices
 
 from .kernels import Bench
-from .plugin import stressed
+from .stress import stressed
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and torch finds none")
 

@@ -12,7 +12,8 @@ from mutsafe_backend.ir.expr import Reduce
 from mutsafe_backend.ir.index import Lookup
 
 from .kernels import Bench, loops
-from .plugin import compile_for, stressed
+from .plugin import compile_for
+from .stress import stressed
 
 
 @pytest.mark.parametrize("stress", [False, True])
