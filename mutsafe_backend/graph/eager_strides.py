@@ -15,14 +15,12 @@ from torch import Tensor
 from ..compat.functionalization import by_name, returns_argument
 from ..compat.operators import Operator, real_tensors
 from ..compat.tensor_state import hint_of
-from .writes import with_layout_of
-
-aten = torch.ops.aten
+from .layouts import in_order
 
 # Beside the pointwise operators, those whose fake kernels are known to differ. Each needs a miniature that it accepts.
 _ALSO_ASKED = """
     native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training _batch_norm_with_update
-    binary_cross_entropy channel_shuffle floor_divide native_group_norm normal
+    binary_cross_entropy channel_shuffle floor_divide max_pool3d_with_indices native_group_norm normal
     reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d
 """
 _SPARE_GENERATOR = torch.Generator()
@@ -39,25 +37,28 @@ class _Unanswerable(Exception):
 
 
 def with_eager_strides(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], results: Any) -> Any:
-    result, *others = results if isinstance(results, tuple) and results else (results,)
-    if not (_is_asked(operator) and isinstance(result, Tensor) and result.ndim > 1):
+    parts = results if isinstance(results, tuple) and results else (results,)
+    if not (_is_asked(operator) and isinstance(parts[0], Tensor) and parts[0].ndim > 1):
         return results
     try:
-        traced = _miniature(result)
-        arguments = by_name(operator, args, kwargs).items()
-        real = _real_result(operator, tuple((name, _shrunk(name, value, traced)) for name, value in arguments))
+        first, arguments = _miniature(parts[0]), by_name(operator, args, kwargs).items()
+        reals = _real_results(operator, tuple((name, _shrunk(name, value, first)) for name, value in arguments))
+        corrected = tuple(map(_ordered_like, reals, parts))
     except _Unanswerable:
         return results
-    if real is None or 0 in real.sizes or real.sizes != traced.sizes or _order(real) == _order(traced):
+    if not corrected:
         return results
-    order = sorted(range(result.ndim), key=lambda dim: (-real.strides[dim], -real.sizes[dim]))
-    model = aten.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device)
-    result = with_layout_of(model, result)
-    return (result, *others) if isinstance(results, tuple) else result
+    return corrected if isinstance(results, tuple) else corrected[0]
 
 
-def _order(tensor: _Miniature) -> list[int]:
-    return sorted((dim for dim, size in enumerate(tensor.sizes) if size > 1), key=tensor.strides.__getitem__)
+def _ordered_like(real: _Miniature, result: Tensor) -> Tensor:
+    traced = _miniature(result)
+    long = [dim for dim, size in enumerate(traced.sizes) if size > 1]
+    if 0 in traced.sizes or len(real.sizes) != result.ndim or any(real.sizes[dim] < 2 for dim in long):
+        return result
+    if sorted(long, key=real.strides.__getitem__) == sorted(long, key=traced.strides.__getitem__):
+        return result
+    return in_order(result, sorted(range(result.ndim), key=lambda dim: (-real.strides[dim], -real.sizes[dim])))
 
 
 @functools.cache
@@ -72,6 +73,8 @@ def _shrunk(name: str, argument: Any, result: _Miniature) -> Any:
         return _miniature(argument)
     if name == "padding":
         return (0,) * len(argument)
+    if name in ("kernel_size", "stride", "dilation"):
+        return (1,) * len(argument)
     if name == "groups":
         return min(_hint(argument), result.sizes[1])
     if name in ("N", "C", "HxW", "group"):
@@ -110,7 +113,7 @@ def _hint(number: Any) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _real_result(operator: Operator, arguments: tuple[tuple[str, Any], ...]) -> _Miniature | None:
+def _real_results(operator: Operator, arguments: tuple[tuple[str, Any], ...]) -> tuple[_Miniature, ...]:
     def real(argument: Any) -> Any:
         if not isinstance(argument, _Miniature):
             return argument
@@ -121,5 +124,5 @@ def _real_result(operator: Operator, arguments: tuple[tuple[str, Any], ...]) -> 
         try:
             results = operator(**{name: real(value) for name, value in arguments})
         except (RuntimeError, ValueError, TypeError):
-            return None
-        return _miniature(results[0] if isinstance(results, tuple) else results)
+            return ()
+        return tuple(map(_miniature, results if isinstance(results, tuple) else (results,)))

@@ -14,9 +14,11 @@ from ..compat.tensor_state import bump_versions, storage_key
 from .draws import anchor_if_drawn
 from .eager_strides import with_eager_strides
 from .footprint import Footprint
+from .layouts import with_layout_of
 from .ledger import Input, Ledger, Unrepresentable, traced_line
+from .misdescribed import call_truly
 from .unobserved import check_body
-from .writes import tensors_in, with_layout_of, write
+from .writes import tensors_in, write
 
 aten = torch.ops.aten
 
@@ -33,7 +35,6 @@ _SCATTERS = (
     aten.diagonal_scatter.default,
     aten.as_strided_scatter.default,
 )
-_UNIQUES = (aten.unique_consecutive.default, aten.unique_dim.default)
 _STORAGE_CHANGES = ("set_", "set_data", "shallow_copy_data_", "resize_", "resize_as_", "resize_storage_bytes_")
 
 
@@ -58,7 +59,7 @@ class Observer(Interposer):
             self._before_relayout(operator, args[0])
         source = args[0] if args else None
         if not isinstance(source, FunctionalTensor) or storage_key(source) is None:
-            return operator(*args, **kwargs)
+            return call_truly(operator, args, kwargs)
         if operator in _SAFE_FORMS:
             operator = _SAFE_FORMS[operator]
             self._ledger.storage_of(source).unversioned |= operator is not aten.view.default
@@ -66,10 +67,6 @@ class Observer(Interposer):
             if not functional.has_own_rule(operator):
                 raise Unrepresentable(f"the custom operator {operator} returns a view of an argument")
             self._ledger.storage_of(source)
-        if operator in _UNIQUES and (named := functional.by_name(operator, args, kwargs))["dim"] is not None:
-            # The fake kernels get shapes wrong if `dim` counts from the end, and for results that are not asked for.
-            named.update(dim=named["dim"] % max(source.ndim, 1), return_inverse=True, return_counts=True)
-            return operator(**named)
         if operator in _RESTRIDES:
             self._ledger.note_restride(*functional.by_name(operator, args, kwargs).values())
         if operator in _SCATTERS and Footprint.of(source).may_overlap_itself():
@@ -82,7 +79,7 @@ class Observer(Interposer):
                 result = with_layout_of(source, operator(*args, **kwargs))
             self._ledger.note_scatter(source, result)
             return result
-        result = operator(*args, **kwargs)
+        result = call_truly(operator, args, kwargs)
         if operator is aten.clone.default and not (self._ledger.in_forward or functional.in_backward()):
             # AOTAutograd's own copy of an input that is written under autograd. It stands for the input.
             result = with_layout_of(source, result)

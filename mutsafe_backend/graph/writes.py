@@ -19,7 +19,9 @@ from ..compat.functionalization import FunctionalTensor, holding, is_foreach, va
 from ..compat.operators import Operator
 from ..compat.tensor_state import bump_versions, storage_key
 from .footprint import Footprint, collisions
+from .layouts import same_layout, with_layout_of
 from .ledger import Ledger, Storage, Unrepresentable
+from .misdescribed import call_truly
 
 aten = torch.ops.aten
 
@@ -75,9 +77,9 @@ def _call_builtin(
     before = [value_of(region) for region in regions]
     stand_ins = [each if _is_base(ledger, each) else holding(old) for each, old in zip(regions, before)]
     args, kwargs = _substitute((tuple(args), dict(kwargs)), targets, stand_ins)
-    result = operator(*args, **kwargs)
+    result = call_truly(operator, args, kwargs)
     for region, old, stand_in in zip(regions, before, stand_ins):
-        if stand_in is not region or not _same_layout(old, value_of(region)):
+        if stand_in is not region or not same_layout(old, value_of(region)):
             _store(ledger.storage_of(region), region, old, value_of(stand_in))
     return _substitute(result, stand_ins, targets)
 
@@ -128,7 +130,7 @@ def _store(storage: Storage, target: Tensor, old: Tensor, new: Tensor) -> None:
         if functional.writes_reach_base(target):
             functional.assign(target, _laid_out_like(old, new))
             new = value_of(root)
-            if _same_layout(old_root, new):
+            if same_layout(old_root, new):
                 return
         else:
             new = _scatter(root, target, holding(new))
@@ -137,14 +139,7 @@ def _store(storage: Storage, target: Tensor, old: Tensor, new: Tensor) -> None:
 
 
 def _laid_out_like(old: Tensor, new: Tensor) -> Tensor:
-    return new if _same_layout(old, new) else value_of(with_layout_of(holding(old), holding(new)))
-
-
-def with_layout_of(model: Tensor, tensor: Tensor) -> Tensor:
-    if _same_layout(model, tensor):
-        return tensor
-    with functional.keeping_offsets():
-        return aten.copy(model, tensor)
+    return new if same_layout(old, new) else value_of(with_layout_of(holding(old), holding(new)))
 
 
 def _scatter(root: Tensor, view: Tensor, contents: Tensor) -> Tensor:
@@ -199,10 +194,6 @@ def _substitute(values: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> An
 
 def _is_base(ledger: Ledger, tensor: Tensor) -> bool:
     return ledger.storage_of(tensor).root is tensor and functional.is_base(tensor)
-
-
-def _same_layout(first: Tensor, second: Tensor) -> bool:
-    return Footprint.of(first).same_as(Footprint.of(second))
 
 
 def _same_encoding(first: Tensor, second: Tensor) -> bool:

@@ -39,22 +39,6 @@ EXCEPTIONS = (
         "operations. Eager updates its means one element at a time, and folds them into the bias.",
     ),
     Excepted(
-        r"_foreach_pow bool ",
-        "type",
-        "Torch traces bool ** True as int64, which is what `torch.pow` gives, and the rest of the graph relies on it.",
-    ),
-    Excepted(
-        r"_batch_norm_with_update b?float16 ",
-        "error",
-        "Torch traces the saved statistics as float32, but the CPU kernel returns half precision. That raises a "
-        "MutsafeError. `batch_norm` does not use this operator on the CPU.",
-    ),
-    Excepted(
-        r"unique(_consecutive)? ",
-        "strides",
-        "Torch traces the result as contiguous, while eager puts `dim` outermost.",
-    ),
-    Excepted(
         r"normal\.in_place ",
         "uncompiled",
         "Eager draws other numbers for a tensor with gaps than for a copy of it. The graph runs uncompiled and warns.",

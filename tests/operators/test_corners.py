@@ -109,10 +109,33 @@ def test_gradient_through_a_complex_result(check):
     check(lambda x: torch.fft.rfft(x * 2, n=10), mixed(3, 6).requires_grad_())
 
 
-@pytest.mark.parametrize(("dtype", "trains"), [(torch.bfloat16, False), (torch.float32, False), (torch.float32, True)])
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("mode", ["sum", "max"])
 def test_embedding_bags_whose_side_results_are_traced_with_other_shapes(check, mode, dtype, trains):
     def f(table, ids, offsets):
         return torch.nn.functional.embedding_bag(ids, table, offsets, mode=mode, include_last_offset=True) * 2
 
     check(f, mixed(5, 5).to(dtype).requires_grad_(trains), torch.tensor([0, 4, 1, 3, 2, 4]), torch.tensor([0, 2, 6]))
+
+
+def test_unique_puts_its_dimension_outermost(check):
+    check(lambda x: (x.unique(dim=1), x.unique_consecutive(dim=2), x * 2), mixed(3, 2, 4).repeat(1, 2, 1))
+
+
+def test_an_unbatched_volume_is_pooled_with_its_channels_innermost(check):
+    def fn(x):
+        return functional.max_pool3d(x * 2, (2, 2, 4), return_indices=True)
+
+    check(fn, _in_order(mixed(3, 4, 4, 4), 1, 2, 3, 0))
+
+
+def test_a_bool_to_the_power_of_a_bool_stays_one(check):
+    check(lambda x: (x**True, x**False, x**2, torch._foreach_pow([x, x], [True, 2])), mixed(6) > 0)
+
+
+def test_statistics_of_a_half_precision_batch_norm_with_update(check):
+    def fn(x, weight):
+        return torch.ops.aten._batch_norm_with_update(x, weight, weight, weight * 2, weight * 3, 0.1, 1e-5)
+
+    check(fn, mixed(4, 3, 2).half(), ramp(3).half())

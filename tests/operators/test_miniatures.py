@@ -27,7 +27,7 @@ def _random_layout(choices, shape):
     ("operator", "count"), [(aten.clone.default, 1), (aten.mul.Tensor, 2), (aten.addcmul.default, 3)]
 )
 def test_a_result_with_eagers_strides_is_left_alone(operator, count, monkeypatch):
-    monkeypatch.setattr(eager_strides, "with_layout_of", lambda model, _: model)
+    monkeypatch.setattr(eager_strides, "in_order", lambda tensor, _: tensor.clone())
     choices, corrected = random.Random(0), 0
     for _ in range(1500):
         shape = [choices.randint(2, 5) for _ in range(choices.randint(2, 4))]

@@ -1,0 +1,78 @@
+"""Operators whose fake kernels give a result the wrong shape or type, spelled so that the trace is true.
+
+Each function takes the operator and its arguments by name, and returns NotImplemented if the call is traced rightly.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compat.functionalization import by_name
+from ..compat.operators import Operator
+from .layouts import in_order
+
+aten = torch.ops.aten
+_SUM = 0  # The value of an embedding bag's `mode`.
+
+
+def _unique(operator: Operator, named: dict[str, Any]) -> Any:
+    """The shapes are wrong if `dim` counts from the end, and for results that are not asked for."""
+    if named["dim"] is None:
+        return NotImplemented
+    rank = named["self"].ndim
+    dim = named["dim"] % max(rank, 1)
+    values, *others = operator(**named | {"dim": dim, "return_inverse": True, "return_counts": True})
+    return in_order(values, [dim, *range(dim), *range(dim + 1, rank)]) if dim else values, *others
+
+
+def _embedding_bag(operator: Operator, named: dict[str, Any]) -> Any:
+    """The CPU's fast sum leaves the bag of each index for backward to find. Torch overlooks that for bfloat16."""
+    weight, scales = named["weight"], named["per_sample_weights"]
+    is_fast = named["mode"] == _SUM and named["padding_idx"] < 0 and weight.device.type == "cpu"
+    if not (is_fast and weight.dtype == torch.bfloat16):
+        return NotImplemented
+    if weight.stride(1) != 1 or (scales is not None and scales.stride(0) != 1):
+        return NotImplemented
+    sums, bag_of_index, *others = operator(**named)
+    return sums, aten.empty([0], dtype=bag_of_index.dtype, device=weight.device), *others
+
+
+def _batch_norm_with_update(operator: Operator, named: dict[str, Any]) -> Any:
+    """On the CPU it is the plain batch norm, whose statistics may have half precision."""
+    if (device := named["input"].device).type != "cpu":
+        return NotImplemented
+    results = aten._native_batch_norm_legit.default(**named, training=True)
+    return *results, aten.empty([0], dtype=torch.uint8, device=device)
+
+
+def _power(base: Tensor, exponent: Any) -> Tensor:
+    """A bool to the power of a bool stays one."""
+    result = aten.pow.Tensor_Scalar(base, exponent)
+    is_logical = base.dtype == torch.bool and isinstance(exponent, bool)
+    return aten._to_copy(result, dtype=torch.bool) if is_logical else result
+
+
+def _powers(operator: Operator, named: dict[str, Any]) -> Any:
+    bases, exponents = named["self"], named["exponent"]
+    if all(base.dtype != torch.bool for base in bases):
+        return NotImplemented
+    return list(map(_power, bases, exponents if isinstance(exponents, list) else [exponents] * len(bases)))
+
+
+_SPELLINGS: dict[Operator, Callable[[Operator, dict[str, Any]], Any]] = {
+    aten.unique_consecutive.default: _unique,
+    aten.unique_dim.default: _unique,
+    aten._embedding_bag.default: _embedding_bag,
+    aten._batch_norm_with_update.default: _batch_norm_with_update,
+    aten.pow.Tensor_Scalar: lambda _, named: _power(named["self"], named["exponent"]),
+    aten._foreach_pow.Scalar: _powers,
+    aten._foreach_pow.ScalarList: _powers,
+}
+
+
+def call_truly(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    spelling = _SPELLINGS.get(operator)
+    result = spelling(operator, by_name(operator, args, kwargs)) if spelling else NotImplemented
+    return operator(*args, **kwargs) if result is NotImplemented else result
