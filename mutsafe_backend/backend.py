@@ -18,6 +18,7 @@ from .graph.calling import unless_batched
 from .graph.decompose import decompose
 from .graph.half import BoxedFunction, Half
 from .graph.mutations import check_mutations, updated_inputs
+from .graph.refusals import Refusals
 from .graph.source import source_line
 from .graph.trace import trace
 from .ir.plan import Plan
@@ -32,9 +33,13 @@ def mutsafe(
     settings = parse_options(mode, options)
     journal = Journal(graph, settings)
     verifier = Verifier(graph, journal.graph, settings)
-    compile_graph = partial(trace, compile_half=partial(_compile_half, settings, journal, verifier))  # Stages 2, 3.
-    compiled = admit(graph, inputs, compile_graph, strict=settings.strict, on_refusal=journal.refused)  # Stage 1.
-    return verifier.checked(compiled)
+    refusals = Refusals(journal.refused, strict=settings.strict)
+
+    def compile_half(half: Half) -> BoxedFunction:
+        return unless_batched(half, _compile_half(settings, journal, verifier, half), refusals)
+
+    compile_graph = partial(trace, compile_half=compile_half)  # Stages 2 and 3.
+    return verifier.checked(admit(graph, inputs, compile_graph, refusals))  # Stage 1.
 
 
 def _compile_half(settings: Options, journal: Journal, verifier: Verifier, half: Half) -> BoxedFunction:
@@ -50,7 +55,7 @@ def _compile_half(settings: Options, journal: Journal, verifier: Verifier, half:
     plan = stage(9, _checked_plan(fused, strict=settings.strict))
     launcher = stage(10, build_launcher(plan, targets.emitter, trusts_inputs=is_guarded))
     compilation = progress.finish(Compilation(half, module, program, fused, plan, launcher, journal.graph))
-    return unless_batched(half, verifier.watched(compilation), strict=settings.strict)
+    return verifier.watched(compilation)
 
 
 def _checked_plan(fused: Fused, *, strict: bool) -> Plan:

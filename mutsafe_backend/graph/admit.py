@@ -7,53 +7,40 @@ from torch.fx import GraphModule
 
 from ..compat.aot import editable_copy, plain_function, skip_disabled_dropout
 from ..compat.tensor_state import bump_versions, hint_of, storage_key
-from ..errors import UnsupportedError, warn
 from .ledger import Unrepresentable
+from .refusals import Refusals
 from .results import Rebuild, split_off_views
 from .separation import Overlap, SeparationCheck, picker
 from .trace import CompileGraph, Traced
 from .variants import Variant, Variants
 
-# Told the reason and the source line, once for each reason why the graph runs uncompiled.
-OnRefusal = Callable[[str, str], None]
-
 
 def admit(
-    graph: GraphModule, inputs: Sequence[Any], compile_graph: CompileGraph, *, strict: bool, on_refusal: OnRefusal
+    graph: GraphModule, inputs: Sequence[Any], compile_graph: CompileGraph, refusals: Refusals
 ) -> Callable[..., Any]:
-    uncompiled = _Uncompiled(graph, strict, on_refusal)
+    def uncompiled(refusal: Unrepresentable) -> Callable[..., Any]:
+        """Dynamo's graph as it came, which does what eager does."""
+        refusals.announce(refusal)
+        return plain_function(graph)
+
     module = editable_copy(graph)
     skip_disabled_dropout(module)
     rebuild = split_off_views(module)
     try:
         traced = compile_graph(module, inputs)
     except Unrepresentable as refusal:
-        return uncompiled.because(refusal)
+        return uncompiled(refusal)
     if traced.effects.written or traced.effects.addressed or traced.effects.versioned:
         return _guarded(traced, Variants(module, traced.effects, compile_graph), rebuild, uncompiled)
     function = traced.function
     return function if rebuild is None else lambda *arguments: rebuild(arguments, function(*arguments))
 
 
-class _Uncompiled:
-    """Dynamo's graph as it came, which does what eager does."""
-
-    def __init__(self, graph: GraphModule, strict: bool, on_refusal: OnRefusal) -> None:
-        self._graph, self._strict, self._on_refusal = graph, strict, on_refusal
-        self._warned: set[str] = set()
-
-    def because(self, refusal: Unrepresentable) -> Callable[..., Any]:
-        if self._strict:
-            raise UnsupportedError(f"under `strict`, a graph may not run uncompiled: {refusal.description}") from None
-        if refusal.description not in self._warned:
-            self._warned.add(refusal.description)
-            self._on_refusal(refusal.reason, refusal.line)
-            warn(f"a graph runs uncompiled because {refusal.description}")
-        return plain_function(self._graph)
-
-
 def _guarded(
-    traced: Traced, variants: Variants, rebuild: Rebuild | None, uncompiled: _Uncompiled
+    traced: Traced,
+    variants: Variants,
+    rebuild: Rebuild | None,
+    uncompiled: Callable[[Unrepresentable], Callable[..., Any]],
 ) -> Callable[..., Any]:
     effects = traced.effects
     separation = SeparationCheck(traced.examples, effects.written)
@@ -68,7 +55,7 @@ def _guarded(
         if overlaps or (placement is not None and placement.has_changed(arguments)):
             function = variants.variant_for(arguments, overlaps)
         if isinstance(function, Unrepresentable):
-            return uncompiled.because(function)(*arguments)
+            return uncompiled(function)(*arguments)
         # Before the call, so that what it saves for backward is saved at the new versions.
         bump_versions(versioned(arguments))
         results = function(*arguments)

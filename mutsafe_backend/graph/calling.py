@@ -5,14 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ..compat.min_cut import is_tangent
 from ..compat.tensor_state import StorageKey, bump_versions, storage_key, untracked
-from ..errors import UnsupportedError, warn
 from .half import BoxedFunction, Half
+from .ledger import Unrepresentable
 from .mutations import updated_inputs
+from .refusals import Refusals
 from .separation import SeparationCheck, picker
-
-_BATCHED = "its backward pass gets batched or sparse gradients"
+from .source import source_line
 
 
 def as_eager_runs_it(half: Half, function: BoxedFunction, versioned: Container[StorageKey | None]) -> BoxedFunction:
@@ -26,18 +25,17 @@ def as_eager_runs_it(half: Half, function: BoxedFunction, versioned: Container[S
     return function
 
 
-def unless_batched(half: Half, function: BoxedFunction, *, strict: bool) -> BoxedFunction:
+def unless_batched(half: Half, function: BoxedFunction, refusals: Refusals) -> BoxedFunction:
     """Under `is_grads_batched`, backward gets gradients that have no memory for a kernel to read."""
-    inputs = half.module.graph.find_nodes(op="placeholder") if half.kind == "backward" else ()
-    tangents = [n for n, node in enumerate(inputs) if is_tangent(node) and storage_key(node.meta.get("val"))]
+    tangents = {n: node for n, node in half.tangents.items() if storage_key(node.meta.get("val"))}
 
     def call(inputs: list[Any]) -> Sequence[Any]:
-        if all(inputs[n] is None or storage_key(inputs[n]) for n in tangents):  # An effect's token is None.
-            return function(inputs)
-        if strict:
-            raise UnsupportedError(f"under `strict`, a graph may not run uncompiled: {_BATCHED}")
-        warn(f"a graph runs uncompiled because {_BATCHED}")
-        return half.module(*inputs)
+        for n, node in tangents.items():
+            if inputs[n] is not None and not storage_key(inputs[n]):  # An effect's token is None.
+                line = source_line(next(iter(node.users), node))
+                refusals.announce(Unrepresentable("its backward pass gets batched or sparse gradients", line))
+                return half.module(*inputs)
+        return function(inputs)
 
     return call if tangents else function
 

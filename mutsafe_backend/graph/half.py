@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
+
+from ..compat.min_cut import is_tangent
 
 # Takes the inputs as a list and empties it, so that each can be freed after its last use.
 BoxedFunction = Callable[[list[Any]], Sequence[Any]]
@@ -20,3 +22,9 @@ class Half:
     copied_back: tuple[tuple[int, str], ...] = ()
     # The positions of saved tensors that nothing is expected to need after this half.
     donated: frozenset[int] = frozenset()
+
+    @property
+    def tangents(self) -> dict[int, Node]:
+        """The gradients that a backward half is given, by position."""
+        inputs = self.module.graph.find_nodes(op="placeholder") if self.kind == "backward" else ()
+        return {position: node for position, node in enumerate(inputs) if is_tangent(node)}

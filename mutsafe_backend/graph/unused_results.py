@@ -41,7 +41,7 @@ def _note_absent(gradients: Sequence[Tensor | None]) -> None:
 
 def for_each_pattern(half: Half, slots: Sequence[int], compile_half: Callable[[Half], BoxedFunction]) -> BoxedFunction:
     """`slots` says which of the autograd node's gradients each tangent is."""
-    tangents = [n for n, node in enumerate(half.module.graph.find_nodes(op="placeholder")) if is_tangent(node)]
+    tangents = half.tangents
     if len(slots) < 2 or len(tangents) != len(slots) or updated_inputs(half.module):
         return compile_half(half)
     as_now = aot.compiling_later()

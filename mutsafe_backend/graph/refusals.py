@@ -1,0 +1,23 @@
+"""The last resort: running a graph uncompiled."""
+
+from collections.abc import Callable
+
+from ..errors import UnsupportedError, warn
+from .ledger import Unrepresentable
+
+
+class Refusals:
+    """Of one graph. `report` is told the reason and the source line, once for each reason."""
+
+    def __init__(self, report: Callable[[str, str], None], *, strict: bool) -> None:
+        self._report, self._strict = report, strict
+        self._announced: set[str] = set()
+
+    def announce(self, refusal: Unrepresentable) -> None:
+        """Call this before anything runs uncompiled. Under `strict` it raises."""
+        if self._strict:
+            raise UnsupportedError(f"under `strict`, a graph may not run uncompiled: {refusal.description}") from None
+        if refusal.description not in self._announced:
+            self._announced.add(refusal.description)
+            self._report(refusal.reason, refusal.line)
+            warn(f"a graph runs uncompiled because {refusal.description}")
