@@ -2,8 +2,7 @@
 
 import keyword
 import math
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,7 +66,6 @@ class _Writer:
         self._plan = plan
         self._lines: list[str] = []
         self._names: dict[Buffer | Host, str] = {}  # Of those that exist by now.
-        self._uses = Counter([*(b for step in plan.steps for b in set(buffers_of(step))), *plan.exit.values()])
         self.objects: dict[str, Any] = {}  # What the function finds in its globals.
         self.batches: dict[str, list[Kernel]] = {}
 
@@ -93,7 +91,7 @@ class _Writer:
             if isinstance(unit, list):
                 self._launch(unit)
             elif isinstance(unit, Invoke):
-                self._invoke(unit)
+                self._invoke(unit, unread=dying.get(time, []))
             elif isinstance(unit, Copy):
                 self._copy(unit)
             self._free(dying.get(time, []))
@@ -141,7 +139,7 @@ class _Writer:
         checks = [(c.error, f"{c.message} in {c.origin.operator} at {c.origin.source}") for c in batch[0].kernel.checks]
         self._lines.append(f"if failed := {call}: raise_failed({self._object(checks) if checks else '()'}, failed)")
 
-    def _invoke(self, step: Invoke) -> None:
+    def _invoke(self, step: Invoke, unread: Container[Buffer | Host]) -> None:
         call = step.call
         if call.function is torch.empty_strided:
             self._allocated(*step.memory.values())
@@ -173,7 +171,7 @@ class _Writer:
         source = f"the result of {call.origin.operator} at {call.origin.source}"
         for returned, name in names.items():
             # Fake kernels are careless about side results, such as `embedding_bag`'s, that nothing reads.
-            if isinstance(returned.item, View) and self._uses[step.memory[returned.item.value]] > 1:
+            if isinstance(returned.item, View) and step.memory[returned.item.value] not in unread:
                 self._receive(name, returned.item, source)
 
     def _copy(self, step: Copy) -> None:

@@ -44,6 +44,12 @@ def may_return_alias(node: Node) -> bool:
     return declared or name in _UNDECLARED_ALIASES or bool(written_operands(node))
 
 
+def takes_tensors_as_models(view: Node) -> bool:
+    """Whether a view call looks only at the shapes and types of its further tensors, and not at their numbers."""
+    name = call_name(view)
+    return name.endswith("_as") or name.startswith("atleast") or name in ("to", "broadcast_tensors", "meshgrid")
+
+
 def is_custom_call(node: Node) -> bool:
     return bool(operators := _operators(node)) and not has_own_rule(operators[0])
 

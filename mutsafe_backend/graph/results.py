@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from ..compat.aot import set_grad_enabled
-from ..compat.calls import call_name, changes_metadata, may_return_alias, written_operands
+from ..compat.calls import call_name, changes_metadata, may_return_alias, takes_tensors_as_models, written_operands
 from ..compat.tensor_state import FakeTensor, StorageKey, is_autograd_view, storage_key
 
 # From the graph's arguments and its remaining results, the results that Dynamo expects.
@@ -153,8 +153,7 @@ class _Epilogue:
 
 def _read_by_value(view: Node) -> list[Node]:
     """The tensors that a view call takes numbers from."""
-    name = call_name(view)
-    if name.endswith("_as") or name.startswith("atleast") or name in ("to", "broadcast_tensors", "meshgrid"):
+    if takes_tensors_as_models(view):
         return []
     tensors = [each for each in view.all_input_nodes if isinstance(_example(each), Tensor)]
     return [each for each in tensors[1:] if not _example(each).is_floating_point()]

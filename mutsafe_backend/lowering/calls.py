@@ -17,13 +17,11 @@ from ..ir.values import Host, Value, View
 from .builder import Builder
 from .control_flow import RUNNERS
 from .sizes import Sizes
-from .survey import VIEW_SCATTERS
+from .survey import COPYING_STORAGE
 from .table import aten, tensors_in, traced
 
 _COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor")
 _ON_COPIES = (auto_functionalized, auto_functionalized_v2)
-# Their results lie where an argument does in this call, whatever was traced.
-_KEEPING_OFFSETS = (*_ON_COPIES, *VIEW_SCATTERS, aten.copy.default)
 _ASSERTIONS = (aten._assert_scalar, aten._assert_async, aten.sym_constrain_range, aten.sym_constrain_range_for_size)
 
 
@@ -64,7 +62,7 @@ def call(
                 storages.add(storage_key(part))
                 operands.append(subject(item))
         is_inset = is_plain(part) and (
-            function in _KEEPING_OFFSETS or not statically_known_true(part.storage_offset() == 0)
+            function in COPYING_STORAGE or not statically_known_true(part.storage_offset() == 0)
         )
         returns.append(Returned(item, path, borrowed, is_inset))
     b.nodes.append(

@@ -20,6 +20,8 @@ VIEW_SCATTERS: dict[Any, Any] = {
 }
 _STORAGE_READERS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 _WRAPPERS = (auto_functionalized, auto_functionalized_v2, triton_kernel_functional)
+# These start from a copy of an argument's whole storage, so their results lie where that argument does.
+COPYING_STORAGE = (*VIEW_SCATTERS, *_WRAPPERS, aten.copy.default)
 _RULES_THAT_CALL = (aten.addmm.default, aten.convolution.default, aten.convolution_backward.default)
 
 
@@ -58,8 +60,7 @@ def observed_storages(graph: Graph) -> set[Hashable]:
     tensors = tensors_in(traced([readers, graph.output_node().args]))
     observed: set[Hashable] = {storage_key(tensor) for tensor in tensors if is_strided(tensor)}
     for node in reversed(graph.nodes):
-        if node.target in VIEW_SCATTERS or node.target is aten.copy.default or node.target in _WRAPPERS:
-            # These start from a copy of an argument's whole storage.
+        if node.target in COPYING_STORAGE:
             seen = [result.shape for result in tensors_in(traced(node)) if storage_key(result) in observed]
             sources = tensors_in(traced(node.all_input_nodes if node.target in _WRAPPERS else node.args[0]))
             observed.update(storage_key(each) for each in sources if any(_is_same(each.shape, shape) for shape in seen))

@@ -71,7 +71,7 @@ class Nest:
         if first.rows is not None and second.rows is not None and first.rows != second.rows:
             raise Refusal("they reduce along different dimensions")
         rewriter = Rewriter(on_load=first._forwarded)
-        statements = (*first.statements, *(statement.rewritten(rewriter) for statement in second.statements))
+        statements = (*first.statements, *(first._credited(each).rewritten(rewriter) for each in second.statements))
         nest = Nest(statements, second.rows if first.rows is None else first.rows)
         nest._require_levels(first, second)
         nest._require_safe_writes(home, inputs)
@@ -115,6 +115,12 @@ class Nest:
             raise Refusal(f"{load.value} is read in other iterations than it is written in")
         return store.body
 
+    def _credited(self, reader: Statement) -> Statement:
+        """With the origins of what is forwarded to it, which may never be stored."""
+        stores = (self.stores[load.value] for load in reader.loads if load.value in self.stores)
+        absorbed = dict.fromkeys(origin for store in stores for origin in store.origins if origin not in reader.origins)
+        return replace(reader, origins=(*absorbed, *reader.origins)) if absorbed else reader
+
     def _require_levels(self, *parts: Nest) -> None:
         loops = set(self.loops)
         if any(part.rows is not None and set(part.loops) != loops for part in parts):
@@ -145,8 +151,6 @@ class Nest:
     def kernel(self, needed: Container[Value | Host], device: torch.device) -> Kernel:
         """The kernel that stores those of its values that are `needed` outside."""
         statements = [s for s in self.statements if not isinstance(s, Store) or s.result in needed]
-        absorbed = [origin for s in self.statements if s not in statements for origin in s.origins]
-        statements[:1] = [replace(first, origins=(*absorbed, *first.origins)) for first in statements[:1]]
         order = outermost_first(self.loops, statements)
         rows = [var for var in order if self.rows is None or var in self.rows]
         columns = [var for var in order if var not in rows]

@@ -9,21 +9,21 @@ from ..ir.kernel import Kernel
 from ..ir.program import Call, Node, Program, defined_by, used_by
 from ..ir.values import Value
 
-Step = Kernel | Call
+Work = Kernel | Call
 
 _MOST_MOVES, _PLACES_TRIED, _LEAST_GAIN = 3, 4, 0.02
 _NEVER_FAILING = (torch.ops.aten.mm.default, torch.ops.aten.bmm.default, torch.ops.aten.convolution_backward.default)
 
 
-def postpone_calls(steps: Sequence[Step], followers: Mapping[Step, Sequence[Step]], program: Program) -> list[Step]:
+def postpone_calls(steps: Sequence[Work], followers: Mapping[Work, Sequence[Work]], program: Program) -> list[Work]:
     """No step is moved past one of its `followers`."""
     order = list(steps)
     movable = [step for step in steps if isinstance(step, Call) and step.function in _NEVER_FAILING]
     if not movable:
         return order
     usage = _Usage(steps, program)
+    peak, when = usage.peak(order)
     for _ in range(_MOST_MOVES):
-        peak, when = usage.peak(order)
         place = {step: number for number, step in enumerate(order)}
         latest = {call: min((place[each] for each in followers[call]), default=len(order)) - 1 for call in movable}
         idle = [call for call in movable if place[call] <= when < latest[call]]
@@ -32,26 +32,27 @@ def postpone_calls(steps: Sequence[Step], followers: Mapping[Step, Sequence[Step
         call = max(idle, key=usage.made_by)
         others = [step for step in order if step is not call]
         places = range(latest[call], when, -max((latest[call] - when) // _PLACES_TRIED, 1))
-        best = min(([*others[:n], call, *others[n:]] for n in places), key=lambda each: usage.peak(each)[0])
-        if usage.peak(best)[0] > peak * (1 - _LEAST_GAIN):
+        trials = ([*others[:n], call, *others[n:]] for n in places)
+        lowest, then, best = min(((*usage.peak(trial), trial) for trial in trials), key=lambda each: each[0])
+        if lowest > peak * (1 - _LEAST_GAIN):
             break
-        order = best
+        peak, when, order = lowest, then, best
     return order
 
 
 class _Usage:
     """An estimate, made before storage is assigned. A kernel is taken to reuse the memory of what it reads last."""
 
-    def __init__(self, steps: Sequence[Step], program: Program) -> None:
+    def __init__(self, steps: Sequence[Work], program: Program) -> None:
         self._made = {step: _values(step, defined=True) for step in steps}
         self._read = {step: _values(step, defined=False) for step in steps}
         self._donated, self._kept = program.donated, {*program.results, *program.obligations.values()}
         self._sizes = {value: value.bytes_hint for made in (program.donated, *self._made.values()) for value in made}
 
-    def made_by(self, step: Step) -> int:
+    def made_by(self, step: Work) -> int:
         return sum(self._sizes[value] for value in self._made[step])
 
-    def peak(self, order: Sequence[Step]) -> tuple[int, int]:
+    def peak(self, order: Sequence[Work]) -> tuple[int, int]:
         """The most bytes that are alive at once, and at which step."""
         changes = [*map(self.made_by, order), 0]
         changes[0] += sum(self._sizes[value] for value in self._donated)
@@ -65,6 +66,6 @@ class _Usage:
         return max(alive), alive.index(max(alive))
 
 
-def _values(step: Step, *, defined: bool) -> list[Value]:
+def _values(step: Work, *, defined: bool) -> list[Value]:
     nodes: Sequence[Node] = step.statements if isinstance(step, Kernel) else [step]
     return [item for node in nodes for item in (defined_by if defined else used_by)(node) if isinstance(item, Value)]
