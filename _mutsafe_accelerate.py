@@ -43,3 +43,4 @@ def _add_name(module: ModuleType) -> None:
         member = str.__new__(backends, _NAME)
         member._name_ = member._value_ = _NAME
         backends._value2member_map_.setdefault(_NAME, member)
+        backends._member_map_.setdefault(_NAME, member)  # Some versions of Python copy a member by its name.

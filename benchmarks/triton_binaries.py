@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import triton
+from triton.backends.nvidia.compiler import get_ptxas
 
 from mutsafe_backend.codegen.triton.blocks import VECTOR_BYTES
 from mutsafe_backend.codegen.triton.kernel import TritonKernel
@@ -54,7 +55,7 @@ def resources(binary: Any) -> tuple[int, int]:
             return _number(r"REG:(\d+)", usage), 0
         # The stack also holds libdevice's tables, and only the assembler can tell those from spills.
         source.write_text(ptx)
-        assembler = tools.ptxas_blackwell if binary.metadata.target.arch >= 100 else tools.ptxas
+        assembler = get_ptxas(binary.metadata.target.arch)
         (architecture,) = re.findall(r"\.target (\w+)", ptx)
         log = _output(assembler.path, "-v", "--fmad=false", f"--gpu-name={architecture}", source, "-o", cubin)
         return _number(r"REG:(\d+)", usage), _number(r"(\d+) bytes spill stores", log)

@@ -60,6 +60,7 @@ def lower_in_place(b: Builder, sizes: Sizes, node: Node, args: tuple[Any, ...], 
     targets, result = _Targets(b, sizes, node), traced(node)
     if node.target is higher_order.triton_kernel_functional:
         names = kwargs.pop("tensors_to_clone")
+        kwargs.pop("tensor_bases", None)  # Newer torch names them for the sake of copies that are not made here.
         kwargs["kwargs"] = {
             **kwargs["kwargs"],
             **{name: targets.open(kwargs["kwargs"][name], result[name]) for name in names},

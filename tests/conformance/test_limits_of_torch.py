@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import conformance, ramp
+from tests.support import changed_after_torch_2_14, conformance, ramp
 
 
 def test_double_backward_raises(compile):
@@ -20,6 +20,7 @@ def test_an_inner_gradient_by_torch_func_can_be_differentiated(compile):
     return x.grad
 
 
+@changed_after_torch_2_14("the fake kernel takes the offset")
 def test_as_strided_scatter_on_an_offset_view_fails_with_no_backend_at_all():
     def f(x):
         return x[2:].as_strided_scatter(torch.ones(2), (2,), (2,), 5)

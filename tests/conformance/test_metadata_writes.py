@@ -2,9 +2,10 @@
 
 import torch
 
-from tests.support import conformance, ramp, runs_uncompiled
+from tests.support import changed_after_torch_2_14, conformance, ramp, runs_uncompiled
 
 
+@changed_after_torch_2_14("Dynamo leaves this call out of the graph")
 @runs_uncompiled("changes the shape or strides of an input")
 def test_reshape_in_place_through_noop_cast(compile):
     """A cast to the same dtype returns its input, so an in-place reshape changes the input."""
@@ -30,6 +31,7 @@ def test_in_place_restride_is_visible(compile):
     return seed, compile(f, dynamic=True)(seed)
 
 
+@changed_after_torch_2_14("Dynamo leaves this call out of the graph")
 @runs_uncompiled("is resized")
 def test_out_arguments_are_resized(compile):
     """Empty out= tensors are resized and filled."""

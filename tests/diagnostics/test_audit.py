@@ -9,13 +9,14 @@ from torch import nn
 
 from mutsafe_backend import OptionError, audit
 
-from ..support import assert_same, ramp
+from ..support import assert_same, changed_after_torch_2_14, ramp
 
 
 def shift(x):
     x[1:] = x[:-1].clone()
 
 
+@changed_after_torch_2_14("Inductor gets the shift right")
 def test_inductor_is_flagged_on_a_shift():
     x = ramp(1000)
     verdict = audit(shift, backend="inductor")(x)

@@ -1,7 +1,14 @@
 """What the tests share."""
 
 from .comparison import assert_same, difference
-from .differential import Compiler, assert_matches_eager, broken_in_torch_2_11, conformance, runs_uncompiled
+from .differential import (
+    Compiler,
+    assert_matches_eager,
+    broken_in_torch_2_11,
+    changed_after_torch_2_14,
+    conformance,
+    runs_uncompiled,
+)
 from .values import mixed, outcome, ramp
 
 __all__ = [
@@ -9,6 +16,7 @@ __all__ = [
     "assert_matches_eager",
     "assert_same",
     "broken_in_torch_2_11",
+    "changed_after_torch_2_14",
     "conformance",
     "difference",
     "mixed",

@@ -77,6 +77,11 @@ def broken_in_torch_2_11(reason):
     return pytest.mark.skipif(torch.__version__ < "2.12", reason=f"in torch 2.11, {reason}")
 
 
+def changed_after_torch_2_14(how):
+    """For a test of what torch does there, and does no longer in the newest release."""
+    return pytest.mark.skipif(torch.__version__ >= "2.15", reason=f"in newer torch, {how}")
+
+
 def runs_uncompiled(reason):
     """In place of `@conformance`: the case must match eager, with a warning that matches `reason`."""
     return lambda case: conformance(case, uncompiled=reason)
