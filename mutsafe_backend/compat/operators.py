@@ -44,3 +44,9 @@ def real_tensors() -> Iterator[None]:
     """Leave the fake mode that compilers are called in."""
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         yield
+
+
+def onednn_convolves(dtype: torch.dtype) -> bool:
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())

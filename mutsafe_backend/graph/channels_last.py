@@ -13,7 +13,7 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from ..compat.fakes import equal_unless_empty, is_strided
-from ..compat.operators import Operator
+from ..compat.operators import Operator, onednn_convolves
 from .fake_storages import values_of
 from .new_nodes import add_call
 
@@ -101,8 +101,8 @@ def _gains(convolution: Node) -> bool:
         return image.dtype in (torch.float16, torch.bfloat16)
     if convolution.target is aten.convolution_backward.default and _skips_pixels(convolution):
         return False  # With few channels, oneDNN's channels-last kernel for this writes outside its buffers.
-    has_library = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return bool(image.is_cpu and has_library) and image.dtype in (torch.float32, torch.bfloat16)
+    # ATen's own kernels gain nothing, and in bfloat16 they round differently for each layout.
+    return bool(image.is_cpu) and onednn_convolves(image.dtype)
 
 
 def _skips_pixels(backward: Node) -> bool:
