@@ -18,6 +18,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_symbols
 
 from .tensor_state import hint_of
+from .upsampling import upsampling_kept_whole
 
 set_grad_enabled = torch._C._set_grad_enabled
 
@@ -51,7 +52,7 @@ def run_aot_autograd(
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    with config.patch(_SETTINGS):
+    with config.patch(_SETTINGS), upsampling_kept_whole():
         return backend(module, inputs)
 
 

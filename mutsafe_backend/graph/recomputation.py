@@ -23,7 +23,7 @@ _FUSED = frozenset(
         _fused_rms_norm _fused_rms_norm_backward native_batch_norm_backward
         _native_batch_norm_legit_no_training
         _softmax _safe_softmax _softmax_backward_data _log_softmax _log_softmax_backward_data
-        nll_loss_forward nll_loss_backward
+        nll_loss_forward nll_loss_backward upsample_nearest2d upsample_nearest2d_backward
     """.split()  # noqa: SIM905
     if hasattr(aten, name)
 )

@@ -16,6 +16,7 @@ from . import (  # noqa: F401
     products,
     reductions,
     scatters,
+    upsampling,
 )
 from .table import EmitterChoice, fuses
 from .walk import lower

@@ -1,0 +1,68 @@
+"""Keeps upsampling whole while AOTAutograd traces.
+
+Torch's Python dispatcher turns it into indexing above autograd, whatever the decomposition table says. Backward
+is then a scatter for each corner, and many times slower than eager's kernel.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch._prims_common import suggest_memory_format
+
+from .operators import Operator
+
+_NAMES = (
+    *(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+)
+_ABOVE_AUTOGRAD = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
+
+Kernels = dict[DispatchKey, Callable[..., Any]]
+
+
+@contextlib.contextmanager
+def upsampling_kept_whole() -> Iterator[None]:
+    """The kernels are global, but only tracing uses them, and Dynamo's lock admits one trace at a time."""
+    before = {operator: dict(operator.py_kernels) for operator in _own_kernels()}
+    try:
+        _install(_own_kernels())
+        yield
+    finally:
+        _install(before)
+
+
+def _install(kernels: dict[Operator, Kernels]) -> None:
+    for operator, table in kernels.items():
+        operator.py_kernels.clear()
+        operator.py_kernels.update(table)
+        operator._dispatch_cache.clear()
+
+
+@functools.cache
+def _own_kernels() -> dict[Operator, Kernels]:
+    kernels: dict[Operator, Kernels] = {}
+    for name in _NAMES:
+        forward, backward = getattr(torch.ops.aten, name), getattr(torch.ops.aten, f"{name}_backward").default
+        by_size = functools.partial(_by_size, forward.default)
+        kernels[forward.vec] = forward.vec.py_kernels | dict.fromkeys(_ABOVE_AUTOGRAD, by_size)
+        kernels[forward.default] = {k: v for k, v in forward.default.py_kernels.items() if k not in _ABOVE_AUTOGRAD}
+        kernels[backward] = {DispatchKey.Meta: _fake_gradient} | backward.py_kernels
+    return kernels
+
+
+def _by_size(operator: Operator, x: Tensor, size: Sequence[Any] | None, *options: Any) -> Tensor:
+    """The overload that takes a size or scales, in terms of the one that takes both. ATen's refuses symbols."""
+    *align_corners, scales = options
+    if size is None:
+        size = [old * int(by) if by == int(by) else torch.sym_int(old * by) for old, by in zip(x.shape[2:], scales)]
+    return operator(x, size, *align_corners, *(scales or ()))
+
+
+def _fake_gradient(gradient: Tensor, size: Sequence[Any], input_size: Sequence[Any], *_: Any) -> Tensor:
+    layout = suggest_memory_format(gradient)
+    return torch.empty(input_size, dtype=gradient.dtype, device=gradient.device, memory_format=layout)
