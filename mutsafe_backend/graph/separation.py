@@ -60,7 +60,9 @@ class SeparationCheck:
         first = starts[group[0]]
         layouts = tuple((starts[n] - first, tensors[n].shape, tensors[n].stride(), tensors[n].itemsize) for n in group)
         pairs = ((group[a], group[b]) for a, b in _collisions(layouts, tuple(self._written[n] for n in group)))
-        return [(self._positions[a], self._positions[b]) for a, b in pairs if tensors[a].device == tensors[b].device]
+        # Meta tensors all claim to lie at address zero.
+        real = ((a, b) for a, b in pairs if tensors[a].device == tensors[b].device and not tensors[a].is_meta)
+        return [(self._positions[a], self._positions[b]) for a, b in real]
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:

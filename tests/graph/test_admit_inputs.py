@@ -154,6 +154,12 @@ def test_disjoint_views_of_one_buffer_need_no_variant(compile, cut):
     assert traces() == before + 1
 
 
+def test_meta_tensors_do_not_overlap(compile):
+    before = traces()
+    result = compile(bump_then_read)(torch.empty(4, device="meta"), torch.empty(4, device="meta"))
+    assert result.is_meta and traces() == before + 1
+
+
 def test_one_variant_serves_a_sliding_window(compile):
     f, buffer, expected, before = compile(bump_then_read), ramp(12), ramp(12), traces()
     for n in range(5):
