@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..compat.tensor_state import StorageKey, bump_versions, storage_key, untracked
+from .footprint import Footprint
 from .half import BoxedFunction, Half
 from .ledger import Unrepresentable
 from .mutations import updated_inputs
@@ -68,5 +69,5 @@ def _guarded(
 
 
 def _copy_with_strides(tensor: Tensor) -> Tensor:
-    length = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    length = Footprint.of(tensor).length // tensor.itemsize
     return tensor.as_strided((length,), (1,)).clone().as_strided(tensor.shape, tensor.stride())

@@ -38,6 +38,9 @@ class Footprint(NamedTuple):
         """From the first byte to the last, gaps included."""
         return 0 if self._is_empty() else 1 + sum((size - 1) * stride for size, stride in self.axes)
 
+    def ends_within(self, room: int) -> bool:
+        return self._is_empty() or guard_or_false(self.start + self.length <= room)
+
     def same_as(self, other: "Footprint") -> bool:
         """Whether equal indices are known to mean equal addresses."""
         return len(self.axes) == len(other.axes) and statically_known_true(sym_eq(tuple(self), tuple(other)))

@@ -15,7 +15,7 @@ from torch.fx import Node
 from torch.fx.traceback import get_current_meta
 
 from ..compat.functionalization import hide_writes, in_backward, value_of
-from ..compat.tensor_state import StorageKey, autograd_base, inner_tensors, is_wrapper, storage_key, version_of
+from ..compat.tensor_state import StorageKey, autograd_base, hint_of, inner_tensors, is_wrapper, storage_key, version_of
 from .footprint import Footprint
 from .source import source_line
 
@@ -134,6 +134,9 @@ class Ledger:
         if offset is not None or storage.read_outside:
             _note_addressed(storage, traced_line())
         _check_reach(storage)
+        # Fake kernels do not check this. A call on a storage of another size gets a trace of its own.
+        if storage.read_outside and not view.ends_within(hint_of(value_of(source).untyped_storage().nbytes()) or 0):
+            raise Unrepresentable("as_strided reaches beyond the end of a storage")
 
     def note_scatter(self, source: Tensor, result: Tensor) -> None:
         storage = self.storage_of(result)

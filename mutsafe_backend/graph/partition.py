@@ -168,7 +168,10 @@ def _copy_of(node: Node, *, whole_storage: bool) -> Node:
         for size, stride in zip(sizes, strides):
             reach = add_call(graph, operator.mul, add_call(graph, operator.sub, size, 1), stride)
             length = add_call(graph, operator.add, length, reach)
-        span = add_call(graph, aten.as_strided.default, node, [length], [1])
+        has_elements = add_call(graph, torch.sym_min, add_call(graph, aten.sym_numel.default, node), 1)
+        span = add_call(
+            graph, aten.as_strided.default, node, [add_call(graph, operator.mul, length, has_elements)], [1]
+        )
     return add_call(graph, aten.as_strided.default, add_call(graph, aten.clone.default, span), sizes, strides, offset)
 
 

@@ -2,10 +2,12 @@
 
 import functools
 
+import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import conformance, outcome
+from mutsafe_backend import MutsafeWarning
+from tests.support import conformance, outcome, ramp
 
 
 @conformance
@@ -46,3 +48,13 @@ def test_write_after_a_library_call_that_fails_does_not_happen(compile):
 
     x = torch.zeros(3)
     return outcome(lambda: compile(f)(x, torch.ones(2), torch.tensor([5]))), x
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_as_strided_beyond_the_storage_raises(compile, dynamic):
+    f = compile(lambda x: x.as_strided((2 * len(x),), (1,)) * 2, dynamic=dynamic, options={"strict": False})
+    memory = ramp(10)
+    assert torch.equal(f(memory[:4]), memory[:8] * 2)
+    for x in (memory[:6], ramp(4)):
+        with pytest.warns(MutsafeWarning, match="beyond the end"), pytest.raises(RuntimeError, match="out of bounds"):
+            f(x)
