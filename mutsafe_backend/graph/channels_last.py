@@ -97,8 +97,14 @@ def _gains(convolution: Node) -> bool:
     image: Any = convolution.all_input_nodes[0].meta.get("val")
     if not is_strided(image) or image.dim() != 4:
         return False
-    if image.is_cuda:
-        return image.dtype in (torch.float16, torch.bfloat16)
+    return (_gains_on_gpu if image.is_cuda else _gains_on_cpu)(convolution, image)
+
+
+def _gains_on_gpu(convolution: Node, image: torch.Tensor) -> bool:
+    return image.dtype in (torch.float16, torch.bfloat16)
+
+
+def _gains_on_cpu(convolution: Node, image: torch.Tensor) -> bool:
     if convolution.target is aten.convolution_backward.default and _skips_pixels(convolution):
         return False  # With few channels, oneDNN's channels-last kernel for this writes outside its buffers.
     # ATen's own kernels gain nothing, and in bfloat16 they round differently for each layout.

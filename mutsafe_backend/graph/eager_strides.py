@@ -20,7 +20,7 @@ from .layouts import in_order
 # Beside the pointwise operators, those whose fake kernels are known to differ. Each needs a miniature that it accepts.
 _ALSO_ASKED = """
     native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training _batch_norm_with_update
-    binary_cross_entropy channel_shuffle floor_divide max_pool3d_with_indices native_group_norm normal
+    binary_cross_entropy channel_shuffle floor_divide index_fill max_pool3d_with_indices native_group_norm normal
     reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d
 """
 _SPARE_GENERATOR = torch.Generator()
@@ -114,15 +114,16 @@ def _hint(number: Any) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _real_results(operator: Operator, arguments: tuple[tuple[str, Any], ...]) -> tuple[_Miniature, ...]:
-    def real(argument: Any) -> Any:
+    def real(name: str, argument: Any) -> Any:
         if not isinstance(argument, _Miniature):
             return argument
         length = 1 + sum(argument.strides)
-        return torch.ones(length, dtype=argument.dtype, device="cpu").as_strided(argument.sizes, argument.strides)
+        memory = torch.full([length], name != "index", dtype=argument.dtype, device="cpu")
+        return memory.as_strided(argument.sizes, argument.strides)
 
     with real_tensors():
         try:
-            results = operator(**{name: real(value) for name, value in arguments})
+            results = operator(**{name: real(name, value) for name, value in arguments})
         except (RuntimeError, ValueError, TypeError):
             return ()
         return tuple(map(_miniature, results if isinstance(results, tuple) else (results,)))

@@ -38,6 +38,14 @@ EXCEPTIONS = (
         "Given an infinity, whether a mean or a normalised value is NaN or infinite depends on the order of "
         "operations. Eager updates its means one element at a time, and folds them into the bias.",
     ),
+    *(
+        Excepted(
+            r"torch\.ops\.aten\._scaled_dot_product_flash_attention_for_cpu \w+ (strided|gradient)",
+            aspect,
+            "Eager's kernel takes the last stride to be 1, and otherwise returns memory that it never wrote.",
+        )
+        for aspect in ("values", "finite for non-finite", "kind of non-finite")
+    ),
     Excepted(
         r"normal\.in_place ",
         "uncompiled",

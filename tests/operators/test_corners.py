@@ -139,3 +139,14 @@ def test_statistics_of_a_half_precision_batch_norm_with_update(check):
         return torch.ops.aten._batch_norm_with_update(x, weight, weight, weight * 2, weight * 3, 0.1, 1e-5)
 
     check(fn, mixed(4, 3, 2).half(), ramp(3).half())
+
+
+def test_a_saved_copy_of_an_empty_tensor_reads_no_memory(compile):
+    x = torch.empty(3, 0, 0, requires_grad=True)
+    assert_same(tuple(torch.svd(x)), tuple(compile(torch.svd, fullgraph=True)(x)))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_index_fill_keeps_the_order_of_a_tensor_with_gaps(check, rows):
+    x = mixed(4, 3, rows, 2)[..., 0].permute(2, 1, 0)
+    check(lambda x, index: x.index_fill(0, index, 2.0) * 2, x, torch.tensor([0]))
