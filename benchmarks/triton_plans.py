@@ -10,6 +10,7 @@ import torch
 from mutsafe_backend import backend
 from mutsafe_backend.compat.fakes import FakeTensorMode
 from mutsafe_backend.diagnostics.record import Compilation, recording
+from mutsafe_backend.graph import channels_last
 from mutsafe_backend.graph.half import BoxedFunction, Half
 
 from .workloads import MODELS, Case, Setting, Workload
@@ -39,7 +40,8 @@ def compile_on_fakes(workload: Workload, dtype: torch.dtype) -> tuple[Case, list
     with contextlib.nullcontext() if workload.group == MODELS else mode:
         case = workload.case(Setting("cpu", dtype, "gpu"))
     function = torch.compile(case.function, backend="mutsafe", dynamic=False, options=_OPTIONS)
-    with mode, without_running(), recording() as halves:
+    gpu_layouts = mock.patch.object(channels_last, "_gains_on_cpu", channels_last._gains_on_gpu)
+    with mode, without_running(), gpu_layouts, recording() as halves:
         results = case.forward(function)
         if case.trained:
             torch.autograd.grad(results, case.trained, [torch.empty_like(result) for result in results])

@@ -39,6 +39,7 @@ TRANSCENDENTALS = (
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
 )
 _WORK = dict.fromkeys(TRANSCENDENTALS, 12) | {"div": 4, "sqrt": 4, "fmod": 20}
+_WORK |= dict.fromkeys(("sin", "cos", "tan", "pow"), 30)  # These reduce their arguments in extended precision.
 
 Combiner: TypeAlias = Literal["add", "mul", "minimum", "maximum"]
 Operand: TypeAlias = "Expr | float"
