@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ..compat import fakes
 from ..compat.pure_trace import LazyGraphModule, tree_leaves
+from ..compat.refused_types import eager_refuses_types
 from ..errors import DecompositionError, warn
 from ..options import Decompositions
 from .fake_storages import correct_aliasing, follow_replaced_inputs, values_of
@@ -90,7 +91,7 @@ class _Decomposer:
         """Only ever for speed, so it may not add a guard: those of a backward half are never checked."""
         values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
         result = None
-        if all(map(_suits_stock, tree_leaves(values))):
+        if all(map(_suits_stock, tree_leaves(values))) and not eager_refuses_types(node):
             with contextlib.suppress(DecompositionError, fakes.GuardNeeded), fakes.guards_allowed(self.mode, False):
                 result = self._expand(decomposition, node)
             if result is None or not all(piece.op == "get_attr" or self.fuses(piece) for piece in _after(node)):

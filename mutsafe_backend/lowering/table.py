@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from ..compat.fakes import is_strided
 from ..compat.operators import Operator, OperatorPacket
+from ..compat.refused_types import eager_refuses_types
 from ..ir.expr import KERNEL_TYPES
 from ..ir.program import flatten
 
@@ -64,7 +65,7 @@ def fits_kernel(tensor: torch.Tensor) -> bool:
 def kernel_device(node: Node) -> torch.device | None:
     """The device of a kernel that could compute this node. A CPU scalar goes with any device, as in eager."""
     operands, results = tensors_in(traced(node.all_input_nodes)), tensors_in(traced(node))
-    if not results or not all(map(fits_kernel, operands + results)):
+    if not results or not all(map(fits_kernel, operands + results)) or eager_refuses_types(node):
         return None
     device = results[0].device
     is_local = all(t.device == device or (t.ndim == 0 and t.device.type == "cpu") for t in operands)

@@ -33,6 +33,11 @@ EXCEPTIONS = (
         "Eager's vector code gives NaN or 0 there. Its scalar code passes the gradient on, as here.",
     ),
     Excepted(
+        r"logit ",
+        "gradient at NaN",
+        "Eager's scalar code gives NaN there. Its vector code gives 0, as here.",
+    ),
+    Excepted(
         r"(var_mean|std_mean|\S*(batch|group|layer|instance)_norm)\S* \w+ special",
         "kind of non-finite",
         "Given an infinity, whether a mean or a normalised value is NaN or infinite depends on the order of "

@@ -150,3 +150,10 @@ def test_a_saved_copy_of_an_empty_tensor_reads_no_memory(compile):
 def test_index_fill_keeps_the_order_of_a_tensor_with_gaps(check, rows):
     x = mixed(4, 3, rows, 2)[..., 0].permute(2, 1, 0)
     check(lambda x, index: x.index_fill(0, index, 2.0) * 2, x, torch.tensor([0]))
+
+
+def test_some_results_are_contiguous_whatever_their_operands(check):
+    def fn(x, classes):
+        return functional.logsigmoid(x), functional.nll_loss(x, classes, reduction="none")
+
+    check(fn, _in_order(mixed(2, 3, 4, 5), 3, 1, 0, 2), _in_order(ramp(2, 4, 5) % 3, 1, 0, 2).long())

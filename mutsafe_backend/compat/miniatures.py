@@ -1,0 +1,102 @@
+"""Asks a real kernel what its fake kernel may get wrong, by running it on miniatures of the operands on the CPU."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .functionalization import by_name
+from .operators import Operator, real_tensors
+from .tensor_state import hint_of
+
+_SPARE_GENERATOR = torch.Generator()
+_POSITIONS = ("index", "indices", "target")
+
+
+class Miniature(NamedTuple):
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Unanswerable(Exception):
+    """An argument has no miniature."""
+
+
+def miniature(tensor: Tensor) -> Miniature:
+    """At most two elements along each dimension. Broadcasts, gaps and equal strides stay what they are."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise Unanswerable
+    sizes, strides = ([_hint(number) for number in numbers] for numbers in (tensor.shape, tensor.stride()))
+    small, previous, end, small_end = {0: 0}, 0, 1, 1
+    for stride, size in sorted(zip(strides, sizes)):
+        small.setdefault(stride, small_end + (stride != end))
+        if stride and size > 1:
+            if stride == previous:  # Eager breaks this tie by the sizes, which a miniature loses.
+                raise Unanswerable
+            previous = stride
+            end, small_end = stride * size, small[stride] * 2
+        elif stride > end:
+            end, small_end = -1, small[stride]
+    return Miniature(tuple(min(size, 2) for size in sizes), tuple(small[stride] for stride in strides), tensor.dtype)
+
+
+def real_results(
+    operator: Operator,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    shrink: Callable[[Tensor], Miniature] = miniature,
+) -> tuple[Miniature, ...] | None:
+    """None if the kernel raises."""
+    arguments = by_name(operator, args, kwargs)
+    first = next((shrink(each) for each in arguments.values() if isinstance(each, Tensor)), None)
+    sizes = first.sizes if first else ()
+    return _run(operator, tuple((name, _shrunk(name, value, sizes, shrink)) for name, value in arguments.items()))
+
+
+def _shrunk(name: str, argument: Any, sizes: Sequence[int], shrink: Callable[[Tensor], Miniature]) -> Any:
+    """`sizes` are those of the first operand's miniature."""
+    if isinstance(argument, Tensor):
+        return shrink(argument)
+    if isinstance(argument, list | tuple):
+        return tuple(_shrunk(name, each, sizes, shrink) for each in argument)
+    match name:
+        case "padding":
+            return 0
+        case "kernel_size" | "stride" | "dilation" | "group":
+            return 1
+        case "normalized_shape":
+            return min(_hint(argument), 2)
+        case "groups":
+            return min(_hint(argument), sizes[1])
+        case "N" | "C" | "HxW":
+            return {"N": sizes[0], "C": sizes[1], "HxW": math.prod(sizes[2:])}[name]
+        case "generator":
+            return _SPARE_GENERATOR
+    return 1 if isinstance(argument, torch.SymInt | torch.SymFloat | torch.SymBool) else argument
+
+
+def _hint(number: Any) -> int:
+    if (hint := hint_of(number)) is None:
+        raise Unanswerable
+    return hint
+
+
+@functools.lru_cache(maxsize=1024)
+def _run(operator: Operator, arguments: tuple[tuple[str, Any], ...]) -> tuple[Miniature, ...] | None:
+    def real(name: str, argument: Any) -> Any:
+        if not isinstance(argument, Miniature):
+            return [real(name, each) for each in argument] if isinstance(argument, tuple) else argument
+        memory = torch.full([1 + sum(argument.strides)], name not in _POSITIONS, dtype=argument.dtype, device="cpu")
+        return memory.as_strided(argument.sizes, argument.strides)
+
+    with real_tensors():
+        try:
+            results = operator(**{name: real(name, value) for name, value in arguments})
+        except (RuntimeError, ValueError, TypeError, IndexError):
+            return None
+        parts = results if isinstance(results, tuple | list) else (results,)
+        return tuple(miniature(part) for part in parts if isinstance(part, Tensor))

@@ -1,0 +1,54 @@
+"""Finds calls whose dtypes the fake kernel takes and the real one refuses, such as `gelu` of integers.
+
+Such a call is neither decomposed nor lowered, so ATen raises what it raises in eager.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+from .miniatures import Miniature, Unanswerable, real_results
+from .operators import Operator
+from .pure_trace import tree_leaves
+from .tensor_state import hint_of
+
+# Their miniatures would be large or would not fit each other.
+_SIZE_PARAMETERS = {"size", "output_size", "repeats", "pad", "device"}
+
+
+def eager_refuses_types(node: Node) -> bool:
+    operator = node.target
+    if not (isinstance(operator, Operator) and _is_asked(operator)):
+        return False
+    args, kwargs = map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    floats = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+    # A GPU takes other mixtures of floats than the CPU, on which the question is put.
+    if not tensors or (tensors[0].is_floating_point() and (len(floats) == 1 or not tensors[0].is_cpu)):
+        return False
+    suspects = floats | {tensors[0].dtype}
+
+    def in_float32(tensor: Tensor) -> Miniature:
+        return _plain(tensor)._replace(dtype=torch.float32 if tensor.dtype in suspects else tensor.dtype)
+
+    try:
+        # The second call shows that the first did not fail for being a miniature.
+        return real_results(operator, args, kwargs, _plain) is None and bool(
+            real_results(operator, args, kwargs, in_float32)
+        )
+    except Unanswerable:
+        return False
+
+
+@functools.cache
+def _is_asked(operator: Operator) -> bool:
+    takes_sizes = any(parameter.name in _SIZE_PARAMETERS for parameter in operator._schema.arguments)
+    is_plain = not (takes_sizes or operator.is_view or torch.Tag.nondeterministic_seeded in operator.tags)
+    return operator.namespace == "aten" and is_plain and "backward" not in operator.name()
+
+
+def _plain(tensor: Tensor) -> Miniature:
+    sizes = tuple(min(hint_of(size) or 2, 2) for size in tensor.shape)
+    return Miniature(sizes, tuple(2**dim for dim in reversed(range(tensor.ndim))), tensor.dtype)
