@@ -50,8 +50,8 @@ def _own_kernels() -> dict[Operator, Kernels]:
         forward, backward = getattr(torch.ops.aten, name), getattr(torch.ops.aten, f"{name}_backward").default
         by_size = functools.partial(_by_size, forward.default)
         kernels[forward.vec] = forward.vec.py_kernels | dict.fromkeys(_ABOVE_AUTOGRAD, by_size)
-        kernels[forward.default] = {k: v for k, v in forward.default.py_kernels.items() if k not in _ABOVE_AUTOGRAD}
-        kernels[backward] = {DispatchKey.Meta: _fake_gradient} | backward.py_kernels
+        kernels[forward.default] = {DispatchKey.Meta: _fake_result}
+        kernels[backward] = {DispatchKey.Meta: _fake_gradient}
     return kernels
 
 
@@ -63,6 +63,11 @@ def _by_size(operator: Operator, x: Tensor, size: Sequence[Any] | None, *options
     return operator(x, size, *align_corners, *(scales or ()))
 
 
+def _fake_result(x: Tensor, size: Sequence[Any], *_: Any) -> Tensor:
+    """Torch's own fails on an empty batch, and on sizes that depend on data."""
+    sizes = [*x.shape[:2], *size]
+    return torch.empty(sizes, dtype=x.dtype, device=x.device, memory_format=suggest_memory_format(x))
+
+
 def _fake_gradient(gradient: Tensor, size: Sequence[Any], input_size: Sequence[Any], *_: Any) -> Tensor:
-    layout = suggest_memory_format(gradient)
-    return torch.empty(input_size, dtype=gradient.dtype, device=gradient.device, memory_format=layout)
+    return _fake_result(gradient, input_size[2:])

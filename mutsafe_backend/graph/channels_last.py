@@ -29,6 +29,7 @@ _INDIFFERENT = frozenset(
         hardtanh_backward leaky_relu leaky_relu_backward _prelu_kernel
         _native_batch_norm_legit_functional _native_batch_norm_legit_no_training native_batch_norm_backward
         avg_pool2d avg_pool2d_backward max_pool2d_with_indices max_pool2d_with_indices_backward
+        upsample_nearest2d upsample_nearest2d_backward upsample_bilinear2d upsample_bilinear2d_backward
     """.split()  # noqa: SIM905
 )
 

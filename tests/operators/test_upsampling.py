@@ -57,3 +57,19 @@ def test_other_backends_get_torchs_own_kernels_back(compile):
     before = dict(operator.py_kernels)
     compile(lambda x: functional.interpolate(x, scale_factor=2))(mixed(1, 2, 3, 3))
     assert operator.py_kernels == before
+
+
+def test_a_batch_that_depends_on_data_may_be_empty(compile):
+    def fn(x, kept):
+        return functional.interpolate(x[kept], scale_factor=2.0) + 1, functional.interpolate(x[:0], scale_factor=2.0)
+
+    compiled = compile(fn, fullgraph=True)
+    for kept in ([True, False, True], [False] * 3):
+        assert_same(*(each(mixed(3, 2, 3, 3), torch.tensor(kept)) for each in (fn, compiled)))
+
+
+def test_between_convolutions(compile):
+    torch.manual_seed(0)
+    layers = [torch.nn.Conv2d(3, 4, 3), torch.nn.Upsample(scale_factor=2), torch.nn.Conv2d(4, 4, 3)]
+    model = torch.nn.Sequential(*layers, torch.nn.Upsample(scale_factor=2, mode="bilinear"), torch.nn.Conv2d(4, 2, 3))
+    assert_same(*(_run(each, (2, 3, 6, 6)) for each in (model, compile(model))))
