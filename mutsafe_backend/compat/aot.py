@@ -13,6 +13,7 @@ from torch._functorch import config
 from torch._functorch._aot_autograd.schemas import OutputType, SubclassCreationMeta
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.autograd.grad_mode import _enter_inference_mode, _exit_inference_mode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_symbols
@@ -144,6 +145,19 @@ def skip_disabled_dropout(module: GraphModule) -> None:
         if arguments.get("training") is False or arguments.get("p") == 0:
             node.replace_all_uses_with(arguments["input"])
             module.graph.erase_node(node)
+
+
+def trace_inference_mode_as_no_grad(module: GraphModule) -> None:
+    """Under the graph's own `inference_mode`, functionalization fails on any view of an input."""
+    enabled, before = torch.is_grad_enabled(), {}
+    for node in module.graph.nodes:
+        if node.target is _enter_inference_mode:
+            before[node] = enabled
+            node.target, node.args = set_grad_enabled, (not node.args[0],)
+        elif node.target is _exit_inference_mode:
+            node.target, node.args = set_grad_enabled, (before[node.args[0]],)
+        if node.target is set_grad_enabled:
+            enabled = node.args[0]
 
 
 def plain_function(module: GraphModule) -> Callable[..., Any]:

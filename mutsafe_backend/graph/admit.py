@@ -5,12 +5,14 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from ..compat.aot import editable_copy, plain_function, skip_disabled_dropout
+from ..compat.aot import editable_copy, plain_function, skip_disabled_dropout, trace_inference_mode_as_no_grad
+from ..compat.streams import first_on_another_stream, first_synchronisation, run_frame_in_python
 from ..compat.tensor_state import bump_versions, hint_of, storage_key
 from .ledger import Unrepresentable
 from .refusals import Refusals
 from .results import Rebuild, split_off_views
 from .separation import Overlap, SeparationCheck, picker
+from .source import source_line
 from .trace import CompileGraph, Traced
 from .variants import Variant, Variants
 
@@ -23,13 +25,21 @@ def admit(
         refusals.announce(refusal)
         return plain_function(graph)
 
+    if switched := first_on_another_stream(graph.graph):
+        refusal = Unrepresentable("it switches streams", source_line(switched))
+        refusals.announce(refusal)
+        run_frame_in_python(refusal.description)
     module = editable_copy(graph)
     skip_disabled_dropout(module)
+    trace_inference_mode_as_no_grad(module)
     rebuild = split_off_views(module)
     try:
         traced = compile_graph(module, inputs)
     except Unrepresentable as refusal:
         return uncompiled(refusal)
+    if traced.effects.written and (wait := first_synchronisation(graph.graph)):
+        # Updates of inputs come last in a pure graph, and so after the event that was to cover them.
+        return uncompiled(Unrepresentable("it writes an input and synchronises a stream", source_line(wait)))
     if traced.effects.written or traced.effects.addressed or traced.effects.versioned:
         return _guarded(traced, Variants(module, traced.effects, compile_graph), rebuild, uncompiled)
     function = traced.function

@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mutsafe_backend import MutsafeWarning, UnsupportedError
 
-from ..support import Compiler, broken_in_torch_2_11, conformance, outcome, ramp, runs_uncompiled
+from ..support import Compiler, assert_same, broken_in_torch_2_11, conformance, outcome, ramp, runs_uncompiled
 
 
 @torch.library.custom_op("admit::double_then_add", mutates_args=["target"])
@@ -192,3 +192,55 @@ def test_strict_raises_instead(compile):
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed) as caught:
         compile(smear)(ramp(6))
     assert isinstance(caught.value.inner_exception, UnsupportedError)
+
+
+def test_an_inference_tensor_is_written_inside_the_functions_own_inference_mode(compile):
+    @torch.inference_mode()
+    def f(cache, x):
+        cache[:, :2] = x
+        return cache.softmax(1), cache[0]
+
+    with torch.inference_mode():
+        caches = ramp(2, 5), ramp(2, 5)
+    assert_same(*((each(cache, -ramp(2, 2)), cache) for each, cache in zip((f, compile(f)), caches)))
+
+
+def test_a_function_that_switches_streams_runs_in_python(compile):
+    was_traced = []
+
+    def f(x):
+        was_traced.append(torch.compiler.is_compiling())
+        with torch.fx.traceback.annotate({"stream": 1}):  # All that Dynamo keeps of `with stream:`.
+            return x * 2
+
+    with pytest.warns(MutsafeWarning, match="switches streams"):
+        assert_same(ramp(3) * 2, compile(f, options={"strict": False})(ramp(3)))
+    assert was_traced == [False]
+
+
+def test_a_write_is_not_moved_behind_a_synchronisation(compile, monkeypatch):
+    if not hasattr(torch.ops.streams, "synchronize_device"):
+        pytest.skip("this torch breaks the graph at a synchronisation")
+    x, seen = ramp(3), []
+    monkeypatch.setattr(torch.accelerator, "synchronize", lambda *_: seen.append(x.clone()))
+
+    def f(x):
+        x.mul_(2)
+        torch.ops.streams.synchronize_device("cpu", 0)
+
+    with pytest.warns(MutsafeWarning, match="synchronises"):
+        compile(f, options={"strict": False})(x)
+    assert_same([ramp(3) * 2], seen)
+
+
+@conformance
+def test_gradients_resume_after_the_functions_own_inference_mode(compile):
+    def f(weight, statistics):
+        with torch.inference_mode():
+            statistics[1:].add_(weight[:2])
+            scale = weight[1:].exp()
+        return weight[1:] * scale.clone()
+
+    weight, statistics = ramp(3).requires_grad_(), ramp(3)
+    compile(f, fullgraph=True)(weight, statistics).sum().backward()
+    return weight.grad, statistics
