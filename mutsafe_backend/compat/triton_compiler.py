@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction
 
 VERSION = triton.__version__
 
-_PARSING = threading.Lock()
+_PARSING, _LOADING = threading.Lock(), threading.Lock()
 
 
 class _Function(JITFunction):
@@ -72,7 +72,8 @@ def build(
 
 def load(binary: Any, constants: Sequence[int | str]) -> Callable[[int, int, Sequence[Any]], None]:
     """Put `binary` on the current device. The result starts so many programs on a stream, with some arguments."""
-    run, knobs = binary.run, triton.knobs.runtime
+    with _LOADING:  # Another thread would get `run` while the function is still missing.
+        run, knobs = binary.run, triton.knobs.runtime
 
     def start(programs: int, stream: int, args: Sequence[Any]) -> None:
         hook = knobs.launch_enter_hook

@@ -20,6 +20,7 @@ from .calls import call, whole_view
 from .scatters import slice_region
 from .sizes import Sizes
 from .table import aten, require, traced
+from .transfers import crosses_devices
 from .writes import as_traced, destination_for, edited, is_same_order
 
 _INDEXED_WRITES = (
@@ -70,6 +71,8 @@ def lower_in_place(b: Builder, sizes: Sizes, node: Node, args: tuple[Any, ...], 
         return _first_form(targets, args[0], kwargs, result)
     if node.target is higher_order.auto_functionalized_v2:
         return _second_form(targets, sizes, node, args[0], kwargs)
+    if node.target is aten.copy.default and crosses_devices(node):
+        return targets.run(aten.copy_.default, (targets.open(args[0], result), *args[1:]), kwargs, None)[1][0]
     require(isinstance(node.target, Operator) and node.target.overloadpacket in _IN_PLACE_FORMS)
     assert isinstance(node.target, Operator)
     require(isinstance(args[0], View) and args[0].sizes == sizes.layout(result).sizes)

@@ -29,6 +29,7 @@ class Elementwise:
     function: Function
     compares: bool = False  # It computes in the operands' common type, not in the result's.
     rounds_scalars: bool = False  # Eager converts scalar operands to the tensors' half-precision type.
+    rounds_scalars_on_cpu: bool = False  # The same, but its GPU kernels keep them in float32.
     wraps_scalars: bool = False  # Eager does not ask whether a scalar operand fits the type.
     conditions: tuple[int, ...] = ()  # Positions of the operands that stay bool.
     is_logical: bool = False  # It takes bool as it is; the others count it as a small integer.
@@ -48,13 +49,13 @@ class Elementwise:
             if place in self.conditions:
                 return b.load(operand, at, torch.bool)
             require(fits(operand, common) or (place in (0, 1) and (self.wraps_scalars or self.compares)))
-            if place == 0:  # Only eager's GPU kernels look for a scalar here.
-                is_scalar = b.device.type != "cpu" and not (
-                    isinstance(operand, View) and operand.value.device == b.device
-                )
+            if b.device.type == "cpu":
+                is_scalar = place != 0 and (not isinstance(operand, View) or operand.ndim == 0)
+                rounds = self.rounds_scalars or self.rounds_scalars_on_cpu
             else:
-                is_scalar = not isinstance(operand, View) or operand.ndim == 0
-            keeps_precision = is_scalar and common.is_floating_point and not self.rounds_scalars
+                is_scalar = not (isinstance(operand, View) and operand.value.device == b.device)
+                rounds = self.rounds_scalars
+            keeps_precision = is_scalar and common.is_floating_point and not rounds
             return b.converted(operand, at, working if keeps_precision else common).to(working)
 
         function = functools.partial(self.function, b) if self.may_raise else self.function
@@ -135,9 +136,9 @@ elementwise("addcdiv")(lambda x, a, b, value=1: x + a * value / b)
 rule(fma)(Elementwise(lambda a, b, c: a * b + c))
 elementwise("where.self", conditions=(0,), is_logical=True)(where)
 elementwise("masked_fill", conditions=(1,), is_logical=True)(lambda x, mask, value: where(mask, value, x))
-elementwise("add", rounds_scalars=True, wraps_scalars=True)(lambda x, y, alpha=1: x + y * alpha)
-elementwise("sub", rounds_scalars=True, wraps_scalars=True)(lambda x, y, alpha=1: x - y * alpha)
-elementwise("rsub", rounds_scalars=True)(lambda x, y, alpha=1: y - x * alpha)
+elementwise("add", rounds_scalars_on_cpu=True, wraps_scalars=True)(lambda x, y, alpha=1: x + y * alpha)
+elementwise("sub", rounds_scalars_on_cpu=True, wraps_scalars=True)(lambda x, y, alpha=1: x - y * alpha)
+elementwise("rsub", rounds_scalars_on_cpu=True)(lambda x, y, alpha=1: y - x * alpha)
 elementwise("clamp_min")(lambda x, low: clamp(x, low, None))
 elementwise("clamp_max")(lambda x, high: clamp(x, None, high))
 

@@ -25,6 +25,7 @@ from .outputs import Boundary
 from .sizes import Sizes, UnknownSize
 from .survey import VIEW_SCATTERS, observed_storages, read_by_kernels, written_back_nodes
 from .table import RULES, Decline, EmitterChoice, aten, is_view, kernel_device, require, tensors_in, traced
+from .transfers import made_safe
 from .views import scatter_to_view, view_of
 from .writes import as_traced
 
@@ -197,7 +198,7 @@ class _Walk:
         for example in tensors_in(traced(node)):
             require(is_plain(example))
             self._require_unobserved_surroundings(example)
-        args, kwargs = map_arg((node.args, node.kwargs), self._operand)
+        args, kwargs = made_safe(node, *map_arg((node.args, node.kwargs), self._operand))
         return lower_in_place(self._b, self._sizes, node, args, dict(kwargs))
 
     def _as_call(self, node: Node) -> Any:
@@ -205,7 +206,9 @@ class _Walk:
         operand = self._operand
         if isinstance(function, HigherOrderOperator) and function.name() in RUNNERS and not node.kwargs:
             function, operand = RUNNERS[function.name()], self._compiled_operand
-        arguments = with_real_offsets(self._b, self._sizes, node, map_arg((node.args, node.kwargs), operand))
+        arguments = with_real_offsets(
+            self._b, self._sizes, node, made_safe(node, *map_arg((node.args, node.kwargs), operand))
+        )
         return call(self._b, self._sizes, node, function, self._seen_through(arguments, function), traced(node))
 
     def _compiled_operand(self, node: Node) -> Any:

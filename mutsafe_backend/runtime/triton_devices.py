@@ -1,11 +1,11 @@
 """Where Triton kernels run: compiled on a GPU, and in Triton's interpreter on a CPU."""
 
-import contextlib
 import functools
 import importlib.util
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -127,15 +127,9 @@ class Gpu:
         """What a timing depends on, besides the kernel."""
         return f"{self._triton.driver().get_device_interface().get_device_name(self._index)}, {self._triton.VERSION}"
 
-    @contextlib.contextmanager
-    def selected(self) -> Iterator[None]:
-        driver = self._triton.driver()
-        before = driver.get_current_device()
-        driver.set_current_device(self._index)
-        try:
-            yield
-        finally:
-            driver.set_current_device(before)
+    def selected(self) -> AbstractContextManager[Any]:
+        """Unlike `set_device`, this makes no context on the device that it goes back to."""
+        return self._triton.driver().get_device_interface().device(self._index)
 
 
 def compile_for(target: Any, variant: Variant) -> Any:

@@ -9,6 +9,7 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 
@@ -47,9 +48,6 @@ class MockDriver:
     def get_current_device(self):
         return self.device
 
-    def set_current_device(self, device):
-        self.device = device
-
     def get_current_stream(self, device):
         return self.first_stream + device
 
@@ -57,7 +55,11 @@ class MockDriver:
         return target_named("sm_90")
 
     def get_device_interface(self):
-        return SimpleNamespace(is_current_stream_capturing=lambda: self.capturing, get_device_name=lambda _: "mock")
+        return SimpleNamespace(
+            is_current_stream_capturing=lambda: self.capturing,
+            get_device_name=lambda _: "mock",
+            device=lambda index: mock.patch.object(self, "device", index),
+        )
 
     def get_benchmarker(self):
         from triton.testing import do_bench

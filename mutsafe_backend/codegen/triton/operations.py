@@ -17,7 +17,7 @@ _COMMON = {name: f"{{}} {symbol} {{}}" for name, symbol in _INFIX.items()} | {
     "minimum": "minimum({}, {})",
     "maximum": "maximum({}, {})",
 }
-_INTEGER = _COMMON | {"neg": "-{}", "not": "~{}", "div": "{} // {}", "fmod": "{} % {}"}
+_INTEGER = _COMMON | {"neg": "-{}", "not": "~{}", "div": "opaque({}) // {}", "fmod": "opaque({}) % {}"}
 # `tl.exp` and its like are fast approximations, and before Triton 3.8 `-x` is `0 - x`, which loses -0.0.
 _FLOAT64 = (
     _COMMON
@@ -36,7 +36,8 @@ _LIBRARY = {
     "mul": "(a, b):\n    return a * b",
     "minimum": "(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
     "maximum": "(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
-    # Triton infers contiguity from `//` and `%` as if no operand were negative, so none is.
+    # Triton infers contiguity from `//` and `%` as if no operand were negative. So it is told nothing, or none is.
+    "opaque": "(a):\n    return (tl.maximum(a, 0) + tl.minimum(a, 0)).to(a.dtype)",
     "floordiv": """(a, b):
     quotient = tl.where(a < 0, -1 - a, a) // b
     return tl.where(a < 0, -1 - quotient, quotient)""",
