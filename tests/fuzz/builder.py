@@ -15,6 +15,10 @@ class Unsuitable(Exception):
     """The function so far has no operands for the statement that was drawn."""
 
 
+class Unrepeatable(Exception):
+    """Eager took the statements one by one, with the checks between them, and refuses them in one go."""
+
+
 class Draw:
     """Choices from a `random.Random`, or from the one that Hypothesis controls. Earlier options are simpler."""
 
@@ -123,4 +127,7 @@ class Builder(Draw):
     def _replay(self):
         self._scope = dict(vars(prelude))
         definitions = [f"{name} = {expression}" for name, expression in (*self._call.buffers, *self._call.arguments)]
-        exec("\n".join(definitions + self.statements), self._scope)
+        try:
+            exec("\n".join(definitions + self.statements), self._scope)
+        except EAGER_REFUSALS as error:
+            raise Unrepeatable from error

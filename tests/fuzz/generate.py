@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from hypothesis import strategies
 
-from .builder import EAGER_REFUSALS, Builder, Draw, Unsuitable
+from .builder import EAGER_REFUSALS, Builder, Draw, Unrepeatable, Unsuitable
 from .inputs import draw_call, draw_inputs, draw_sizes
 from .prelude import observe
 from .program import Program
@@ -26,9 +26,10 @@ def programs():
 
 def generate(random):
     """A program that eager runs to a defined result, or None if these choices lead to none."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), contextlib.suppress(Unrepeatable):
         warnings.simplefilter("error", UserWarning)  # What torch has deprecated counts as refused.
         return _generate(random)
+    return None
 
 
 def _generate(random):
