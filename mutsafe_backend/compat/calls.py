@@ -1,6 +1,8 @@
 """What can be told from the target of a call in Dynamo's graph, which still speaks torch's Python interface."""
 
 import functools
+import inspect
+from types import FunctionType
 
 import torch
 from torch.fx import Node, map_arg
@@ -60,10 +62,16 @@ def written_operands(node: Node) -> list[Node]:
         return node.all_input_nodes if any(map(written_parameters, _operators(node))) else []
     name = call_name(node)
     written: list[Node] = []
-    if node.kwargs.get("inplace") is True or name.endswith(("_", "setitem")) or name in _AUGMENTED_ASSIGNMENTS:
+    if _is_told_inplace(node) or name.endswith(("_", "setitem")) or name in _AUGMENTED_ASSIGNMENTS:
         map_arg(node.args[:1], written.append)
     map_arg(node.kwargs.get("out"), written.append)
     return written
+
+
+def _is_told_inplace(node: Node) -> bool:
+    """Modules pass `inplace` to `torch.nn.functional` by keyword or by position."""
+    names = inspect.signature(node.target).parameters if isinstance(node.target, FunctionType) else ()
+    return dict(zip(names, node.args), **node.kwargs).get("inplace") is True
 
 
 def changes_metadata(node: Node) -> bool:

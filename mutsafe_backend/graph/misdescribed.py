@@ -1,4 +1,4 @@
-"""Operators whose fake kernels give a result the wrong shape or type, spelled so that the trace is true.
+"""Operators that torch would trace with the wrong shape, type or numbers, spelled so that the trace is true.
 
 Each function takes the operator and its arguments by name, and returns NotImplemented if the call is traced rightly.
 """
@@ -15,6 +15,17 @@ from .layouts import in_order
 
 aten = torch.ops.aten
 _SUM = 0  # The value of an embedding bag's `mode`.
+
+# Torch's pure form of `bernoulli_` draws for a contiguous tensor, which puts the numbers in other places.
+_LIBRARY = torch.library.Library("mutsafe", "FRAGMENT")
+_LIBRARY.define(
+    "bernoulli_like(Tensor self, float p, *, Generator? generator=None) -> Tensor",
+    tags=[torch.Tag.nondeterministic_seeded],
+)
+_LIBRARY.impl(
+    "bernoulli_like", lambda x, p, **how: torch.empty_like(x).bernoulli_(p, **how), "CompositeExplicitAutograd"
+)
+torch.library.register_fake("mutsafe::bernoulli_like", lambda x, p, **how: torch.empty_like(x), lib=_LIBRARY)
 
 
 def _unique(operator: Operator, named: dict[str, Any]) -> Any:
@@ -61,12 +72,24 @@ def _powers(operator: Operator, named: dict[str, Any]) -> Any:
     return list(map(_power, bases, exponents if isinstance(exponents, list) else [exponents] * len(bases)))
 
 
+def _bernoulli_(operator: Operator, named: dict[str, Any]) -> Any:
+    x = named["self"]
+    return aten.copy_(x, torch.ops.mutsafe.bernoulli_like(x, named["p"], generator=named["generator"]))
+
+
+def _polygamma_(operator: Operator, named: dict[str, Any]) -> Any:
+    """Functionalization has no rule for it."""
+    return aten.copy_(named["self"], aten.polygamma(named["n"], named["self"]))
+
+
 _SPELLINGS: dict[Operator, Callable[[Operator, dict[str, Any]], Any]] = {
     aten.unique_consecutive.default: _unique,
     aten.unique_dim.default: _unique,
     aten._embedding_bag.default: _embedding_bag,
     aten._batch_norm_with_update.default: _batch_norm_with_update,
     aten.pow.Tensor_Scalar: lambda _, named: _power(named["self"], named["exponent"]),
+    aten.bernoulli_.float: _bernoulli_,
+    aten.polygamma_.default: _polygamma_,
     aten._foreach_pow.Scalar: _powers,
     aten._foreach_pow.ScalarList: _powers,
 }

@@ -85,7 +85,8 @@ def _value_differences(wanted, got, exact, at_nan, *, signs):
     yield from _described("gradient at NaN", wrong & at_nan, wanted, got)
     wrong &= ~at_nan
     for aspect, places in {
-        "values": wrong & wanted.isfinite(),
+        "values": wrong & wanted.isfinite() & got.isfinite(),
+        "non-finite for finite": wrong & wanted.isfinite() & ~got.isfinite(),
         "finite for non-finite": wrong & ~wanted.isfinite() & got.isfinite(),
         "kind of non-finite": wrong & ~wanted.isfinite() & ~got.isfinite(),
         "signed zeros": signs & (wanted == 0) & (got == 0) & (wanted.signbit() != got.signbit()),

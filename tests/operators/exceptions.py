@@ -49,7 +49,15 @@ EXCEPTIONS = (
             aspect,
             "Eager's kernel takes the last stride to be 1, and otherwise returns memory that it never wrote.",
         )
-        for aspect in ("values", "finite for non-finite", "kind of non-finite")
+        for aspect in ("values", "finite for non-finite", "non-finite for finite", "kind of non-finite")
+    ),
+    *(
+        Excepted(
+            r"(_foreach_)?(addcmul|lerp) \w+ special",
+            aspect,
+            "Eager's build contracts the product and the sum, so near the largest float its product does not overflow.",
+        )
+        for aspect in ("non-finite for finite", "kind of non-finite")
     ),
     Excepted(
         r"normal\.in_place ",

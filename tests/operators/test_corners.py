@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from mutsafe_backend.diagnostics.record import recording
 from mutsafe_backend.ir.plan import Launch
@@ -157,3 +158,22 @@ def test_some_results_are_contiguous_whatever_their_operands(check):
         return functional.logsigmoid(x), functional.nll_loss(x, classes, reduction="none")
 
     check(fn, _in_order(mixed(2, 3, 4, 5), 3, 1, 0, 2), _in_order(ramp(2, 4, 5) % 3, 1, 0, 2).long())
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
+def test_bernoulli_in_place_draws_eagers_numbers_in_any_layout(check, order):
+    def fn(x):
+        alpha = checkpoint(functional.alpha_dropout, x, 0.5, True, use_reentrant=False)
+        return functional.dropout(x * 2, inplace=True) + alpha
+
+    check(fn, _in_order(mixed(2, 3, 4, 5), *order).requires_grad_())
+
+
+def test_polygamma_in_place(check):
+    check(lambda x: (x + 1).polygamma_(2), ramp(5))
+
+
+def test_a_module_that_passes_inplace_by_position_returns_its_input(compile):
+    x = mixed(5)
+    assert compile(torch.nn.LeakyReLU(0.5, inplace=True), fullgraph=True)(x) is x
+    assert_same(functional.leaky_relu(mixed(5), 0.5), x)
