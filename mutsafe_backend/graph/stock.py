@@ -35,7 +35,7 @@ _REDUCTIONS = """
     _weight_norm_interface
 """
 _REARRANGEMENTS = """
-    channel_shuffle diag_embed diagonal_backward eye linalg_cross pixel_shuffle pixel_unshuffle repeat rot90 stack
+    channel_shuffle diag_embed diagonal_backward eye pixel_shuffle pixel_unshuffle repeat rot90 stack
     tril triu
 """
 _VIEW_COPIES = """
@@ -78,6 +78,11 @@ def _roll(x: torch.Tensor, shifts: list[int], dims: Sequence[int] = ()) -> torch
     return x
 
 
+def _cross(x: torch.Tensor, y: torch.Tensor, *, dim: int = -1) -> torch.Tensor:
+    """Eager rounds each product to half precision, and torch's does not."""
+    return x.roll(-1, dim) * y.roll(1, dim) - x.roll(1, dim) * y.roll(-1, dim)
+
+
 def _copy_of(view: Operator) -> Callable[..., torch.Tensor]:
     return lambda *args, **kwargs: view(*args, **kwargs).clone(memory_format=torch.contiguous_format)
 
@@ -88,6 +93,7 @@ STOCK: dict[Operator, Callable[..., Any]] = {
     aten.softshrink_backward.default: _shrink_backward,
     aten.smooth_l1_loss_backward.default: _smooth_l1_loss_backward,
     aten.roll.default: _roll,
+    aten.linalg_cross.default: _cross,
     aten.select_copy.int: _copy_of(aten.select.int),
     aten.slice_copy.Tensor: _copy_of(aten.slice.Tensor),
 }

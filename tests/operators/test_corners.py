@@ -177,3 +177,8 @@ def test_a_module_that_passes_inplace_by_position_returns_its_input(compile):
     x = mixed(5)
     assert compile(torch.nn.LeakyReLU(0.5, inplace=True), fullgraph=True)(x) is x
     assert_same(functional.leaky_relu(mixed(5), 0.5), x)
+
+
+def test_a_cross_product_rounds_as_in_eager(compile):
+    x, y = torch.randn(1, 3).half(), torch.randn(50, 3).half()
+    assert torch.equal(compile(torch.linalg.cross, fullgraph=True)(x, y), torch.linalg.cross(x, y))
