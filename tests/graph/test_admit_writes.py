@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mutsafe_backend import MutsafeWarning, UnsupportedError
 
-from ..support import Compiler, assert_same, broken_in_torch_2_11, conformance, outcome, ramp, runs_uncompiled
+from ..support import Compiler, assert_same, conformance, outcome, ramp, runs_uncompiled
 
 
 @torch.library.custom_op("admit::double_then_add", mutates_args=["target"])
@@ -113,7 +113,7 @@ def test_restrided_writes_inside_a_branch(compile):
     return compile(lambda x: torch.cond(x.sum() > 0, taken, torch.neg, (x,)))(ramp(8))
 
 
-@broken_in_torch_2_11("a nested region cannot be trained uncompiled")
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="in older torch, a nested region cannot be trained uncompiled")
 @runs_uncompiled("body of a higher-order operator")
 def test_restrided_writes_inside_a_nested_region(compile):
     @torch.compiler.nested_compile_region
