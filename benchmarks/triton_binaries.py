@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import triton
 from triton.backends.nvidia.compiler import get_ptxas
 
 from mutsafe_backend.codegen.triton.blocks import VECTOR_BYTES
 from mutsafe_backend.codegen.triton.kernel import TritonKernel
 from mutsafe_backend.codegen.triton.nest import Access, accesses
-from mutsafe_backend.compat.triton_compiler import target_named
+from mutsafe_backend.compat.triton_compiler import registers_and_stack, target_named
 from mutsafe_backend.ir.index import by_varying_part, hint, leaves_of, stride_along
 from mutsafe_backend.ir.statements import Partial, Update
 from mutsafe_backend.ir.values import Value
@@ -46,19 +45,17 @@ def resources(binary: Any) -> tuple[int, int]:
     if "amdgcn" in binary.asm:
         listing = binary.asm["amdgcn"]
         return _number(r"\.vgpr_count:\s+(\d+)", listing), 4 * _number(r"\.vgpr_spill_count:\s+(\d+)", listing)
-    tools, ptx = triton.knobs.nvidia, binary.asm["ptx"]
+    registers, stack = registers_and_stack(binary)
+    if not stack:
+        return registers, 0
+    # Only the assembler can tell libdevice's tables from spills.
     with tempfile.TemporaryDirectory() as directory:
         cubin, source = Path(directory, "kernel.cubin"), Path(directory, "kernel.ptx")
-        cubin.write_bytes(binary.asm["cubin"])
-        usage = _output(tools.cuobjdump.path, "-res-usage", cubin)
-        if not _number(r"STACK:(\d+)", usage):
-            return _number(r"REG:(\d+)", usage), 0
-        # The stack also holds libdevice's tables, and only the assembler can tell those from spills.
-        source.write_text(ptx)
+        source.write_text(binary.asm["ptx"])
         assembler = get_ptxas(binary.metadata.target.arch)
-        (architecture,) = re.findall(r"\.target (\w+)", ptx)
+        (architecture,) = re.findall(r"\.target (\w+)", binary.asm["ptx"])
         log = _output(assembler.path, "-v", "--fmad=false", f"--gpu-name={architecture}", source, "-o", cubin)
-        return _number(r"REG:(\d+)", usage), _number(r"(\d+) bytes spill stores", log)
+        return registers, _number(r"(\d+) bytes spill stores", log)
 
 
 def access_widths(binary: Any, text: str) -> defaultdict[str, set[int]]:

@@ -1,5 +1,8 @@
 """Triton's compiler and driver, without the argument binding of its JIT. Importing this needs Triton."""
 
+import re
+import subprocess
+import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -14,6 +17,7 @@ from triton.runtime.jit import JITFunction
 
 VERSION = triton.__version__
 
+_MORE_REGISTERS, _THREAD_REGISTERS, _MULTIPROCESSOR_REGISTERS = 16, 255, 1 << 16
 _PARSING, _LOADING = threading.Lock(), threading.Lock()
 
 
@@ -66,8 +70,35 @@ def build(
         "num_warps": max(warps * 32 // target.warp_size, 1),  # As many threads where a warp has 64.
         "num_stages": 1,  # Loads go straight to registers.
         "debug": asserts,  # Or Triton silently drops assertions.
-    }
-    return triton.compile(source, target=target, options=options | _EAGER_ARITHMETIC)
+    } | _EAGER_ARITHMETIC
+    binary = triton.compile(source, target=target, options=options)
+    if target.backend != "cuda":
+        return binary
+    return _unspilled(binary, lambda limit: triton.compile(source, target=target, options=options | {"maxnreg": limit}))
+
+
+def _unspilled(binary: Any, rebuild: Callable[[int], Any]) -> Any:
+    """The assembler may spill a few registers to fit more programs on a multiprocessor. Then it is given some more."""
+    try:
+        registers, stack = registers_and_stack(binary)
+    except (OSError, RuntimeError, subprocess.CalledProcessError):
+        return binary  # Not every build of Triton has the tool that tells.
+    threads = 32 * binary.metadata.num_warps
+    allowed = min(registers + _MORE_REGISTERS, _THREAD_REGISTERS, _MULTIPROCESSOR_REGISTERS // threads)
+    if not stack or allowed <= registers:
+        return binary
+    roomier = rebuild(allowed)
+    return roomier if registers_and_stack(roomier)[1] < stack else binary
+
+
+def registers_and_stack(binary: Any) -> tuple[int, int]:
+    """Of a thread of an NVIDIA binary. The stack, in bytes, holds spills and libdevice's tables."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
+        file.write(binary.asm["cubin"])
+        command = (triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name)
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
+    return int(registers), int(stack)
 
 
 def load(binary: Any, constants: Sequence[int | str]) -> Callable[[int, int, Sequence[Any]], None]:

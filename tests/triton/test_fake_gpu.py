@@ -65,3 +65,16 @@ def test_the_report_notices_spills_narrow_accesses_and_needless_traffic(monkeypa
     assert triton_report.main(["--dtype", "float32", "--architecture", "sm_90"]) == 1
     report = capsys.readouterr().out
     assert "spills" in report and "64 bits at a time" in report and "moves 2.00 times the least" in report
+
+
+def test_a_kernel_that_would_spill_a_little_gets_more_registers():
+    from benchmarks.triton_report import examine
+    from benchmarks.workloads import MEMORY_BOUND, Case, Workload
+
+    def classifier(setting):
+        scores, bias = setting.randn(8192, 32000).requires_grad_(), setting.randn(32000).requires_grad_()
+        classes = setting.indices(32000, 8192)
+        return Case(lambda x, b, y: F.cross_entropy(x + b, y), [scores, bias, classes], trained=[scores, bias])
+
+    entry = examine(Workload("classifier", MEMORY_BOUND, classifier), "float32", ["sm_90"])
+    assert entry.binaries and not list(entry.faults())

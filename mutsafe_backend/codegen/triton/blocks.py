@@ -42,8 +42,7 @@ def choose(nest: Nest, rows: int, columns: int) -> Blocks:
     block_rows = max(block_rows, 2 * _WARP * lanes(nest) // block_columns)
     elements = block_rows * block_columns
     # Several small programs on a multiprocessor hide each other's waits, so only a block that needs them gets 16 warps.
-    reloads_partials = nest.run and not nest.tiled and block_columns < columns
-    most_warps = _MAX_WARPS if 2 * elements > _room(nest) or reloads_partials else _MAX_WARPS // 2
+    most_warps = _MAX_WARPS if 2 * elements > _room(nest) else _MAX_WARPS // 2
     return Blocks(block_rows, block_columns, min(max(elements // (_WARP * per_thread), 1), most_warps))
 
 
@@ -72,9 +71,7 @@ def _whole_rows(nest: Nest, rows: int, columns: int, size: int) -> tuple[int, in
     boost = 2 if _power_above(rows) // (nest.run or least_rows) <= _BUSY else 1
     width = _power_above(columns)
     if width > room:
-        # Partials that stay in memory are loaded too, and their addresses are held across a barrier.
-        share = _power_above(room) // (8 if nest.run else 4)
-        width = max(min(4 * size // least_rows, share) * boost, 1)
+        width = max(min(4 * size // least_rows, _power_above(room) // 4) * boost, 1)
     if nest.run:
         return max(least_rows, min(size * boost // width, height)), width
     return max(least_rows, min(size // width, height // _BUSY)), width
