@@ -1,13 +1,13 @@
 """Which emitter serves which device."""
 
 import functools
-import importlib.util
 from typing import Literal
 
 import torch
 
 from ..errors import ToolchainError, warn
 from ..options import Options
+from ..runtime import triton_devices
 from ..runtime.toolchain import toolchain
 from . import c
 from .emitter import Emitter
@@ -22,7 +22,7 @@ class Targets:
         """None leaves the device's tensors to ATen."""
         target = self._options.target
         if (device.type == "cuda" and target in ("auto", "triton")) or (device.type == "cpu" and target == "triton"):
-            return "triton" if self._is_usable("triton", _missing_triton()) else None
+            return "triton" if self._is_usable("triton", triton_devices.obstacle(device)) else None
         if device.type == "cpu" and target in ("auto", "c"):
             return "c" if self._is_usable("c", _missing_compiler()) else None
         return None
@@ -40,10 +40,6 @@ class Targets:
         from . import triton  # Importing Triton takes a while, and it may not be installed.
 
         return functools.partial(triton.emit, autotune=self._options.autotune)
-
-
-def _missing_triton() -> str | None:
-    return None if importlib.util.find_spec("triton") else "Triton is not installed"
 
 
 def _missing_compiler() -> str | None:

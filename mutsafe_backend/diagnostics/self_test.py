@@ -1,6 +1,6 @@
 """What this machine can run, and a short test of each target on each device."""
 
-import importlib.util
+import importlib
 import os
 import platform
 import time
@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import __version__
 from ..errors import MutsafeError, ToolchainError
 from ..options import parse_options
+from ..runtime import triton_devices
 from ..runtime.cache import configured_directory
 from ..runtime.toolchain import toolchain
 from .audit import audit
@@ -91,7 +92,7 @@ def _compiler() -> tuple[str, str | None]:
 
 
 def _triton_version() -> str | None:
-    return importlib.import_module("triton").__version__ if importlib.util.find_spec("triton") else None
+    return importlib.import_module("triton").__version__ if triton_devices.is_installed() else None
 
 
 def _show(label: str, text: str) -> None:

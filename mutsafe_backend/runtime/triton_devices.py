@@ -44,10 +44,24 @@ def is_installed() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
+def obstacle(device: torch.device) -> str | None:
+    """Why Triton cannot serve this device, if it cannot."""
+    if not is_installed():
+        return "Triton is not installed"
+    if device.type == "cpu":
+        return None
+    from ..compat import triton_compiler
+
+    try:
+        if triton_compiler.has_driver():
+            triton_compiler.driver()
+    except Exception as error:
+        return f"Triton cannot build its GPU driver, which takes a C compiler and Python's headers: {error}"
+    return None
+
+
 @functools.cache
 def device_for(device: torch.device) -> Device:
-    if not is_installed():
-        raise ToolchainError("Triton is not installed; install mutsafe-backend[triton], or choose another target")
     return Interpreter() if device.type == "cpu" else Gpu(device.index or 0)
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from benchmarks.triton_plans import without_running
+from mutsafe_backend import MutsafeWarning
 from mutsafe_backend.compat.fakes import FakeTensorMode
 from mutsafe_backend.diagnostics.record import recording
 from mutsafe_backend.ir.expr import Const
@@ -72,3 +73,16 @@ def test_a_transfer_waits_only_if_the_graph_touches_the_hosts_side():
 def test_a_copy_from_the_host_goes_straight_to_its_destination():
     (step,) = _steps(object, lambda gpu, host: aten.copy_(gpu, host, True), _gpu(8), torch.empty(8))
     assert step.call.function is aten.copy_.default and _is_non_blocking(step)
+
+
+def test_a_gpu_whose_driver_triton_cannot_build_is_left_to_aten(monkeypatch):
+    from mutsafe_backend.compat import triton_compiler
+
+    def without_a_c_compiler():
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(triton_compiler, "has_driver", lambda: True)
+    monkeypatch.setattr(triton_compiler, "driver", without_a_c_compiler)
+    with pytest.warns(MutsafeWarning, match="running on ATen.*Failed to find C compiler"), recording() as halves:
+        torch.compile(lambda x: x.sin() + 1, backend="mutsafe", options={"target": "auto"})(_gpu(8))
+    assert [type(step) for step in halves[0].plan.steps if isinstance(step, Invoke | Launch)] == [Invoke, Invoke]

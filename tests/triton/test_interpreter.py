@@ -68,13 +68,12 @@ def test_threads_may_interpret_and_compile_at_once():
         assert all(pool.map(interpret, (2, 3))) and compilation.result().kernel
 
 
-def test_without_triton_the_package_imports_and_the_emitter_says_what_is_missing():
+def test_without_triton_the_package_imports_and_says_what_is_missing():
     script = """
 import sys
 sys.modules["triton"] = None
-import types, torch
-from mutsafe_backend.codegen.triton import emit
-emit([[types.SimpleNamespace(device=torch.device("cpu"))]])
+import torch
+torch.compile(lambda x: x + 1, backend="mutsafe", options={"target": "triton", "strict": True})(torch.ones(2))
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "ToolchainError: Triton is not installed" in result.stderr.splitlines()[-1]
+    assert "ToolchainError: target='triton' cannot be used: Triton is not installed" in result.stderr
