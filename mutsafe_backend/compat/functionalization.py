@@ -93,12 +93,27 @@ def by_name(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 
 def has_own_rule(operator: Operator) -> bool:
     """Whether functionalization knows the operator itself, and not only its schema."""
-    return operator.namespace in ("aten", "prim", "prims") or _has_kernel(operator, "Functionalize")
+    is_known = operator.namespace in ("aten", "prim", "prims") or _has_kernel(operator, "Functionalize")
+    return is_known and not _updates_lists(operator)
+
+
+def _updates_lists(operator: Operator) -> bool:
+    """True of ATen's fused optimizers. Their rules copy every list, and fail on one that is empty."""
+    return len(written_parameters(operator)) > 1 and _writes_a_list(operator, as_out=False)
+
+
+@functools.cache
+def _writes_a_list(operator: Operator, *, as_out: bool) -> bool:
+    return operator.namespace == "aten" and any(
+        isinstance(each.type, torch.ListType) and each.kwarg_only == as_out
+        for each in operator._schema.arguments
+        if each.name in written_parameters(operator)
+    )
 
 
 def runs_on_copies(operator: Operator) -> bool:
     """Whether a custom operator that writes can be made pure by handing it copies."""
-    return can_auto_functionalize(operator)
+    return _updates_lists(operator) or can_auto_functionalize(operator)
 
 
 def returns_argument(operator: Operator) -> bool:
@@ -114,7 +129,9 @@ def kernel_bumps_versions(operator: Operator) -> bool:
     """Whether the real kernel writes by calling in-place operators. The fake one does not, and so bumps nothing."""
     prefix = operator.name().replace("::", "/") + "/"
     in_python = (kernel.startswith(prefix) and not kernel.endswith("/Meta") for kernel in torch.library._impls)
-    return is_foreach(operator) or (not has_own_rule(operator) and any(in_python))
+    return (
+        is_foreach(operator) or _writes_a_list(operator, as_out=True) or (not has_own_rule(operator) and any(in_python))
+    )
 
 
 def _has_kernel(operator: Operator, key: str) -> bool:
@@ -205,8 +222,8 @@ def call_on_copies(
 
 @functools.cache
 def _declaring_writes(operator: Operator, names: tuple[str, ...]) -> Operator:
-    """A twin whose schema calls these arguments written too, since only such arguments can share a copy."""
-    if not names:
+    """A custom operator whose schema calls these arguments written too, since only such arguments can share a copy."""
+    if not names and can_auto_functionalize(operator):
         return operator
     signature = "(" + str(operator._schema).partition("(")[2]
     for n, name in enumerate(names):
@@ -214,7 +231,7 @@ def _declaring_writes(operator: Operator, names: tuple[str, ...]) -> Operator:
     twin = "_".join((*re.findall(r"\w+", str(operator)), "sharing", *names))
     while hasattr(torch.ops.mutsafe, twin):  # An operator of the same name has been defined anew.
         twin += "_again"
-    _LIBRARY.define(twin + signature, tags=operator.tags)
+    _LIBRARY.define(twin + signature, tags=[tag for tag in operator.tags if tag.name != "inplace"])
     _LIBRARY.impl(twin, operator, "CompositeExplicitAutograd")
     torch.library.register_fake(f"mutsafe::{twin}", operator, lib=_LIBRARY)
     return getattr(torch.ops.mutsafe, twin).default

@@ -107,3 +107,15 @@ def test_custom_op_with_optional_list_target(compile):
 
         fee, a, b = ramp(3), ramp(3) * 10, ramp(3) * 20
         return a, b, compile(f)(fee, a, b)
+
+
+@conformance
+def test_a_list_given_as_out(compile):
+    """Its tensors are written, and their version counters move."""
+
+    def f(x, a, b):
+        torch.split_with_sizes_copy(x * 2, [2, 3], out=[a, b])
+
+    a, b = torch.zeros(2), torch.zeros(3)
+    compile(f)(ramp(5), a, b)
+    return a, b, a._version > 0, b._version > 0

@@ -54,3 +54,20 @@ def test_ema(compile):
         train(model, torch.optim.SGD(model.parameters(), lr=0.5), lambda: model(torch.randn(4, 8)).std(), 1)
         update(decay)
     return state(average)
+
+
+@conformance
+def test_fused_optimizer_operators(compile):
+    """They write several lists at once, of which one may be empty, and unscale the gradients on the way."""
+
+    def step(parameters, gradients, means, squares, count, found_inf):
+        torch._amp_foreach_non_finite_check_and_unscale_(gradients, found_inf, torch.full((), 0.5))
+        count += 1
+        settings = dict(lr=0.1, beta1=0.9, beta2=0.99, weight_decay=0.1, eps=1e-8, amsgrad=False, maximize=False)
+        torch._fused_adamw_(parameters, gradients, means, squares, [], [count] * 2, found_inf=found_inf, **settings)
+        return parameters[0] * 2
+
+    flat = torch.randn(12)
+    lists = [list(flat.split(6)), *([torch.rand(6), torch.rand(6)] for _ in range(3))]
+    count, found_inf, compiled = torch.zeros(()), torch.zeros(()), compile(step)
+    return [compiled(*lists, count, found_inf) for _ in range(2)], flat, lists, count, found_inf
