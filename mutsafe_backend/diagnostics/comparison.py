@@ -47,6 +47,7 @@ def compare(eager: Callable[..., Any], compiled: Callable[..., Any], inputs: Map
 
 
 def summary_of(error: Exception) -> str:
+    error = getattr(error, "inner_exception", error)  # Dynamo's wrapper says nothing in its first line.
     return f"{type(error).__name__} ({next(iter(str(error).strip().splitlines()), '')})"
 
 

@@ -199,3 +199,10 @@ def test_an_update_that_nearly_cancels_is_no_alarm():
     weight = torch.nn.Parameter(torch.full((4,), 0.11))
     weight.grad = torch.ones(4)
     assert audit(torch.optim.Adam([weight], lr=0.1).step)().ok
+
+
+def test_it_names_the_error_of_a_backend_that_raises():
+    def broken(graph, inputs):
+        raise ValueError("no such kernel")
+
+    assert "compiled raises ValueError (no such kernel)" in str(audit(torch.sin, backend=broken)(torch.ones(2)))
