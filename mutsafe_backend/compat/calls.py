@@ -11,8 +11,8 @@ from .functionalization import has_own_rule, is_view, written_parameters
 from .operators import Operator, OperatorPacket
 
 _MODULES = (
-    *("torch", "torch._C._autograd", "torch._C._linalg", "torch._C._nn", "torch._ops.aten"),
-    *("torch.functional", "torch.nn.functional", "_operator", "builtins"),
+    *("torch", "torch._C._autograd", "torch._C._fft", "torch._C._linalg", "torch._C._nn", "torch._C._special"),
+    *("torch._ops.aten", "torch.functional", "torch.nn.functional", "_operator", "builtins"),
 )
 
 _AUGMENTED_ASSIGNMENTS = frozenset(
@@ -66,6 +66,11 @@ def written_operands(node: Node) -> list[Node]:
         map_arg(node.args[:1], written.append)
     map_arg(node.kwargs.get("out"), written.append)
     return written
+
+
+def is_mistraced_with_out(node: Node) -> bool:
+    """Given `out`, torch's trace of the one never fills it, and that of the other hides its write to the statistics."""
+    return call_name(node) in ("linalg_matrix_rank", "native_batch_norm") and node.kwargs.get("out") is not None
 
 
 def _is_told_inplace(node: Node) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from ..compat.aot import editable_copy, plain_function, skip_disabled_dropout, trace_inference_mode_as_no_grad
+from ..compat.calls import call_name, is_mistraced_with_out
 from ..compat.streams import first_on_another_stream, first_synchronisation, run_frame_in_python
 from ..compat.tensor_state import bump_versions, hint_of, storage_key
 from .ledger import Unrepresentable
@@ -29,6 +30,8 @@ def admit(
         refusal = Unrepresentable("it switches streams", source_line(switched))
         refusals.announce(refusal)
         run_frame_in_python(refusal.description)
+    if call := next(filter(is_mistraced_with_out, graph.graph.nodes), None):
+        return uncompiled(Unrepresentable(f"torch loses a write of {call_name(call)} given `out`", source_line(call)))
     module = editable_copy(graph)
     skip_disabled_dropout(module)
     trace_inference_mode_as_no_grad(module)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.node import map_aggregate
 
 from ..compat import functionalization as functional
@@ -53,6 +54,8 @@ class Observer(Interposer):
         return with_eager_strides(operator, args, kwargs, result) if self._ledger.in_forward else result
 
     def _call(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if _keeps_the_size(operator, args, kwargs):
+            return args[0]
         if functional.written_parameters(operator):
             if torch.Tag.inplace_view not in operator.tags and _name(operator) not in _STORAGE_CHANGES:
                 return write(self._ledger, operator, args, kwargs)
@@ -121,6 +124,14 @@ class Observer(Interposer):
         if not is_kernel:
             bump_versions(written)
         return result
+
+
+def _keeps_the_size(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Composite operators resize their `out` whether or not it has the right size."""
+    if operator not in (aten.resize_.default, aten.resize_as_.default) or kwargs.get("memory_format") is not None:
+        return False
+    sizes = args[1].shape if operator is aten.resize_as_.default else args[1]
+    return statically_known_true(sym_eq(tuple(args[0].shape), tuple(sizes)))
 
 
 def _name(operator: Operator) -> str:

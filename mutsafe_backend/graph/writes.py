@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_aggregate
 
 from ..compat import functionalization as functional
@@ -52,6 +53,8 @@ def write(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: Mappi
     _check_operands(operator, targets, operands)
     if operator is aten.normal_.default and not Footprint.of(targets[0]).is_dense():
         raise Unrepresentable("normal_ fills a tensor with gaps, for which it draws other numbers than for a copy")
+    # A composite operator hands such tensors on for the results that it does not need.
+    targets = [each for each in targets if ledger.has_met(each) or not statically_known_true(each.numel() == 0)]
     _record(ledger, operator, targets, operands)
     return _call_builtin(ledger, operator, args, kwargs, targets)
 

@@ -44,6 +44,26 @@ def test_out_arguments_are_resized(compile):
     return samples, counts, edges
 
 
+@conformance
+def test_out_arguments_of_composite_operators(compile):
+    """These resize an `out` to the size that it has, or fill an empty tensor of their own beside it."""
+
+    def f(matrix, noise, inverse, entropy):
+        torch.randn(3, 3, out=noise)
+        torch.linalg.inv(matrix + noise, out=inverse)
+        return torch.special.entr(inverse.abs(), out=entropy)
+
+    buffers = [torch.zeros(3, 3) for _ in range(3)]
+    return compile(f, fullgraph=True)(torch.eye(3) * 9, *buffers), buffers
+
+
+@runs_uncompiled("loses a write of linalg_matrix_rank")
+def test_an_out_argument_that_torch_never_fills(compile):
+    rank = torch.zeros((), dtype=torch.int64)
+    compile(lambda x, rank: torch.linalg.matrix_rank(x, out=rank))(torch.eye(3), rank)
+    return rank
+
+
 @runs_uncompiled("changes the storage")
 def test_data_handed_over_then_dropped(compile):
     """A tensor that took another's data keeps it when the other is given new data."""

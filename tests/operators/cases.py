@@ -11,8 +11,8 @@ from . import special
 from .database import DTYPES, OPERATORS, Reach, Sample, operand_count, samples_of
 from .program import observe
 
-VARIANTS = ("plain", "strided", "in_place", "gradient", "special", "special_gradient", "promotion")
-_ON_SPECIAL_VALUES = VARIANTS[4:]
+VARIANTS = ("plain", "strided", "in_place", "gradient", "out", "special", "special_gradient", "promotion")
+_ON_SPECIAL_VALUES = VARIANTS[5:]
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def cases_of(operator, settings):
 
 def _candidates(entry, dtype, variant, samples, seed, choices):
     operands = operand_count(entry)
-    if variant == "in_place" and entry.inplace_variant is None:
+    if (variant == "in_place" and entry.inplace_variant is None) or (variant == "out" and not entry.supports_out):
         return []
     if variant == "promotion":
         samples = [_with_keywords(entry, dtype, each) for each in special.promotions(dtype) if operands == 2]
@@ -96,6 +96,9 @@ def _varied(case, choices):
         return tensor
 
     args, kwargs = tree_map_only(torch.Tensor, vary, (case.sample.args, case.sample.kwargs))
+    if case.variant == "out" and _eager_accepts(case):
+        results = [_inside_a_buffer(result) for result in observe([case])[0].results]
+        kwargs["out"] = results[0] if len(results) == 1 else tuple(results)
     return replace(case, sample=replace(case.sample, args=args, kwargs=kwargs))
 
 
@@ -108,6 +111,12 @@ def _non_contiguous(tensor, choices):
     memory = torch.ones([*(tensor.shape[dim] for dim in order), step], dtype=tensor.dtype)
     view = memory[..., -1].permute([order.index(dim) for dim in range(tensor.ndim)])
     return view.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
+
+
+def _inside_a_buffer(result):
+    if not isinstance(result, torch.Tensor) or result.layout != torch.strided:
+        return result
+    return torch.ones(result.numel() + 2, dtype=result.dtype)[1:-1].view(result.shape)
 
 
 def _eager_accepts(case):

@@ -70,6 +70,11 @@ EXCEPTIONS = (
         "It reshapes an unbatched input in place, and back. The graph runs uncompiled and warns.",
     ),
     Excepted(
+        r"(linalg\.matrix_rank\S*|native_batch_norm|_native_batch_norm_legit|svd) \w+ out",
+        "uncompiled",
+        "Torch's trace loses a write, or reshapes an `out` in place. The graph runs uncompiled and warns.",
+    ),
+    Excepted(
         r"as_strided",
         "uncompiled",
         "The sample addresses storage outside its tensor's elements. The graph runs uncompiled and warns.",
