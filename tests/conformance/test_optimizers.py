@@ -63,8 +63,9 @@ def test_fused_optimizer_operators(compile):
     def step(parameters, gradients, means, squares, count, found_inf):
         torch._amp_foreach_non_finite_check_and_unscale_(gradients, found_inf, torch.full((), 0.5))
         count += 1
-        settings = dict(lr=0.1, beta1=0.9, beta2=0.99, weight_decay=0.1, eps=1e-8, amsgrad=False, maximize=False)
-        torch._fused_adamw_(parameters, gradients, means, squares, [], [count] * 2, found_inf=found_inf, **settings)
+        rates = {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "weight_decay": 0.1, "eps": 1e-8}
+        lists = parameters, gradients, means, squares, [], [count] * 2
+        torch._fused_adamw_(*lists, **rates, amsgrad=False, maximize=False, found_inf=found_inf)
         return parameters[0] * 2
 
     flat = torch.randn(12)
