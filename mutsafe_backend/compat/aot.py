@@ -149,15 +149,22 @@ def skip_disabled_dropout(module: GraphModule) -> None:
 
 def trace_inference_mode_as_no_grad(module: GraphModule) -> None:
     """Under the graph's own `inference_mode`, functionalization fails on any view of an input."""
-    enabled, before = torch.is_grad_enabled(), {}
+    enabled, inside, before = torch.is_grad_enabled(), False, {}
     for node in module.graph.nodes:
         if node.target is _enter_inference_mode:
-            before[node] = enabled
-            node.target, node.args = set_grad_enabled, (not node.args[0],)
+            before[node] = enabled, inside
+            enabled, inside = not node.args[0], node.args[0]
         elif node.target is _exit_inference_mode:
-            node.target, node.args = set_grad_enabled, (before[node.args[0]],)
-        if node.target is set_grad_enabled:
+            enabled, inside = before[node.args[0]]
+        elif node.target is set_grad_enabled:
             enabled = node.args[0]
+        else:
+            continue
+        node.target, node.args = set_grad_enabled, (enabled and not inside,)
+
+
+def enters_inference_mode(node: Node) -> bool:
+    return node.target is _enter_inference_mode
 
 
 def plain_function(module: GraphModule) -> Callable[..., Any]:

@@ -92,13 +92,13 @@ def by_name(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 
 
 def has_own_rule(operator: Operator) -> bool:
-    """Whether functionalization knows the operator itself, and not only its schema."""
+    """Whether functionalization has a sound rule for the operator itself. Any other is treated as a custom one."""
     is_known = operator.namespace in ("aten", "prim", "prims") or _has_kernel(operator, "Functionalize")
     return is_known and not _updates_lists(operator)
 
 
 def _updates_lists(operator: Operator) -> bool:
-    """True of ATen's fused optimizers. Their rules copy every list, and fail on one that is empty."""
+    """True of ATen's fused optimizers and its unscaling. Their rules copy every list, and fail on an empty one."""
     return len(written_parameters(operator)) > 1 and _writes_a_list(operator, as_out=False)
 
 
@@ -112,7 +112,7 @@ def _writes_a_list(operator: Operator, *, as_out: bool) -> bool:
 
 
 def runs_on_copies(operator: Operator) -> bool:
-    """Whether a custom operator that writes can be made pure by handing it copies."""
+    """Whether an operator that writes, and has no rule of its own, can be made pure by handing it copies."""
     return _updates_lists(operator) or can_auto_functionalize(operator)
 
 

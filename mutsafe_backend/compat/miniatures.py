@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from .functionalization import by_name
 from .operators import Operator, real_tensors
@@ -54,7 +55,7 @@ def real_results(
     arguments = by_name(operator, args, kwargs)
     first = next((shrink(each) for each in arguments.values() if isinstance(each, Tensor)), None)
     sizes = first.sizes if first else ()
-    return _run(operator, tuple((name, _shrunk(name, value, sizes, shrink)) for name, value in arguments.items()))
+    return _run(operator, **{name: _shrunk(name, value, sizes, shrink) for name, value in arguments.items()})
 
 
 def _shrunk(name: str, argument: Any, sizes: Sequence[int], shrink: Callable[[Tensor], Miniature]) -> Any:
@@ -68,7 +69,7 @@ def _shrunk(name: str, argument: Any, sizes: Sequence[int], shrink: Callable[[Te
             return 0
         case "kernel_size" | "stride" | "dilation" | "group":
             return 1
-        case "normalized_shape":
+        case "normalized_shape" | "size":
             return min(_hint(argument), 2)
         case "groups":
             return min(_hint(argument), sizes[1])
@@ -85,8 +86,17 @@ def _hint(number: Any) -> int:
     return hint
 
 
-@functools.lru_cache(maxsize=1024)
-def _run(operator: Operator, arguments: tuple[tuple[str, Any], ...]) -> tuple[Miniature, ...] | None:
+def looks_channels_last(tensor: Miniature) -> bool:
+    """What convolutions and others choose their layout by. It depends on the strides of dimensions of size 1 too."""
+    if len(tensor.sizes) not in (4, 5):
+        return False
+    with real_tensors():
+        real = torch.empty_strided(tensor.sizes, tensor.strides, device="cpu")
+        return suggest_memory_format(real) != torch.contiguous_format
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _run(operator: Operator, /, **arguments: Any) -> tuple[Miniature, ...] | None:
     def real(name: str, argument: Any) -> Any:
         if not isinstance(argument, Miniature):
             return [real(name, each) for each in argument] if isinstance(argument, tuple) else argument
@@ -95,7 +105,7 @@ def _run(operator: Operator, arguments: tuple[tuple[str, Any], ...]) -> tuple[Mi
 
     with real_tensors():
         try:
-            results = operator(**{name: real(name, value) for name, value in arguments})
+            results = operator(**{name: real(name, value) for name, value in arguments.items()})
         except (RuntimeError, ValueError, TypeError, IndexError):
             return None
         parts = results if isinstance(results, tuple | list) else (results,)

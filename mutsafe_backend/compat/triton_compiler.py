@@ -81,7 +81,7 @@ def _unspilled(binary: Any, rebuild: Callable[[int], Any]) -> Any:
     """The assembler may spill a few registers to fit more programs on a multiprocessor. Then it is given some more."""
     try:
         registers, stack = registers_and_stack(binary)
-    except (OSError, RuntimeError, subprocess.CalledProcessError):
+    except (OSError, RuntimeError, IndexError, subprocess.CalledProcessError):
         return binary  # Not every build of Triton has the tool that tells.
     threads = 32 * binary.metadata.num_warps
     allowed = min(registers + _MORE_REGISTERS, _THREAD_REGISTERS, _MULTIPROCESSOR_REGISTERS // threads)

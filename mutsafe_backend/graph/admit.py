@@ -3,11 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
-from ..compat.aot import editable_copy, plain_function, skip_disabled_dropout, trace_inference_mode_as_no_grad
+from ..compat.aot import (
+    editable_copy,
+    enters_inference_mode,
+    plain_function,
+    skip_disabled_dropout,
+    trace_inference_mode_as_no_grad,
+)
 from ..compat.calls import call_name, is_mistraced_with_out
-from ..compat.streams import first_on_another_stream, first_synchronisation, run_frame_in_python
+from ..compat.streams import is_on_another_stream, run_frame_in_python, synchronises
 from ..compat.tensor_state import bump_versions, hint_of, storage_key
 from .ledger import Unrepresentable
 from .refusals import Refusals
@@ -26,27 +32,34 @@ def admit(
         refusals.announce(refusal)
         return plain_function(graph)
 
-    if switched := first_on_another_stream(graph.graph):
+    if switched := _first(graph, is_on_another_stream):
         refusal = Unrepresentable("it switches streams", source_line(switched))
         refusals.announce(refusal)
         run_frame_in_python(refusal.description)
-    if call := next(filter(is_mistraced_with_out, graph.graph.nodes), None):
+    if call := _first(graph, is_mistraced_with_out):
         return uncompiled(Unrepresentable(f"torch loses a write of {call_name(call)} given `out`", source_line(call)))
     module = editable_copy(graph)
     skip_disabled_dropout(module)
     trace_inference_mode_as_no_grad(module)
+    if entry := _first(module, enters_inference_mode):
+        return uncompiled(Unrepresentable("a nested body enters inference mode", source_line(entry)))
     rebuild = split_off_views(module)
     try:
         traced = compile_graph(module, inputs)
     except Unrepresentable as refusal:
         return uncompiled(refusal)
-    if traced.effects.written and (wait := first_synchronisation(graph.graph)):
+    if traced.effects.written and (wait := _first(graph, synchronises)):
         # Updates of inputs come last in a pure graph, and so after the event that was to cover them.
         return uncompiled(Unrepresentable("it writes an input and synchronises a stream", source_line(wait)))
     if traced.effects.written or traced.effects.addressed or traced.effects.versioned:
         return _guarded(traced, Variants(module, traced.effects, compile_graph), rebuild, uncompiled)
     function = traced.function
     return function if rebuild is None else lambda *arguments: rebuild(arguments, function(*arguments))
+
+
+def _first(module: GraphModule, test: Callable[[Node], bool]) -> Node | None:
+    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+    return next((node for graph in graphs for node in graph.nodes if test(node)), None)
 
 
 def _guarded(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..compat.functionalization import returns_argument
-from ..compat.miniatures import Miniature, Unanswerable, miniature, real_results
+from ..compat.miniatures import Miniature, Unanswerable, looks_channels_last, miniature, real_results
 from ..compat.operators import Operator
 from .layouts import in_order
 
@@ -43,7 +43,8 @@ def _ordered_like(real: Miniature, result: Tensor) -> Tensor:
     long = [dim for dim, size in enumerate(traced.sizes) if size > 1]
     if 0 in traced.sizes or len(real.sizes) != result.ndim or any(real.sizes[dim] < 2 for dim in long):
         return result
-    if sorted(long, key=real.strides.__getitem__) == sorted(long, key=traced.strides.__getitem__):
+    is_in_order = sorted(long, key=real.strides.__getitem__) == sorted(long, key=traced.strides.__getitem__)
+    if is_in_order and (len(long) == result.ndim or looks_channels_last(real) == looks_channels_last(traced)):
         return result
     return in_order(result, sorted(range(result.ndim), key=lambda dim: (-real.strides[dim], -real.sizes[dim])))
 

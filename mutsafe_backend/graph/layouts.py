@@ -24,4 +24,4 @@ def with_layout_of(model: Tensor, tensor: Tensor) -> Tensor:
 
 def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
     """The same elements, with the dimensions in this order in memory."""
-    return with_layout_of(aten.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device), tensor)
+    return aten.copy(aten.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device), tensor)

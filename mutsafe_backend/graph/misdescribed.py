@@ -77,6 +77,16 @@ def _bernoulli_(operator: Operator, named: dict[str, Any]) -> Any:
     return aten.copy_(x, torch.ops.mutsafe.bernoulli_like(x, named["p"], generator=named["generator"]))
 
 
+def _copy_(operator: Operator, named: dict[str, Any]) -> Any:
+    """Its source may be a number, although the schema says a tensor."""
+    x, source = named["self"], named["src"]
+    if isinstance(source, Tensor):
+        return NotImplemented
+    is_whole = isinstance(source, int | torch.SymInt)
+    dtype = torch.int64 if is_whole else torch.complex128 if isinstance(source, complex) else torch.float64
+    return operator(x, aten.scalar_tensor(source, dtype=dtype, device=x.device))
+
+
 def _polygamma_(operator: Operator, named: dict[str, Any]) -> Any:
     """Functionalization has no rule for it."""
     return aten.copy_(named["self"], aten.polygamma(named["n"], named["self"]))
@@ -89,6 +99,7 @@ _SPELLINGS: dict[Operator, Callable[[Operator, dict[str, Any]], Any]] = {
     aten._batch_norm_with_update.default: _batch_norm_with_update,
     aten.pow.Tensor_Scalar: lambda _, named: _power(named["self"], named["exponent"]),
     aten.bernoulli_.float: _bernoulli_,
+    aten.copy_.default: _copy_,
     aten.polygamma_.default: _polygamma_,
     aten._foreach_pow.Scalar: _powers,
     aten._foreach_pow.ScalarList: _powers,

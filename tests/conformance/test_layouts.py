@@ -1,6 +1,7 @@
 """Results have eager's strides and storage offsets."""
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from tests.support import conformance, mixed, ramp, runs_uncompiled
@@ -156,3 +157,16 @@ def test_long_chain_of_reshapes_with_no_common_factors(compile):
 @runs_uncompiled("a copy whose elements overlap")
 def test_scatter_into_overlapping_windows(compile):
     return compile(lambda x: x.unfold(1, 2, 1).select_scatter(torch.ones(3, 2), 0, 1))(torch.arange(8.0).view(2, 4))
+
+
+@conformance
+def test_the_stride_of_a_single_batch_or_pixel_decides_later_layouts(compile):
+    """Convolutions and upsampling take a tensor for channels-last by all of its strides."""
+
+    def f(image, weight, features):
+        batch = image.permute(2, 0, 1)[None] / 255
+        pooled = F.adaptive_avg_pool2d(features, 1).relu()
+        return F.conv2d(batch, weight), F.dropout(F.interpolate(batch, scale_factor=2.0)), F.interpolate(pooled, (4, 4))
+
+    features = torch.randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+    return compile(f)(torch.randn(4, 4, 3), torch.randn(5, 3, 1, 1), features)

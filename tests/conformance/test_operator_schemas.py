@@ -119,3 +119,15 @@ def test_a_list_given_as_out(compile):
     a, b = torch.zeros(2), torch.zeros(3)
     compile(f)(ramp(5), a, b)
     return a, b, a._version > 0, b._version > 0
+
+
+@conformance
+def test_a_number_copied_where_the_schema_says_tensor(compile):
+    def f(x, counts, waves):
+        x[1:].copy_(0.1)
+        counts.copy_(2**40 + 1)
+        waves.copy_(1j)
+        return x + 1
+
+    tensors = ramp(3), torch.zeros(2, dtype=torch.int64), torch.zeros(2, dtype=torch.complex64)
+    return compile(f)(*tensors), tensors

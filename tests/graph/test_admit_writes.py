@@ -234,6 +234,30 @@ def test_a_write_is_not_moved_behind_a_synchronisation(compile, monkeypatch):
 
 
 @conformance
+def test_enable_grad_has_no_effect_inside_inference_mode(compile):
+    def f(x):
+        with torch.inference_mode(), torch.enable_grad():
+            doubled = x * 2
+        return (doubled + x).sum()
+
+    x = ramp(3).requires_grad_()
+    compile(f, fullgraph=True)(x).backward()
+    return x.grad
+
+
+@runs_uncompiled("nested body enters inference mode")
+def test_inference_mode_under_a_checkpoint(compile):
+    def block(x):
+        with torch.inference_mode():
+            doubled = x.view(-1) * 2
+        return x.sin() + doubled.sum()
+
+    x = ramp(3, 2).requires_grad_()
+    compile(lambda x: checkpoint(block, x, use_reentrant=False))(x).sum().backward()
+    return x.grad
+
+
+@conformance
 def test_gradients_resume_after_the_functions_own_inference_mode(compile):
     def f(weight, statistics):
         with torch.inference_mode():

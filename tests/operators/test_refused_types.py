@@ -29,3 +29,9 @@ def test_an_activation_of_integers(compile, name):
 @pytest.mark.parametrize("name", _NORMS)
 def test_a_norm_with_parameters_of_another_precision(compile, name):
     _assert_refused_alike(compile, _NORMS[name], mixed(4, 3), ramp(3).double())
+
+
+def test_a_bool_is_not_taken_for_the_integer_that_it_equals(compile):
+    flags = mixed(4) > 0
+    assert compile(lambda x: x.clamp(0, 1))(flags).tolist() == flags.long().tolist()
+    _assert_refused_alike(compile, lambda x: x.clamp(False, True), flags)
