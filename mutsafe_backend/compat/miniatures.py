@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from .functionalization import by_name
 from .operators import Operator, real_tensors
@@ -84,15 +83,6 @@ def _hint(number: Any) -> int:
     if (hint := hint_of(number)) is None:
         raise Unanswerable
     return hint
-
-
-def looks_channels_last(tensor: Miniature) -> bool:
-    """What convolutions and others choose their layout by. It depends on the strides of dimensions of size 1 too."""
-    if len(tensor.sizes) not in (4, 5):
-        return False
-    with real_tensors():
-        real = torch.empty_strided(tensor.sizes, tensor.strides, device="cpu")
-        return suggest_memory_format(real) != torch.contiguous_format
 
 
 @functools.lru_cache(maxsize=1024, typed=True)

@@ -1,9 +1,11 @@
 """What a tensor keeps to itself: its storage's identity, its version, its base, its inner tensors."""
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch._prims_common import are_strides_like_channels_last_or_false
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
@@ -69,3 +71,8 @@ def only_forwards_gradients(tensor: Tensor) -> bool:
         and not (tensor.retains_grad or tensor._backward_hooks)
         and torch._C._autograd._get_creation_meta(tensor) == torch._C._autograd.CreationMeta.DEFAULT
     )
+
+
+def looks_channels_last(sizes: Sequence[Any], strides: Sequence[Any]) -> bool:
+    """What convolutions and others choose their layout by. The strides of dimensions of size 1 count too."""
+    return are_strides_like_channels_last_or_false(sizes, strides)

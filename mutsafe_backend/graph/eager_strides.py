@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 
 from ..compat.functionalization import returns_argument
-from ..compat.miniatures import Miniature, Unanswerable, looks_channels_last, miniature, real_results
+from ..compat.miniatures import Miniature, Unanswerable, miniature, real_results
 from ..compat.operators import Operator
+from ..compat.tensor_state import looks_channels_last
 from .layouts import in_order
 
 # Beside the pointwise operators, those whose fake kernels are known to differ. Each needs a miniature that it accepts.
 _ALSO_ASKED = """
     native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training _batch_norm_with_update
-    binary_cross_entropy channel_shuffle index_fill log_sigmoid_forward max_pool3d_with_indices
-    native_group_norm nll_loss2d_forward normal
+    binary_cross_entropy channel_shuffle flip index_fill isin log_sigmoid_forward max_pool3d_with_indices
+    native_group_norm nll_loss2d_forward normal rrelu_with_noise
     reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d
 """
 
@@ -44,7 +45,8 @@ def _ordered_like(real: Miniature, result: Tensor) -> Tensor:
     if 0 in traced.sizes or len(real.sizes) != result.ndim or any(real.sizes[dim] < 2 for dim in long):
         return result
     is_in_order = sorted(long, key=real.strides.__getitem__) == sorted(long, key=traced.strides.__getitem__)
-    if is_in_order and (len(long) == result.ndim or looks_channels_last(real) == looks_channels_last(traced)):
+    looks_alike = looks_channels_last(real.sizes, real.strides) == looks_channels_last(traced.sizes, traced.strides)
+    if is_in_order and (looks_alike or len(long) == result.ndim):
         return result
     return in_order(result, sorted(range(result.ndim), key=lambda dim: (-real.strides[dim], -real.sizes[dim])))
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..compat.functionalization import by_name
 from ..compat.operators import Operator
+from ..compat.tensor_state import looks_channels_last
 from .layouts import in_order
 
 aten = torch.ops.aten
@@ -77,6 +78,17 @@ def _bernoulli_(operator: Operator, named: dict[str, Any]) -> Any:
     return aten.copy_(x, torch.ops.mutsafe.bernoulli_like(x, named["p"], generator=named["generator"]))
 
 
+def _roll(operator: Operator, named: dict[str, Any]) -> Any:
+    """The CPU joins two slices, which keeps channels last. The fake result is always contiguous."""
+    x = named["self"]
+    if not (x.is_cpu and named["dims"] and looks_channels_last(x.shape, x.stride())):
+        return NotImplemented
+    for shift, dim in zip(named["shifts"], named["dims"], strict=True):
+        start = -shift % x.shape[dim]
+        x = aten.cat([aten.slice(x, dim, start), aten.slice(x, dim, 0, start)], dim)
+    return x
+
+
 def _copy_(operator: Operator, named: dict[str, Any]) -> Any:
     """Its source may be a number, although the schema says a tensor."""
     x, source = named["self"], named["src"]
@@ -99,6 +111,7 @@ _SPELLINGS: dict[Operator, Callable[[Operator, dict[str, Any]], Any]] = {
     aten._batch_norm_with_update.default: _batch_norm_with_update,
     aten.pow.Tensor_Scalar: lambda _, named: _power(named["self"], named["exponent"]),
     aten.bernoulli_.float: _bernoulli_,
+    aten.roll.default: _roll,
     aten.copy_.default: _copy_,
     aten.polygamma_.default: _polygamma_,
     aten._foreach_pow.Scalar: _powers,

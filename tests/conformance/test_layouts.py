@@ -170,3 +170,13 @@ def test_the_stride_of_a_single_batch_or_pixel_decides_later_layouts(compile):
 
     features = torch.randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
     return compile(f)(torch.randn(4, 4, 3), torch.randn(5, 3, 1, 1), features)
+
+
+@conformance
+def test_operators_whose_fake_results_ignore_channels_last(compile):
+    def f(x):
+        return x.roll((1, -2), (2, 3)) + 1, x.roll(4, 3), torch.fft.fftshift(x), torch.isin(x, x[0, 0]), F.rrelu(x)
+
+    x = torch.randn(2, 3, 5, 4).contiguous(memory_format=torch.channels_last).requires_grad_()
+    results = compile(f)(x)
+    return results, torch.autograd.grad(results[0].square().sum(), x)[0].contiguous()
