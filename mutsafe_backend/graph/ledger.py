@@ -12,9 +12,10 @@ from typing import Any, cast
 
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.traceback import get_current_meta
 
-from ..compat.functionalization import hide_writes, in_backward, value_of
+from ..compat.functionalization import hide_writes, in_backward, value_of, writes_reach_base
 from ..compat.tensor_state import StorageKey, autograd_base, hint_of, inner_tensors, is_wrapper, storage_key, version_of
 from .footprint import Footprint
 from .source import source_line
@@ -47,6 +48,7 @@ class Storage:
     relaid_at: str | None = None  # One of its tensors changes shape or strides in place.
     addressed_at: str | None = None  # Something depends on where in the storage the root starts.
     read_outside: bool = False  # A view takes in elements that are not the root's.
+    drops_gradients: bool = False  # A differentiable view takes in elements that are not its source's.
     placed_like: "Storage | None" = None  # A scatter's result keeps the offset of its first argument.
     returned: bool = False
     unversioned: bool = False  # It has pieces from an unsafe split, whose version counters are their own.
@@ -120,6 +122,12 @@ class Ledger:
             self.last_write = line
         elif in_backward() and (storage.returned or (isinstance(storage, Input) and storage.copied_back)):
             raise Unrepresentable("its backward pass writes to a result of its forward pass")
+        if tracked and storage.addressed_at and not writes_reach_base(tensor) and _has_offset(autograd_base(tensor)):
+            # Backward would repeat the view, with its absolute offset, on a gradient that has none.
+            raise Unrepresentable("autograd tracks a write through as_strided to a tensor with a storage offset")
+        if storage.drops_gradients:
+            # Eager then derives the view from its base, and those elements get gradients after all.
+            raise Unrepresentable("it writes a tensor after as_strided reached outside a differentiable view of it")
         storage.written_at = line
         if isinstance(storage, Input) and tracked and autograd_base(tensor) is storage.root:
             storage.copied_back = True
@@ -131,6 +139,7 @@ class Ledger:
         storage, width = self.storage_of(source), source.element_size()
         view = Footprint.at((source.storage_offset() if offset is None else offset) * width, sizes, strides, width)
         storage.read_outside |= not Footprint.of(storage.root).contains(view)
+        storage.drops_gradients |= source.requires_grad and not Footprint.of(source).contains(view)
         if offset is not None or storage.read_outside:
             _note_addressed(storage, traced_line())
         _check_reach(storage)
@@ -176,6 +185,10 @@ def _check_reach(storage: Storage) -> None:
     """Only an input that is never replaced by a new value still has its surroundings."""
     if storage.read_outside and (storage.written_at or not isinstance(storage, Input)):
         raise Unrepresentable("as_strided reaches outside the elements of a tensor", storage.addressed_at)
+
+
+def _has_offset(tensor: Tensor) -> bool:
+    return not statically_known_true(tensor.storage_offset() == 0)
 
 
 def _autograd_state(argument: Any) -> tuple[int, Any]:

@@ -149,3 +149,24 @@ def test_indexed_add_on_broadcast_start(compile):
 
     prior, slots, votes = ramp(1, 3), torch.tensor([4, 2, 4, 0]), ramp(4, 3)
     return prior, compile(f)(prior, slots, votes)
+
+
+@runs_uncompiled("tracks a write through as_strided")
+def test_gradient_of_a_write_at_an_absolute_offset(compile):
+    leaf = ramp(8).requires_grad_()
+    buffer = leaf * 1
+    compile(lambda y: y.as_strided((2,), (2,), 1).mul_(3))(buffer[1:7].view(2, 3))
+    (buffer * ramp(8)).sum().backward()
+    return buffer, leaf.grad
+
+
+@runs_uncompiled("outside a differentiable view")
+def test_a_later_write_gives_gradients_to_the_gaps_that_a_view_reads(compile):
+    def f(y):
+        run = y[::2].as_strided((3,), (1,))
+        y[4:].mul_(2)
+        return run
+
+    leaf = ramp(6).requires_grad_()
+    compile(f)(leaf * 1).sum().backward()
+    return leaf.grad
