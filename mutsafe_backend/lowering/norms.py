@@ -43,7 +43,9 @@ def _safe_softmax(b: Builder, x: View, dim: int, dtype: Any) -> Expr:
 @rule(aten._log_softmax)
 def _log_softmax(b: Builder, x: View, dim: int, half_to_float: bool) -> Expr:
     shifted, total, _ = _shifted(b, x, dim)
-    return shifted - apply("log", total)
+    # The CPU's kernel for rows keeps the sum and its logarithm in the result's type.
+    kept_as = b.out.dtype if b.device.type == "cpu" and dim in (-1, len(b.out.sizes) - 1) else total.dtype
+    return shifted - apply("log", total.to(kept_as).to(total.dtype)).to(kept_as).to(total.dtype)
 
 
 @rule(aten._softmax_backward_data)

@@ -173,3 +173,13 @@ def test_moving_half_precision_numbers_keeps_every_bit(compile):
     """Quantised weights are packed into buffers of such types."""
     f = compile(lambda x: [x.view(dtype).flip(0).view(torch.int16) for dtype in (torch.bfloat16, torch.float16)])
     return f(torch.arange(-(1 << 15), 1 << 15).to(torch.int16))
+
+
+def test_half_precision_log_softmax_rounds_its_sum_where_eager_does(compile):
+    torch.manual_seed(0)
+    x = (torch.randn(64, 8) * 3).bfloat16()
+
+    def f(x):
+        return torch.stack([x.log_softmax(-1), x.log_softmax(0)])
+
+    assert (compile(f)(x) != f(x)).float().mean() < 0.01
