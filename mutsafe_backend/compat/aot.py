@@ -138,13 +138,15 @@ def editable_copy(module: GraphModule) -> GraphModule:
     return copy
 
 
-def skip_disabled_dropout(module: GraphModule) -> None:
-    """It returns its input, but torch 2.11 traces it as a copy, which would take the writes meant for the input."""
+def spell_out_certain_dropout(module: GraphModule) -> None:
+    """Torch 2.11 traces one that returns its input as a copy. Every torch draws numbers for one that drops all."""
     for node in module.graph.find_nodes(op="call_function", target=torch.nn.functional.dropout):
-        arguments = dict(zip(("input", "p", "training"), node.args), **node.kwargs)
+        arguments = dict(zip(("input", "p", "training", "inplace"), node.args), **node.kwargs)
         if arguments.get("training") is False or arguments.get("p") == 0:
             node.replace_all_uses_with(arguments["input"])
             module.graph.erase_node(node)
+        elif arguments.get("p") == 1 and not arguments.get("inplace"):
+            node.target, node.args, node.kwargs = torch.mul, (arguments["input"], 0), {}
 
 
 def trace_inference_mode_as_no_grad(module: GraphModule) -> None:

@@ -9,7 +9,7 @@ from ..compat.aot import (
     editable_copy,
     enters_inference_mode,
     plain_function,
-    skip_disabled_dropout,
+    spell_out_certain_dropout,
     trace_inference_mode_as_no_grad,
 )
 from ..compat.calls import call_name, is_mistraced_with_out
@@ -39,7 +39,7 @@ def admit(
     if call := _first(graph, is_mistraced_with_out):
         return uncompiled(Unrepresentable(f"torch loses a write of {call_name(call)} given `out`", source_line(call)))
     module = editable_copy(graph)
-    skip_disabled_dropout(module)
+    spell_out_certain_dropout(module)
     trace_inference_mode_as_no_grad(module)
     if entry := _first(module, enters_inference_mode):
         return uncompiled(Unrepresentable("a nested body enters inference mode", source_line(entry)))

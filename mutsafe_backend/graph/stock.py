@@ -28,8 +28,9 @@ _LOSSES = """
 """
 _POINTWISE = """
     addcdiv addcmul deg2rad rad2deg frac heaviside isinf isneginf isposinf lerp logaddexp logaddexp2 masked_fill
-    nan_to_num rsub sgn sinc special_entr special_xlog1py xlogy fill
+    nan_to_num rsub sgn sinc fill
 """
+_TIMES_A_LOGARITHM = "special_entr special_xlog1py xlogy"
 _REDUCTIONS = """
     all aminmax count_nonzero dist logsumexp nansum norm std std_mean trace _fused_rms_norm _fused_rms_norm_backward
     _weight_norm_interface
@@ -83,12 +84,24 @@ def _cross(x: torch.Tensor, y: torch.Tensor, *, dim: int = -1) -> torch.Tensor:
     return x.roll(-1, dim) * y.roll(1, dim) - x.roll(1, dim) * y.roll(-1, dim)
 
 
+def _unless_half_on_the_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    """There eager rounds the logarithm before it multiplies."""
+
+    def decomposition(*operands: Any) -> Any:
+        tensors = [each for each in operands if isinstance(each, torch.Tensor)]
+        is_half = any(each.is_floating_point() and each.itemsize < 4 for each in tensors)
+        return NotImplemented if is_half and all(each.is_cpu for each in tensors) else function(*operands)
+
+    return decomposition
+
+
 def _copy_of(view: Operator) -> Callable[..., torch.Tensor]:
     return lambda *args, **kwargs: view(*args, **kwargs).clone(memory_format=torch.contiguous_format)
 
 
 STOCK: dict[Operator, Callable[..., Any]] = {
     **_from_torch(_ACTIVATIONS, _LOSSES, _POINTWISE, _REDUCTIONS, _REARRANGEMENTS, _VIEW_COPIES),
+    **{operator: _unless_half_on_the_cpu(function) for operator, function in _from_torch(_TIMES_A_LOGARITHM).items()},
     aten.hardshrink_backward.default: _shrink_backward,
     aten.softshrink_backward.default: _shrink_backward,
     aten.smooth_l1_loss_backward.default: _smooth_l1_loss_backward,

@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ..ir.arithmetic import exact_quotient, floordiv
 from ..ir.expr import Expr, apply, position, where
 from ..ir.index import Index, Var
-from ..ir.layout import axes, iterations, loops_of
+from ..ir.layout import Layout, axes, iterations, loops_of
 from ..ir.traversal import Rewriter
 from ..ir.values import View
 from .builder import Builder, Over, arithmetic_type, partition_loops
@@ -70,10 +72,10 @@ def _inverse_deviation(b: Builder, variance: Expr, eps: Any) -> Expr:
     return 1 / apply("sqrt", variance + b.load(eps, (), variance.dtype))
 
 
-def _statistics(b: Builder, element: Expr, keep: Loops, over: Loops, eps: Any) -> tuple[Expr, Expr, Expr]:
-    """The mean, the inverse standard deviation, and the sum of squared deviations."""
+def _statistics(b: Builder, element: Expr, keep: Loops, over: Loops, eps: Any) -> tuple[Expr, Expr]:
+    """The mean and the inverse standard deviation."""
     mean, squares = moments(b, element, keep, over)
-    return mean, _inverse_deviation(b, squares / _count(over, squares), eps), squares
+    return mean, _inverse_deviation(b, squares / _count(over, squares), eps)
 
 
 def _affine(b: Builder, y: Expr, weight: View | None, bias: View | None, at: Sequence[Index]) -> Expr:
@@ -93,7 +95,7 @@ def _parameter_gradients(b: Builder, g: Expr, normalized: Expr, keep: Loops, ove
 def _layer_norm(b: Builder, x: View, shape: list[Index], weight: View | None, bias: View | None, eps: Any) -> Results:
     at = axes(x.sizes)
     element = b.widened(x, at)
-    mean, rstd, _ = _statistics(b, element, *partition_loops(at, range(-len(shape), 0)), eps)
+    mean, rstd = _statistics(b, element, *partition_loops(at, range(-len(shape), 0)), eps)
     return _affine(b, (element - mean) * rstd, weight, bias, at), mean, rstd
 
 
@@ -117,6 +119,13 @@ def _channels(x: View) -> tuple[tuple[Index, ...], tuple[Var, ...], tuple[Var, .
     return at, channel, others
 
 
+def _rounds_squares(b: Builder, x: View) -> bool:
+    """Eager's kernel for contiguous images keeps their sum in the type of the statistics, if that is bfloat16."""
+    is_contiguous = x.layout.strides == Layout.contiguous(x.sizes).strides and any(size != 1 for size in x.sizes[2:])
+    statistic = b.results[1]
+    return b.device.type == "cpu" and is_contiguous and statistic is not None and statistic.dtype == torch.bfloat16
+
+
 @rule(aten._native_batch_norm_legit_functional)
 def _batch_norm(
     b: Builder,
@@ -133,7 +142,10 @@ def _batch_norm(
     element = b.widened(x, at)
     running = [b.load(statistic, at[1:2], element.dtype) for statistic in (running_mean, running_variance) if statistic]
     if training:
-        mean, rstd, squares = _statistics(b, element, channel, others, eps)
+        mean, squares = moments(b, element, channel, others)
+        if _rounds_squares(b, x):
+            squares = squares.to(torch.bfloat16).to(element.dtype)
+        rstd = _inverse_deviation(b, squares / _count(others, squares), eps)
         rate = b.load(momentum, (), element.dtype)
         latest = (mean, squares / (_count(others, squares) - 1))
         running = [rate * new + (1 - rate) * old for new, old in zip(latest, running)]
@@ -206,7 +218,7 @@ def _group_norm(b: Builder, x: View, weight: View | None, bias: View | None, *si
     *_, count, eps = sizes_groups_eps
     groups = _Groups(x, count)
     require(groups.over)
-    mean, rstd, _ = _statistics(b, b.widened(x, groups.grouped), groups.keep, groups.over, eps)
+    mean, rstd = _statistics(b, b.widened(x, groups.grouped), groups.keep, groups.over, eps)
     y = (b.widened(x, groups.at) - groups.per_element(mean)) * groups.per_element(rstd)
     return _affine(b, y, weight, bias, groups.at[1:2]), Over(groups.keep, mean), Over(groups.keep, rstd)
 

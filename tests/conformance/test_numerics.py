@@ -175,11 +175,17 @@ def test_moving_half_precision_numbers_keeps_every_bit(compile):
     return f(torch.arange(-(1 << 15), 1 << 15).to(torch.int16))
 
 
-def test_half_precision_log_softmax_rounds_its_sum_where_eager_does(compile):
+def test_half_precision_rounds_inside_an_operator_where_eager_does(compile):
     torch.manual_seed(0)
-    x = (torch.randn(64, 8) * 3).bfloat16()
+    x = (torch.randn(2, 128, 8) * 3).bfloat16()
 
     def f(x):
-        return torch.stack([x.log_softmax(-1), x.log_softmax(0)])
+        _, _, inverse_deviation = torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)
+        return x.log_softmax(-1), x.log_softmax(1), torch.special.xlog1py(x, x.abs()), inverse_deviation
 
-    assert (compile(f)(x) != f(x)).float().mean() < 0.01
+    assert max((ours != eagers).float().mean() for ours, eagers in zip(compile(f)(x), f(x))) < 0.02
+
+
+@conformance
+def test_dropping_everything_draws_no_numbers(compile):
+    return compile(lambda x: (F.dropout(x, 1.0), F.dropout(x, 0.5)))(torch.randn(20)), torch.rand(2)
