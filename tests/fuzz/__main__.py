@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from mutsafe_backend.options import TARGETS
-from tests.triton import stress
+from tests.triton import scrutiny
 
 from .workers import run_programs
 
@@ -40,7 +40,7 @@ def _parse_arguments():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0, help="the number of the first program")
     parser.add_argument("--target", choices=TARGETS, default="auto")
-    stress.add_option(parser.add_argument)
+    scrutiny.add_options(parser.add_argument)
     parser.add_argument("--backend", default="mutsafe", help="another backend, for comparison")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--threads", type=int, default=2, help="threads in each process")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from tests.support.haste import hasten_dynamo
-from tests.triton.stress import scrutinised
+from tests.triton.scrutiny import scrutinised
 
 from .generate import generate, has_overlapping_inputs
 from .judge import Verdict, judge, shrink
@@ -104,7 +104,7 @@ def _serve(connection, settings):
 
     def announce_and_judge(program):
         connection.send((program, overlapping))
-        with scrutinised(settings.target, settings.triton_stress):
+        with scrutinised(settings.target, settings.triton_mode):
             return judge(program, settings.backend, settings.options)
 
     while True:

@@ -6,7 +6,7 @@ import fnmatch
 import sys
 
 from mutsafe_backend.options import TARGETS
-from tests.triton import stress
+from tests.triton import scrutiny
 
 from .cases import VARIANTS
 from .database import DTYPES, OPERATORS
@@ -20,7 +20,7 @@ def main():
     parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=DTYPES)
     parser.add_argument("--variant", nargs="+", choices=VARIANTS, default=VARIANTS)
     parser.add_argument("--target", choices=TARGETS, default="auto")
-    stress.add_option(parser.add_argument)
+    scrutiny.add_options(parser.add_argument)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0, help="samples to skip, to go on from a run with that --limit")
     parser.add_argument("--limit", type=int, default=sys.maxsize, help="samples for each operator, dtype and variant")
@@ -35,7 +35,7 @@ def main():
         parser.error("no operator has such a name")
     settings = Settings(
         target=given.target,
-        stress=given.triton_stress,
+        triton_mode=given.triton_mode,
         dtypes=tuple(given.dtype),
         variants=tuple(given.variant),
         seed=given.seed,

@@ -9,7 +9,7 @@ import torch
 from mutsafe_backend import UnsupportedError
 from mutsafe_backend.diagnostics.record import recording
 from mutsafe_backend.ir.plan import Launch
-from tests.triton.stress import scrutinised
+from tests.triton.scrutiny import scrutinised
 
 from .cases import VARIANTS, cases_of
 from .comparison import Difference, differences
@@ -31,7 +31,7 @@ OUTCOMES = {
 @dataclass(frozen=True)
 class Settings:
     target: str = "auto"
-    stress: bool = False
+    triton_mode: str | None = None
     dtypes: tuple = tuple(DTYPES)
     variants: tuple = VARIANTS
     seed: int = 0
@@ -55,7 +55,7 @@ class Report:
 
 
 def judge_operator(operator, settings):
-    with scrutinised(settings.target, settings.stress):
+    with scrutinised(settings.target, settings.triton_mode):
         return judge(list(cases_of(operator, settings)), settings)
 
 

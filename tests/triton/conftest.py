@@ -4,7 +4,7 @@ import torch
 from mutsafe_backend.runtime import triton_devices
 
 from .kernels import Bench
-from .stress import stressed
+from .scrutiny import in_mode
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and torch finds none")
 
@@ -14,11 +14,11 @@ def needs_triton():
     pytest.importorskip("triton", reason="needs Triton, which is not installed")
 
 
-@pytest.fixture(params=["cpu", "stressed", pytest.param("cuda", marks=NO_GPU)])
+@pytest.fixture(params=["cpu", "stressed", "simulated", pytest.param("cuda", marks=NO_GPU)])
 def bench(request):
-    """Runs a test in the interpreter, there again under stress, and on a GPU, with new tensors on that device."""
+    """Runs a test in the interpreter, there again under stress, from its PTX, and on a GPU, with new tensors there."""
     device = "cuda:0" if request.param == "cuda" else "cpu"
-    with torch.device(device), stressed(request.param == "stressed"):
+    with torch.device(device), in_mode(request.param):
         yield Bench(device, is_stressed=request.param == "stressed")
 
 

@@ -13,6 +13,11 @@ _ACCESSES = {"create_masked_load": (0, 1), "create_masked_store": (0, 2), "creat
 _launch = threading.local()
 
 
+def launch_spans():
+    """The first address of each storage of the running launch, and the one past its end."""
+    return _launch.spans.T.tolist()
+
+
 @contextlib.contextmanager
 def fenced():
     import numpy as np

@@ -9,12 +9,19 @@ from mutsafe_backend.ir.kernel import Kernel
 from mutsafe_backend.ir.layout import Layout
 from mutsafe_backend.ir.statements import Check, Define, Partial, Update
 from mutsafe_backend.ir.values import Origin, Value
+from mutsafe_backend.runtime import triton_devices
 
 ORIGINS = (Origin("test", ""),)
 
 
 def loops(*extents):
     return tuple(Var(f"i{depth}", extent) for depth, extent in enumerate(extents))
+
+
+def compile_for(architecture, variant):
+    from mutsafe_backend.compat.triton_compiler import target_named
+
+    return triton_devices.compile_for(target_named(architecture), variant)
 
 
 class Bench:

@@ -1,8 +1,7 @@
 """Holds the Triton kernels of every test to what a GPU would ask of them.
 
 Each kernel that the interpreter runs must also compile to an sm_90 binary, and may touch only the
-tensors that it was given. Under `--triton-stress` the interpreter has tiny blocks and runs its programs
-last to first, which exposes races between them.
+tensors that it was given. `scrutiny` has the options that ask for more.
 """
 
 from unittest import mock
@@ -14,11 +13,12 @@ from mutsafe_backend.codegen.triton.kernel import TritonKernel
 from mutsafe_backend.runtime import triton_devices
 
 from .fence import fenced
-from .stress import add_option, stressed
+from .kernels import compile_for
+from .scrutiny import add_options, in_mode
 
 
 def pytest_addoption(parser):
-    add_option(parser.addoption)
+    add_options(parser.addoption)
     parser.addoption("--no-sm90", action="store_true", help="do not compile the interpreter's kernels for sm_90")
 
 
@@ -37,8 +37,8 @@ def triton_kernels(request, _compiled):
             launched.setdefault((on_gpu.variant.text, on_gpu.variant.types), on_gpu.variant)
         return geometry(kernel, symbols, misaligned, chosen)
 
-    is_stressed = request.config.getoption("--triton-stress")
-    with mock.patch.object(TritonKernel, "geometry", recording), stressed(is_stressed), fenced():
+    mode = request.config.option.triton_mode
+    with mock.patch.object(TritonKernel, "geometry", recording), in_mode(mode), fenced():
         yield
     if not request.config.getoption("--no-sm90"):
         for key in launched.keys() - _compiled:
@@ -49,9 +49,3 @@ def triton_kernels(request, _compiled):
 @pytest.fixture(scope="session")
 def _compiled():
     return set()
-
-
-def compile_for(architecture, variant):
-    from mutsafe_backend.compat.triton_compiler import target_named
-
-    return triton_devices.compile_for(target_named(architecture), variant)

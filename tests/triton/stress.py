@@ -8,28 +8,12 @@ from mutsafe_backend.codegen.triton.kernel import TritonKernel
 from mutsafe_backend.codegen.triton.nest import has_ordered_stores
 from mutsafe_backend.runtime.triton_devices import Interpreter
 
-from .fence import fenced
-
 _MOST_BLOCKS = 6  # Along one axis. A large tensor gets larger blocks, or a test would take minutes.
 
 
-def add_option(add):
-    add("--triton-stress", action="store_true", help="interpret with tiny blocks, in reverse order")
-
-
 @contextlib.contextmanager
-def scrutinised(target, stress):
-    """For the sweeps, which run outside pytest and its plugin."""
-    with stressed(stress), fenced() if target == "triton" else contextlib.nullcontext():
-        yield
-
-
-@contextlib.contextmanager
-def stressed(enabled=True):
+def stressed():
     """Kernels that are emitted and run inside have tiny blocks, and their programs run in reverse order."""
-    if not enabled:
-        yield
-        return
     in_order = set()  # On a CPU the last of several writes to one element wins, and tests may expect that.
     geometry, launch = TritonKernel.geometry, Interpreter.launch
 

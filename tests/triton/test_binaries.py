@@ -9,8 +9,7 @@ from mutsafe_backend.codegen.triton import emit
 from mutsafe_backend.ir.expr import EXACT_FUNCTIONS, TRANSCENDENTALS, Reduce, apply
 from mutsafe_backend.ir.index import Lookup, Symbol
 
-from .kernels import Bench, loops
-from .plugin import compile_for
+from .kernels import Bench, compile_for, loops
 
 ROWS, COLUMNS = 4096, 768
 F32, BF16 = torch.float32, torch.bfloat16

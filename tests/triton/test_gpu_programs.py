@@ -50,7 +50,7 @@ def test_a_remainder_of_negative_positions_is_not_taken_for_contiguous():
     from benchmarks.triton_binaries import access_widths
     from mutsafe_backend.codegen.triton import emit
 
-    from .plugin import compile_for
+    from .kernels import compile_for
 
     def gather(x):
         return x.index_select(0, torch.arange(-1024, 1024, device="cuda").fmod(16) + 16)

@@ -11,20 +11,19 @@ from mutsafe_backend.codegen.triton import emit
 from mutsafe_backend.ir.expr import Reduce
 from mutsafe_backend.ir.index import Lookup
 
-from .kernels import Bench, loops
-from .plugin import compile_for
-from .stress import stressed
+from .kernels import Bench, compile_for, loops
+from .scrutiny import in_mode
 
 
-@pytest.mark.parametrize("stress", [False, True])
-def test_a_launch_says_which_checks_failed(stress):
+@pytest.mark.parametrize("mode", [None, "stressed", "simulated"])
+def test_a_launch_says_which_checks_failed(mode):
     bench = Bench()
     i, j = loops(5, 7)
     x = torch.ones(5, 7)
     element = bench.load(x, i, j)
     # The lanes beyond the ends load zeros, which would fail the first check.
     checks = bench.check((i, j), element > 0), bench.check((i,), Reduce("add", (j,), element) < 8)
-    with stressed(stress):
+    with in_mode(mode):
         (built,) = emit([[bench.kernel((i,), (j,), *checks)]])
         failed = []
         for x[0, 0], x[4, 6] in [(1, 1), (1, 0), (5, 1), (5, 0), (1, 1)]:

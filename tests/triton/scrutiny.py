@@ -1,0 +1,28 @@
+"""The ways in which the tests and the sweeps can run the Triton kernels of CPU tensors."""
+
+import contextlib
+
+from .fence import fenced
+from .stress import stressed
+
+
+def add_options(add):
+    """They set `triton_mode`."""
+    add_mode = {"action": "store_const", "dest": "triton_mode"}
+    add("--triton-stress", const="stressed", help="interpret with tiny blocks, in reverse order", **add_mode)
+    add("--triton-ptx", const="simulated", help="compile for sm_90, and simulate the PTX", **add_mode)
+
+
+def in_mode(mode):
+    if mode == "simulated":
+        from .simulation import simulated
+
+        return simulated()
+    return stressed() if mode == "stressed" else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def scrutinised(target, mode):
+    """For the sweeps, which run outside pytest and its plugin."""
+    with in_mode(mode), fenced() if target == "triton" else contextlib.nullcontext():
+        yield
