@@ -15,7 +15,7 @@ _launch = threading.local()
 
 def launch_spans():
     """The first address of each storage of the running launch, and the one past its end."""
-    return _launch.spans.T.tolist()
+    return _launch.spans.T.tolist() if hasattr(_launch, "spans") else None
 
 
 @contextlib.contextmanager

@@ -33,6 +33,8 @@ def simulated():
         return blocks.choose(kernel.nest, rows, columns)
 
     def simulate(interpreter, variant, programs, args):
+        if launch_spans() is None:  # The mock driver is at work.
+            return interpret(interpreter, variant, programs, args)
         # A CPU promises two things that a GPU does not: a bad index raises, and the last write to an element wins.
         try:
             launch = _race_free(variant, programs, args)

@@ -124,11 +124,12 @@ def _shuffle(instruction, threads, target, source, partner, bound, members):
 
 
 def _reduce_warp(instruction, threads, target, source, members):
-    assert members == "-1", instruction
     (name,), (type,) = instruction.modifiers - {"sync"}, instruction.types
     function = getattr(np, {"add": "add", "min": "minimum", "max": "maximum"}.get(name, f"bitwise_{name}"))
-    totals = function.reduce(decode(threads.read(source), type).reshape(-1, WARP), axis=1)
-    threads.write(target, encode(totals.repeat(WARP), type))
+    own = decode(threads.read(source), type)
+    is_member = threads.read(members)[:, None] >> np.arange(WARP, dtype=np.uint64) & 1
+    terms = np.where(is_member, own.reshape(-1, WARP).repeat(WARP, 0), 0 if name in ("add", "xor") else own[:, None])
+    threads.write(target, encode(function.reduce(terms, axis=1), type))
 
 
 def _matrix_addresses(instruction, threads, address, number):
