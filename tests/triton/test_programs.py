@@ -8,6 +8,8 @@ from mutsafe_backend.diagnostics.record import recording
 from mutsafe_backend.ir.plan import Invoke
 from tests.support import assert_same
 
+from .scrutiny import in_mode
+
 
 @pytest.fixture
 def target():
@@ -203,3 +205,13 @@ def test_a_long_tensor_of_odd_length(check):
         return (torch.randn(141_149)[4:-4],)
 
     assert check(lambda x: x.mul_(2) + 1, make) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int16, torch.uint8], ids=str)
+def test_a_shift_by_too_much_leaves_nothing_once_compiled(check, dtype):
+    def make():
+        counts = torch.tensor([0, 1, 7, 8, 31, 32, 33, 63, 64, 257, 2**32 + 1, -1, 1 - 2**32]).to(dtype)
+        return torch.tensor([[1], [-3], [100]]).to(dtype), counts
+
+    with in_mode("simulated"):
+        assert check(lambda x, count: (x << count, x >> count), make)

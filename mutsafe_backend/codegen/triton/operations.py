@@ -8,7 +8,7 @@ import torch
 from ...ir.expr import EXACT_FUNCTIONS, HALF_TYPES, TRANSCENDENTALS, Const, Op
 from ..emitter import IndexSyntax
 
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shr": ">>"}
 _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 
 _COMMON = {name: f"{{}} {symbol} {{}}" for name, symbol in _INFIX.items()} | {
@@ -18,6 +18,8 @@ _COMMON = {name: f"{{}} {symbol} {{}}" for name, symbol in _INFIX.items()} | {
     "maximum": "maximum({}, {})",
 }
 _INTEGER = _COMMON | {"neg": "-{}", "not": "~{}", "div": "opaque({}) // {}", "fmod": "opaque({}) % {}"}
+# In two steps, or LLVM drops the guard around a shift by too much and gives the GPU only 32 bits of the count.
+_INTEGER |= {"shl": "{0} << ({1} & 32) << ({1} & 31)"}
 # `tl.exp` and its like are fast approximations, and before Triton 3.8 `-x` is `0 - x`, which loses -0.0.
 _FLOAT64 = (
     _COMMON
