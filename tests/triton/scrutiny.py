@@ -1,6 +1,10 @@
 """The ways in which the tests and the sweeps can run the Triton kernels of CPU tensors."""
 
 import contextlib
+import platform
+import unittest
+
+import numpy as np
 
 from .fence import fenced
 from .stress import stressed
@@ -15,6 +19,8 @@ def add_options(add):
 
 def in_mode(mode):
     if mode == "simulated":
+        if (platform.libc_ver()[0], platform.machine()) != ("glibc", "x86_64") or np.__version__.startswith("1."):
+            raise unittest.SkipTest("the PTX simulator needs NumPy 2 and glibc on x86-64")
         from .simulation import simulated
 
         return simulated()

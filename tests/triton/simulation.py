@@ -52,12 +52,16 @@ def simulated():
 
 
 def _race_free(variant, programs, args):
-    """A launch that stores over what it loads must give the same with its warps in either order."""
+    """A launch that stores over what it loads must give the same with its warps in either order.
+
+    Atomics, and a scatter's several writes to one element, may come in any order.
+    """
     forwards = _Launch(variant, programs, args, range(variant.warps))
     memory = forwards.memory
     if variant.warps > 1 and (memory.loaded & memory.stored).any():
         backwards = _Launch(variant, programs, args, range(variant.warps)[::-1])
-        if ((memory.bytes != backwards.memory.bytes) & memory.loaded & memory.stored & ~memory.combined).any():
+        settled = memory.stored & ~memory.combined & (memory.loaded | (not memory.overwrites))
+        if (memory.bytes != backwards.memory.bytes)[settled].any():
             raise Fault(f"the warps of {variant.name} race")
     return forwards
 

@@ -31,11 +31,12 @@ def test_a_launch_says_which_checks_failed(mode):
     assert failed == [0, 0b01, 0b10, 0b11, 0]
 
 
+@pytest.mark.parametrize("mode", [None, "simulated"])
 @pytest.mark.parametrize("load_at, store_at", [(1, 0), (-1, 0), (0, 1)])
-def test_the_suite_notices_an_access_outside_a_tensor(load_at, store_at):
+def test_the_suite_notices_an_access_outside_a_tensor(load_at, store_at, mode):
     bench, x, out = Bench(), torch.ones(5), torch.empty(5)
     (i,) = over = loops(5)
-    with pytest.raises(AssertionError, match="outside its tensors"):
+    with in_mode(mode), pytest.raises(AssertionError, match="outside its tensors"):
         bench.run(over, (), bench.define(out, over, bench.load(x, i + load_at), address=i + store_at))
 
 
