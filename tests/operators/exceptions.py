@@ -81,7 +81,22 @@ EXCEPTIONS = (
     ),
 )
 
+# Simulated PTX computes as a GPU does, and is compared with eager on a CPU.
+WHEN_SIMULATED = (
+    Excepted(
+        r"(byte|char|short|int|long) \w*float\d+ special|masked\.logsumexp int64 special",
+        "values",
+        "A float outside an integer type's range has no defined conversion. A GPU saturates, and x86 does not.",
+    ),
+    Excepted(
+        r"(pow|__rpow__) float32 special",
+        "finite for non-finite",
+        "Where the power is exactly 2**128, libdevice's is one unit in the last place lower, and so is finite.",
+    ),
+)
 
-def reason_for(case, fault):
-    matches = (each for each in EXCEPTIONS if each.aspect == fault.aspect and re.match(each.cases, case.name))
+
+def reason_for(case, fault, triton_mode):
+    listed = EXCEPTIONS + WHEN_SIMULATED if triton_mode == "simulated" else EXCEPTIONS
+    matches = (each for each in listed if each.aspect == fault.aspect and re.match(each.cases, case.name))
     return next((each.reason for each in matches), None)

@@ -85,7 +85,7 @@ def _verdicts(cases, found, settings):
         if outcome == "failed":
             shared = {fault.aspect for fault in baseline[n][1]}
             ours = [fault for fault in faults if fault.aspect not in shared]
-            unexplained = [fault for fault in ours if not reason_for(case, fault)]
+            unexplained = [fault for fault in ours if not reason_for(case, fault, settings.triton_mode)]
             outcome, faults = (
                 "failed" if unexplained else "excepted" if ours else "upstream",
                 unexplained or ours or faults,
