@@ -55,8 +55,23 @@ def _batch_norm_with_update(operator: Operator, named: dict[str, Any]) -> Any:
     """On the CPU it is the plain batch norm, whose statistics may have half precision."""
     if (device := named["input"].device).type != "cpu":
         return NotImplemented
-    results = aten._native_batch_norm_legit.default(**named, training=True)
+    results = call_truly(aten._native_batch_norm_legit.default, (), named | {"training": True})
     return *results, aten.empty([0], dtype=torch.uint8, device=device)
+
+
+def _norm_of_mixed_types(operator: Operator, named: dict[str, Any]) -> Any:
+    """Given half precision and float32 parameters, as under autocast, the CPU keeps its statistics in float32.
+
+    The fake kernels give them the input's type, which would round what backward is given.
+    """
+    x, data = named["input"], named.keys() & {"input", "grad_out"}
+    parameter_types = {each.dtype for name, each in named.items() if isinstance(each, Tensor) and name not in data}
+    if not (x.is_cpu and x.dtype in (torch.float16, torch.bfloat16) and parameter_types == {torch.float32}):
+        return NotImplemented
+    first, *others = operator(
+        **named | {name: aten._to_copy(named[name], dtype=torch.float32) for name in sorted(data)}
+    )
+    return None if first is None else aten._to_copy(first, dtype=x.dtype), *others
 
 
 def _power(base: Tensor, exponent: Any) -> Tensor:
@@ -104,7 +119,21 @@ def _polygamma_(operator: Operator, named: dict[str, Any]) -> Any:
     return aten.copy_(named["self"], aten.polygamma(named["n"], named["self"]))
 
 
+_NORMS = (
+    aten.native_layer_norm.default,
+    aten.native_layer_norm_backward.default,
+    aten.native_group_norm.default,
+    aten.native_group_norm_backward.default,
+    aten.native_batch_norm.default,
+    aten.native_batch_norm_backward.default,
+    aten._native_batch_norm_legit.default,
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_functional.default,
+    aten._native_batch_norm_legit_no_training.default,
+    aten._batch_norm_no_update.default,
+)
 _SPELLINGS: dict[Operator, Callable[[Operator, dict[str, Any]], Any]] = {
+    **dict.fromkeys(_NORMS, _norm_of_mixed_types),
     aten.unique_consecutive.default: _unique,
     aten.unique_dim.default: _unique,
     aten._embedding_bag.default: _embedding_bag,

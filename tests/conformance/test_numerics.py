@@ -1,9 +1,10 @@
 """Rounding, wrapping, special values and random numbers."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import conformance, outcome
+from tests.support import assert_same, conformance, outcome
 from tests.support.training import mlp, state
 
 
@@ -67,6 +68,33 @@ def test_bf16_autocast(compile):
         grads = torch.autograd.grad(h.float().square().mean() + island.mean(), list(model.parameters()))
         results.append((h, island, probabilities.bfloat16(), [g.bfloat16() for g in grads]))
     return results
+
+
+NORMS = {
+    "batch": lambda x, weight, bias, *running: F.batch_norm(x, *running, weight, bias, training=True),
+    "frozen": lambda x, weight, bias, *running: F.batch_norm(x, *running, weight, bias),
+    "untracked": lambda x, weight, bias, *_: F.batch_norm(x, None, None, weight, bias, training=True),
+    "unscaled": lambda x, weight, bias, *running: F.batch_norm(x, *running, None, bias, training=True),
+    "instance": lambda x, weight, bias, *running: F.instance_norm(x, *running, weight, bias),
+    "group": lambda x, weight, bias, *_: F.group_norm(x, 2, weight, bias),
+    "layer": lambda x, weight, bias, *_: F.layer_norm(x, weight.shape, weight, bias),
+}
+
+
+@pytest.mark.parametrize("norm", NORMS.values(), ids=NORMS)
+def test_a_norm_of_half_precision_with_float32_parameters_keeps_float32_statistics(compile, norm):
+    """That is what autocast gives on a CPU. A mean of 20 in bfloat16 would be off by several percent of the spread."""
+
+    def run(function):
+        torch.manual_seed(0)
+        with torch.device("cpu"):
+            x, tangent = (torch.randn(4, 6, 6) + 20).bfloat16().requires_grad_(), torch.randn(4, 6, 6).bfloat16()
+            parameters, running = torch.randn(2, 6, requires_grad=True), [torch.zeros(6), torch.ones(6)]
+        y = function(x, *parameters, *running)
+        return y, running, torch.autograd.grad(y, (x, parameters), tangent)
+
+    # Eager's own layer norm sums its parameters' gradients in half precision.
+    assert_same(run(lambda x, *rest: norm(x.float(), *rest).bfloat16()), run(compile(norm, fullgraph=True)))
 
 
 @conformance
