@@ -1,17 +1,32 @@
 """Grouping launches that do not depend on each other, such as an optimizer's.
 
 A launch moves up past those that write nothing it touches and read nothing it writes. So where each
-tensor takes several kernels, all first kernels make one batch and all second ones the next.
+tensor takes several kernels, all first kernels make one batch and all second ones the next. The pieces
+of a concatenation, which lie apart in one buffer, make one too.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from ..ir.arithmetic import bounds
 from ..ir.plan import Buffer, Copy, Invoke, Launch, Plan, Step
+from ..ir.statements import Store, Update
 from ..ir.values import Value, View
 
 # Moving launches up keeps temporaries alive for longer. Beyond so many bytes, a launch costs little beside its work.
 _HELD_ON_CPU, _HELD_ON_GPU = 1 << 20, 1 << 26
+
+
+class _Bytes(NamedTuple):
+    """A part of a buffer; by default, all."""
+
+    start: float = -math.inf
+    end: float = math.inf
+
+    def overlaps(self, other: "_Bytes") -> bool:
+        return self.start < other.end and other.start < self.end
 
 
 def buffers_of(step: Step) -> list[Buffer]:
@@ -51,16 +66,28 @@ def _has_room(window: list[Launch], step: Step, held: int) -> bool:
 
 def _by_depth(window: list[Launch], lenders: dict[Buffer, set[Buffer]]) -> list[list[Launch]]:
     batches: defaultdict[int, list[Launch]] = defaultdict(list)
-    touched_at: dict[Buffer, int] = {}
-    written_at: dict[Buffer, int] = {}
+    read_at: defaultdict[Buffer, int] = defaultdict(int)
+    written_at: defaultdict[Buffer, dict[_Bytes, int]] = defaultdict(dict)
     for launch in window:
-        touched = {each for buffer in launch.memory.values() for each in (buffer, *lenders.get(buffer, ()))}
-        writes = written_by(launch)
-        depth = 1 + max(*(written_at.get(b, 0) for b in touched), *(touched_at.get(b, 0) for b in writes), 0)
+        reads = {launch.memory[load.value] for load in launch.kernel.loads}
+        reads.update(*(lenders.get(buffer, ()) for buffer in launch.memory.values()))
+        writes = [(launch.memory[store.result], _bytes_written(store)) for store in launch.kernel.stores]
+        touched = [*writes, *((buffer, _Bytes()) for buffer in reads)]
+        earlier = [at for buffer, part in touched for other, at in written_at[buffer].items() if part.overlaps(other)]
+        depth = 1 + max([*earlier, *(read_at[buffer] for buffer, _ in writes)], default=0)
         batches[depth].append(launch)
-        touched_at.update({buffer: max(depth, touched_at.get(buffer, 0)) for buffer in touched})
-        written_at.update(dict.fromkeys(writes, depth))
+        for buffer in reads:
+            read_at[buffer] = max(read_at[buffer], depth)
+        for buffer, part in writes:
+            written_at[buffer][part] = depth
     return [batches[depth] for depth in sorted(batches)]
+
+
+def _bytes_written(store: Store) -> _Bytes:
+    match isinstance(store, Update) and bounds(store.address):
+        case (int(first), int(last)) if first <= last:
+            return _Bytes(first * store.body.dtype.itemsize, (last + 1) * store.body.dtype.itemsize)
+    return _Bytes()
 
 
 def _lenders(plan: Plan) -> dict[Buffer, set[Buffer]]:

@@ -36,7 +36,8 @@ def check(compile, launches):
                 launches.clear()
                 assert_same(observe(program, each), observe(compiled, each))
         (half,) = halves
-        assert [step.call.origin.operator for step in half.plan.steps if isinstance(step, Invoke)] == []
+        calls = [step.call for step in half.plan.steps if isinstance(step, Invoke)]
+        assert [call.origin.operator for call in calls if call.function is not torch.empty_strided] == []
         return len(launches)
 
     return run
@@ -215,3 +216,20 @@ def test_a_shift_by_too_much_leaves_nothing_once_compiled(check, dtype):
 
     with in_mode("simulated"):
         assert check(lambda x, count: (x << count, x >> count), make)
+
+
+def test_the_pieces_of_a_concatenation_share_launches(check):
+    def make():
+        return [torch.randn(n, 4 if n % 3 else 3) for n in range(1, 41)]
+
+    # Lengths and offsets that allow wide accesses have variants of their own.
+    assert check(lambda *pieces: torch.cat([piece.flatten() * 2 for piece in pieces]), make) <= 4
+
+
+def test_clipping_sixty_gradients_takes_a_few_launches_for_each_size(check):
+    def clip(*gradients):
+        total = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        torch._foreach_mul_(gradients, (1 / total).clamp(max=1))
+        return total
+
+    assert check(clip, lambda: [torch.randn(size) for size in [(64,), (64, 64), (256, 64)] * 20]) <= 3 * 3

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ...ir.index import Index
 from ...ir.kernel import Kernel
 from ...runtime.triton_devices import Device, Variant
 from . import blocks as heuristic
@@ -61,7 +62,7 @@ class TritonKernel:
 
     def geometry(self, symbols: Sequence[int], misaligned: Sequence[int], blocks: Blocks | None) -> Geometry:
         nest, signature = self.nest, self.signature
-        sizes = dict(zip(self.kernel.symbols, symbols))
+        sizes = {**dict(zip(self.kernel.symbols, symbols)), **nest.offsets}
         rows, columns = self.extents(symbols)
         blocks = blocks or self.blocks(rows, columns)
         down, across = -(-rows // (nest.run or blocks.rows)), -(-columns // blocks.columns)
@@ -74,7 +75,7 @@ class TritonKernel:
             types=signature.types(index_type),
             divisors=(
                 *(1 if n in misaligned else VECTOR_BYTES for n in range(len(signature.pointers))),
-                *map(self._divisor, integers),
+                *map(self._divisor, signature.integers, integers),
                 *[1] * len(signature.scalars),
             ),
             constants=(0, index_type, blocks.rows, blocks.columns)[: 1 + len(signature.constants)],
@@ -94,7 +95,9 @@ class TritonKernel:
             peaks.append((rows // partial.run + 1) * peak(partial.result.layout.strides[0], sizes))
         return max(peaks)
 
-    def _divisor(self, integer: int) -> int:
+    def _divisor(self, index: Index, integer: int) -> int:
         """What Triton is told divides `integer`. Each answer costs a compilation, so only useful ones are given."""
+        if index in self.nest.offsets and self.nest.row.extent == 1:
+            return 1
         divisor = math.gcd(integer, heuristic.lanes(self.nest))
         return divisor if divisor >= 4 else 1

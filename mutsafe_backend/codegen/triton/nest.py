@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from ...ir.arithmetic import floordiv, mod
 from ...ir.expr import TRUE, Load, Reduce
-from ...ir.index import Index, Var, hint, stride_along
+from ...ir.index import Index, Symbol, Var, hint, stride_along
 from ...ir.kernel import Kernel
 from ...ir.layout import iterations
-from ...ir.statements import Update
+from ...ir.statements import Statement, Update
 from ...ir.traversal import Rewriter, lookups_in
 from ...ir.values import Value
 
@@ -43,6 +43,8 @@ class Nest:
     # The loops along which some load or store steps through adjacent elements.
     contiguous_rows: bool
     contiguous_columns: bool
+    # Where its stores begin, if they fill a piece of a tensor. As arguments, these let all pieces share a text.
+    offsets: Mapping[Symbol, int]
 
     @property
     def row(self) -> Var:
@@ -83,14 +85,26 @@ def fold(kernel: Kernel) -> Nest:
         tiled = bool(columns)
     row, column = Var("row", iterations(rows)), Var("col", iterations(columns))
     rewriter = Rewriter(_digits(row, rows) | _digits(column, columns))
+    offsets: dict[Symbol, int] = {}
     folded = replace(
         kernel,
         rows=(row,),
         columns=(column,) if columns or _reduces(kernel) else (),
-        statements=tuple(statement.rewritten(rewriter) for statement in kernel.statements),
+        statements=tuple(_with_named_offset(each.rewritten(rewriter), row, offsets) for each in kernel.statements),
     )
     steps = _unit_steps(kernel)
-    return Nest(folded, tiled, any(steps[var] for var in rows), any(steps[var] for var in columns))
+    return Nest(folded, tiled, any(steps[var] for var in rows), any(steps[var] for var in columns), offsets)
+
+
+def _with_named_offset(statement: Statement, row: Var, offsets: dict[Symbol, int]) -> Statement:
+    if not isinstance(statement, Update) or statement.result.layout.numel == row.extent:
+        return statement
+    along = 0 if row.extent == 1 else row
+    if not isinstance(offset := statement.address - along, int):
+        return statement
+    symbol = Symbol(f"offset{len(offsets)}", 0, 0)
+    offsets[symbol] = offset
+    return replace(statement, address=symbol + along)
 
 
 def accesses(kernel: Kernel) -> list[Access]:

@@ -1,0 +1,50 @@
+"""Which writes to one buffer may run at once."""
+
+import pytest
+import torch
+
+from mutsafe_backend.codegen.batches import batched
+from mutsafe_backend.diagnostics.record import recording
+from tests.support import assert_same
+
+
+@pytest.fixture
+def batch_sizes(compile, target):
+    if target == "aten":
+        pytest.skip("needs generated kernels")
+
+    def run(program):
+        x, a, b = torch.zeros(100), torch.randn(30), torch.randn(40)
+        expected = x.clone()
+        with recording() as halves:
+            assert_same([program(expected, a, b), expected], [compile(program, fullgraph=True)(x, a, b), x])
+        return [len(batch) for batch in batched(halves[0].plan) if isinstance(batch, list)]
+
+    return run
+
+
+@pytest.mark.parametrize("start, sizes", [(30, [2]), (29, [1, 1])])
+def test_pieces_share_a_batch_unless_they_have_an_element_in_common(batch_sizes, start, sizes):
+    def program(x, a, b):
+        x[:30] = a
+        x[start : start + 40] = b
+
+    assert batch_sizes(program) == sizes
+
+
+def test_a_piece_waits_for_a_reader_of_the_whole(batch_sizes):
+    def program(x, a, b):
+        x[:30] = a
+        total = x.sum()
+        x[30:70] = b
+        return total
+
+    assert batch_sizes(program) == [1, 1, 1]
+
+
+def test_a_scatter_may_reach_any_piece(batch_sizes):
+    def program(x, a, b):
+        x[70:] = a
+        x[50:].index_fill_(0, torch.arange(40) + b.isnan(), 1.0)
+
+    assert set(batch_sizes(program)) == {1}
