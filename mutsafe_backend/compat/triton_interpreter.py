@@ -40,6 +40,22 @@ class _Builder(InterpreterBuilder):
             return TensorHandle(np.where(np.isnan(source.data), 0x7FC0, nearest_even).astype(np.uint16), tl.bfloat16)
         return super().cast_impl(source, target)
 
+    # Triton makes atomics on floats of these two, on integers that it does not tell the builder are unsigned.
+
+    def create_lshr(self, bits: Any, count: Any) -> Any:
+        shifted = _unsigned(bits).data >> count.data.astype(np.uint8)
+        return TensorHandle(shifted.view(bits.data.dtype), bits.dtype)
+
+    def create_atomic_rmw(self, operation: Any, pointer: Any, term: Any, *rest: Any) -> Any:
+        given = _unsigned(term) if operation.name in ("UMIN", "UMAX") else term
+        earlier = super().create_atomic_rmw(operation, pointer, given, *rest)
+        return TensorHandle(earlier.data.view(term.data.dtype), term.dtype)
+
+
+def _unsigned(integers: Any) -> Any:
+    size = integers.data.itemsize
+    return TensorHandle(integers.data.view(f"u{size}"), tl.dtype(f"uint{8 * size}"))
+
 
 _BUILDER = _Builder()
 _SEMANTIC = TritonSemantic(_BUILDER)

@@ -72,13 +72,13 @@ def _put(
     combiner: Combiner | None = None,
     mask: Expr = TRUE,
 ) -> View:
-    if x.dtype == torch.bool and combiner:
-        combiner = "maximum" if combiner in ("add", "maximum") else "minimum"
+    if x.dtype == torch.bool and combiner:  # Only one of the two terms changes anything, whatever was there.
+        sets = combiner in ("add", "maximum")
+        body, combiner, mask = const(sets, torch.bool), None, mask & (body if sets else ~body)
     if b.emitter_for(b.device) == "triton":
         # Triton's writes race, and it has atomics for few types. C writes in order.
-        atomics = {"add": (torch.float32, torch.float64), "mul": None}.get(combiner or "", ())
         require(not torch.are_deterministic_algorithms_enabled())
-        require(not combiner or (atomics is not None and x.dtype in (*atomics, torch.int32, torch.int64)))
+        require(not combiner or (combiner != "mul" and x.dtype.itemsize >= 4))
     destination = destination_for(b, x, b.out)
     return update(b, destination, at, destination.layout.address(coordinates), body, mask=mask, combiner=combiner)
 

@@ -1,5 +1,7 @@
 """Whole programs through all ten stages and Triton's kernels: on the GPU if there is one, else in the interpreter."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -106,6 +108,22 @@ def test_scatters(check, name):
         return torch.randn(12, 64)[2:10], torch.tensor([7, 0, 3, 3, 3, 7]), torch.randn(6, 64)
 
     assert check(SCATTERS[name], make) >= 1
+
+
+@pytest.mark.parametrize("mode", [None, "stressed", "simulated"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bool], ids=str)
+def test_scattered_extrema_keep_a_nan_of_either_sign(check, dtype, mode):
+    def program(x, at, new):
+        return [x.scatter_reduce(0, at, new, reduce) for reduce in ("amax", "amin")]
+
+    def make():
+        """Every three numbers meet: one is there, and two arrive."""
+        numbers = torch.tensor([0, 1, -1, 2, -2, math.inf, -math.inf, math.nan, -math.nan]).to(dtype)
+        x, *new = torch.cartesian_prod(numbers, numbers, numbers).t().contiguous()
+        return x.clone(), torch.arange(len(x)).repeat(2), torch.cat(new)
+
+    with in_mode(mode):
+        assert check(program, make)
 
 
 @pytest.mark.parametrize("bad", [8, -9, 2**32])

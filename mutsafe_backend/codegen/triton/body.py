@@ -17,8 +17,6 @@ from . import operations
 from .nest import Nest
 from .signature import Signature, block_size
 
-_ATOMICS = {"add": "tl.atomic_add", "minimum": "tl.atomic_min", "maximum": "tl.atomic_max"}
-
 
 class Body:
     """Lines of text, and the names that they have given to expressions.
@@ -109,7 +107,7 @@ class Body:
             pointer = f"tl.broadcast_to({pointer}, {self.shape(axes)})"
         mask, combiner = (statement.mask, statement.combiner) if isinstance(statement, Update) else (TRUE, None)
         arguments = f"{pointer}, {self.names[statement.body]}, {self._mask(axes, statement.address, mask)}"
-        self.add(f'{_ATOMICS[combiner]}({arguments}, sem="relaxed")' if combiner else f"tl.store({arguments})")
+        self.add(operations.atomic(combiner, statement.body.dtype, arguments) if combiner else f"tl.store({arguments})")
 
     def load(self, node: Load) -> str:
         pointer = self.pointer(node.value, node.address, node.dtype)

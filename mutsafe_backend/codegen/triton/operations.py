@@ -5,7 +5,7 @@ import re
 
 import torch
 
-from ...ir.expr import EXACT_FUNCTIONS, HALF_TYPES, TRANSCENDENTALS, Const, Op
+from ...ir.expr import EXACT_FUNCTIONS, HALF_TYPES, TRANSCENDENTALS, Combiner, Const, Op
 from ..emitter import IndexSyntax
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shr": ">>"}
@@ -30,6 +30,8 @@ _FLOAT64 = (
 )
 _FLOAT32 = _FLOAT64 | {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
 
+_ATOMICS = {"add": "tl.atomic_add", "minimum": "tl.atomic_min", "maximum": "tl.atomic_max"}
+
 INDICES = IndexSyntax("floordiv({}, {})", "floormod({}, {})", "tl.minimum({}, {})", "({} // {})", "({} % {})")
 
 # The functions that a kernel may call, each after those that it calls.
@@ -53,6 +55,13 @@ _LIBRARY = {
     "add_exponential": """(peak, total, term):
     ratio = libdevice.exp(tl.where(term == peak, 0.0, 0.0 - tl.abs(term - peak)))
     return maximum(peak, term), tl.where(term > peak, total * ratio + 1.0, total + ratio)""",
+    # Atomics order floats by their bits, so a NaN of one sign beats everything. It replaces any other that is met.
+    **{
+        f"atomic_{name}": f"""(pointer, term, mask, nan):
+    earlier = {_ATOMICS[name]}(pointer, term, mask, sem="relaxed")
+    {_ATOMICS[name]}(pointer, nan, mask & ((earlier != earlier) | (term != term)), sem="relaxed")"""
+        for name in ("minimum", "maximum")
+    },
 }
 
 
@@ -75,8 +84,7 @@ def constant(node: Const, shape: str = "()") -> str:
     if dtype in HALF_TYPES:
         return f"{constant(Const(number, torch.float32), shape)}.to({type_name(dtype)})"
     if number == 0 and math.copysign(1, number) < 0:  # `tl.full` drops the sign of a zero.
-        bits = 8 * dtype.itemsize
-        return f"tl.full({shape}, {-(1 << bits - 1)}, tl.int{bits}).to({type_name(dtype)}, bitcast=True)"
+        return _from_bits(-(1 << 8 * dtype.itemsize - 1), dtype, shape)
     literal = repr(number) if math.isfinite(number) else f'float("{number}")'
     return f"tl.full({shape}, {literal}, {type_name(dtype)})"
 
@@ -93,6 +101,18 @@ def operation(node: Op, operands: list[str]) -> str:
 def spell(name: str, dtype: torch.dtype, *operands: str) -> str:
     forms = _FLOAT64 if dtype == torch.float64 else _FLOAT32 if dtype.is_floating_point else _INTEGER
     return forms[name].format(*operands)
+
+
+def atomic(combiner: Combiner, dtype: torch.dtype, arguments: str) -> str:
+    """`arguments` are the pointer, the term and the mask."""
+    if combiner == "add" or not dtype.is_floating_point:
+        return f'{_ATOMICS[combiner]}({arguments}, sem="relaxed")'
+    nan = -1 if combiner == "minimum" else (1 << 8 * dtype.itemsize - 1) - 1
+    return f"atomic_{combiner}({arguments}, {_from_bits(nan, dtype)})"
+
+
+def _from_bits(bits: int, dtype: torch.dtype, shape: str = "()") -> str:
+    return f"tl.full({shape}, {bits}, tl.int{8 * dtype.itemsize}).to({type_name(dtype)}, bitcast=True)"
 
 
 def _conversions(source: torch.dtype, target: torch.dtype) -> list[torch.dtype]:

@@ -102,8 +102,7 @@ def parameter(name, offset=0):
 
 
 def _atomic(instruction, threads, *operands):
-    """No kernel uses the value that was there before."""
-    (type,), (address, sources) = instruction.types, operands[-2:]
+    (type,), (*targets, address, sources) = instruction.types, operands
     (name,) = instruction.modifiers & {"add", "min", "max"}
 
     def combined(old, new):
@@ -113,7 +112,9 @@ def _atomic(instruction, threads, *operands):
         return encode(arithmetic.RULES[name](instruction, *numbers), type)
 
     elements = [threads.active(threads.read(source)) for source in _vector(sources)]
-    threads.memory.combine(threads.addresses(address), width(type) // 8, elements, combined)
+    earlier = threads.memory.combine(threads.addresses(address), width(type) // 8, elements, combined)
+    for target, bits in zip(_vector(*targets) if targets else (), earlier):
+        threads.write(target, threads.spread(bits))
 
 
 def _shuffle(instruction, threads, target, source, partner, bound, members):

@@ -46,14 +46,15 @@ class Memory:
         self.bytes[places] = np.stack(elements, 1).astype(f"u{size}").view(np.uint8)
 
     def combine(self, addresses, size, elements, function):
-        """Atomically. Threads with the same address take turns."""
+        """Atomically. Threads with the same address take turns. Returns what each found."""
         self.combined[self._places(addresses, size * len(elements))] = True
-        waiting = np.arange(len(addresses))
+        waiting, found = np.arange(len(addresses)), np.zeros((len(elements), len(addresses)), np.uint64)
         while len(waiting):
             _, firsts = np.unique(addresses[waiting], return_index=True)
             turn, waiting = waiting[firsts], np.delete(waiting, firsts)
-            earlier = self.load(addresses[turn], size, len(elements))
+            earlier = found[:, turn] = self.load(addresses[turn], size, len(elements))
             self.store(addresses[turn], size, [function(old, new[turn]) for old, new in zip(earlier, elements)])
+        return found
 
     def _places(self, addresses, size):
         if (addresses % size).any():
