@@ -36,13 +36,14 @@ def simulated():
         if launch_spans() is None:  # The mock driver is at work.
             return interpret(interpreter, variant, programs, args)
         # A CPU promises two things that a GPU does not: a bad index raises, and the last write to an element wins.
+        scatters = variant.name.startswith(tuple(in_order))
         try:
-            launch = _race_free(variant, programs, args)
+            launch = _race_free(variant, programs, args, scatters)
         except warps.Trap:
             if failed := interpret(interpreter, variant, programs, args):
                 return failed
             raise Fault(f"an assertion of {variant.name} fails only when compiled") from None
-        if launch.memory.overwrites and variant.name.startswith(tuple(in_order)):
+        if launch.memory.overwrites and scatters:
             return interpret(interpreter, variant, programs, args)
         launch.commit()
         return 0
@@ -51,16 +52,18 @@ def simulated():
         yield
 
 
-def _race_free(variant, programs, args):
-    """A launch that stores over what it loads must give the same with its warps in either order.
+def _race_free(variant, programs, args, scatters):
+    """Programs must keep apart, and one that stores over what it loads must give the same in either order of warps.
 
     Atomics, and a scatter's several writes to one element, may come in any order.
     """
     forwards = _Launch(variant, programs, args, range(variant.warps))
     memory = forwards.memory
+    if memory.programs_race(scatters=scatters):
+        raise Fault(f"the programs of {variant.name} race")
     if variant.warps > 1 and (memory.loaded & memory.stored).any():
         backwards = _Launch(variant, programs, args, range(variant.warps)[::-1])
-        settled = memory.stored & ~memory.combined & (memory.loaded | (not memory.overwrites))
+        settled = memory.stored & ~memory.combined & (memory.loaded | (not scatters))
         if (memory.bytes != backwards.memory.bytes)[settled].any():
             raise Fault(f"the warps of {variant.name} race")
     return forwards

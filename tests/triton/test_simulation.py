@@ -1,4 +1,4 @@
-"""What only the PTX shows. Each fault is put into the emitter, and the simulator must notice it."""
+"""What only the PTX shows. Each fault is put into a kernel or the emitter, and the simulator must notice it."""
 
 import dataclasses
 
@@ -7,6 +7,7 @@ import torch
 
 from mutsafe_backend.codegen.triton.body import Body
 from mutsafe_backend.codegen.triton.kernel import TritonKernel
+from mutsafe_backend.ir.arithmetic import mod
 from mutsafe_backend.ir.expr import Reduce
 
 from .kernels import Bench, loops
@@ -36,6 +37,21 @@ def test_a_missing_barrier_is_a_race(monkeypatch):
         shift_by_the_last_maximum()
 
 
+@pytest.mark.parametrize("load_at, store_at", [(0, 1024), (1024, 0), (0, 1)])
+def test_a_store_over_what_another_program_loads_is_a_race(load_at, store_at):
+    bench, x = Bench(), torch.zeros(5120)
+    (i,) = over = loops(4096)
+    with pytest.raises(AssertionError, match=r"programs of \w+ race"):
+        bench.run(over, (), bench.define(x, over, bench.load(x, i + load_at) + 1, address=i + store_at))
+
+
+def test_programs_that_store_to_one_place_race():
+    bench, x, out = Bench(), torch.rand(4096), torch.zeros(1024)
+    (i,) = over = loops(4096)
+    with pytest.raises(AssertionError, match=r"programs of \w+ race"):
+        bench.run(over, (), bench.define(out, over, bench.load(x, i), address=mod(i, 1024)))
+
+
 def test_a_false_promise_of_alignment_is_a_fault(monkeypatch):
     def doubled():
         bench, out, over = Bench(), torch.empty(4096), loops(4096)
@@ -50,7 +66,7 @@ def test_a_false_promise_of_alignment_is_a_fault(monkeypatch):
 
 
 @pytest.mark.parametrize("unknown", [{"name": "brev"}, {"modifiers": frozenset(["relu"])}], ids=["name", "modifier"])
-def test_an_instruction_that_is_not_known_is_not_guessed_at(unknown):
+def test_arithmetic_that_is_not_known_is_not_guessed_at(unknown):
     from .ptx.instructions import execute
     from .ptx.parser import Instruction
     from .ptx.warps import Threads

@@ -79,8 +79,7 @@ def _load(instruction, threads, targets, address, policy=None):
     if parameter(address.base) in threads.registers:
         elements = [threads.read(parameter(address.base, address.offset + n * size)) for n in range(len(targets))]
     else:
-        is_global = "global" in instruction.modifiers
-        loaded = threads.memory.load(threads.addresses(address), size, len(targets), is_global=is_global)
+        loaded = threads.memory.load(threads.addresses(address), size, len(targets), _programs(instruction, threads))
         elements = map(threads.spread, loaded)
     for target, bits in zip(targets, elements):
         threads.write(target, encode(decode(bits, type), type) if type[0] in "su" else bits)
@@ -92,8 +91,12 @@ def _store(instruction, threads, address, sources, policy=None):
         for n, bits in enumerate(elements):
             threads.write(parameter(address.base, address.offset + n * size), bits)
     else:
-        is_global = "global" in instruction.modifiers
-        threads.memory.store(threads.addresses(address), size, list(map(threads.active, elements)), is_global=is_global)
+        elements = list(map(threads.active, elements))
+        threads.memory.store(threads.addresses(address), size, elements, _programs(instruction, threads))
+
+
+def _programs(instruction, threads):
+    return threads.active(threads.read("%ctaid.x")) if "global" in instruction.modifiers else None
 
 
 def parameter(name, offset=0):

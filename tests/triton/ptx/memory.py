@@ -4,6 +4,7 @@ import numpy as np
 
 _ALIGNMENT = 1024
 _JUNK = 0xA5
+_SEVERAL = -1
 
 
 class Fault(AssertionError):
@@ -26,23 +27,42 @@ class Memory:
     def allocate(self):
         """Ends the reserving."""
         self.bytes = np.full(self._size, _JUNK, np.uint8)
-        self._is_valid, self.loaded, self.stored, self.combined = np.zeros((4, self._size), bool)
+        self._is_valid, self.combined = np.zeros((2, self._size), bool)
+        # For each byte: 0, one more than the number of the only program that did so, or _SEVERAL.
+        self._loaded_by, self._stored_by = np.zeros((2, self._size), np.int32)
         self.overwrites = False
         for start, count, stride, inside in self._pieces:
             self._is_valid[start : start + count * stride].reshape(count, stride)[:, inside] = True
 
-    def load(self, addresses, size, count, *, is_global=False):
-        """For each of `count` adjacent elements of `size` bytes, its bits at each address."""
+    @property
+    def loaded(self):
+        return self._loaded_by != 0
+
+    @property
+    def stored(self):
+        return self._stored_by != 0
+
+    def programs_race(self, *, scatters):
+        """Whether one writes what another loads. Only if it `scatters` may a kernel's programs store to one place."""
+        is_shared = self._stored_by == _SEVERAL
+        is_foreign = is_shared | self.combined | (self.stored & (self._stored_by != self._loaded_by))
+        return (self.loaded & is_foreign).any() or (is_shared.any() and not scatters)
+
+    def load(self, addresses, size, count, programs=None):
+        """For each of `count` adjacent elements of `size` bytes, its bits at each address.
+
+        For global memory, `programs` says whose each address is.
+        """
         places = self._places(addresses, size * count)
-        if is_global:
-            self.loaded[places] = True
+        if programs is not None:
+            _note(self._loaded_by, places, programs)
         return self.bytes[places].view(f"u{size}").T.astype(np.uint64)
 
-    def store(self, addresses, size, elements, *, is_global=False):
+    def store(self, addresses, size, elements, programs=None):
         places = self._places(addresses, size * len(elements))
-        if is_global:
-            self.overwrites |= self.stored[places].any() or len(np.unique(addresses)) < len(addresses)
-            self.stored[places] = True
+        if programs is not None:
+            self.overwrites |= self._stored_by[places].any() or len(np.unique(addresses)) < len(addresses)
+            _note(self._stored_by, places, programs)
         self.bytes[places] = np.stack(elements, 1).astype(f"u{size}").view(np.uint8)
 
     def combine(self, addresses, size, elements, function):
@@ -63,3 +83,9 @@ class Memory:
         if (addresses >= self._size).any() or not self._is_valid[places].all():
             raise Fault("a kernel accesses memory outside its tensors")
         return places
+
+
+def _note(users, places, programs):
+    own, earlier = programs.astype(np.int32)[:, None] + 1, users[places]
+    users[places] = own
+    users[places[(users[places] != own) | ((earlier != 0) & (earlier != own))]] = _SEVERAL
