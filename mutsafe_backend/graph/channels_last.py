@@ -108,8 +108,18 @@ def _gains_on_gpu(convolution: Node, image: torch.Tensor) -> bool:
 def _gains_on_cpu(convolution: Node, image: torch.Tensor) -> bool:
     if convolution.target is aten.convolution_backward.default and _skips_pixels(convolution):
         return False  # With few channels, oneDNN's channels-last kernel for this writes outside its buffers.
+    if image.itemsize == 2 and not _has_paired_channels(convolution):
+        return False  # oneDNN pairs an odd channel with the next pixel's or group's times 0, which spreads infinities.
     # ATen's own kernels gain nothing, and in bfloat16 they round differently for each layout.
     return bool(image.is_cpu) and onednn_convolves(image.dtype)
+
+
+def _has_paired_channels(convolution: Node) -> bool:
+    """Whether each group has an even number on both sides. A depthwise convolution sums no channels, and needs none."""
+    operands = convolution.args[1:-1] if convolution.target is aten.convolution_backward.default else convolution.args
+    sizes, groups = values_of(operands[1]).shape, values_of(operands[-1])
+    counts = sizes[0] // groups, sizes[1]
+    return all(statically_known_true(n % 2 == 0) for n in counts) or all(statically_known_true(n == 1) for n in counts)
 
 
 def _skips_pixels(backward: Node) -> bool:

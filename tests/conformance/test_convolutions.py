@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from mutsafe_backend.diagnostics.record import recording
-from tests.support import assert_matches_eager, conformance
+from tests.support import assert_matches_eager, assert_same, conformance
 from tests.support.plans import library_calls
 from tests.support.training import state
 
@@ -78,3 +78,16 @@ def test_every_kind_of_convolution(dynamic, target):
         return result, x.grad, state(layers)
 
     assert_matches_eager(case, target=target)
+
+
+@pytest.mark.parametrize("groups, inputs, outputs", [(4, 1, 2), (4, 3, 8), (1, 3, 2), (1, 8, 3), (4, 1, 1), (4, 2, 2)])
+def test_an_infinity_stays_in_its_pixel_and_its_group(compile, groups, inputs, outputs):
+    def finite(convolve):
+        with torch.device("cpu"):
+            x, tangent = (torch.ones(2, groups * count, 6, 6, dtype=torch.bfloat16) for count in (inputs, outputs))
+            weight = torch.ones(groups * outputs, inputs, 1, 1, dtype=torch.bfloat16)
+        x[0, ::inputs, 2, 3], tangent[1, ::outputs, 4, 1] = torch.inf, torch.inf
+        y = convolve(x.requires_grad_(), weight, groups=groups)
+        return y.isfinite(), torch.autograd.grad(y, x, tangent)[0].isfinite()
+
+    assert_same(finite(F.conv2d), finite(compile(lambda *args, **how: F.conv2d(*args, **how) + 1, fullgraph=True)))
