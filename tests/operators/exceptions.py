@@ -23,6 +23,11 @@ EXCEPTIONS = (
         "The power 0.5 is a square root, as it is in eager for every other dtype, and the root of -0 is -0.",
     ),
     Excepted(
+        r"nn\.functional\.softshrink ",
+        "signed zeros",
+        "For a small negative number, eager's vector code gives 0. Its scalar code gives -0, as here.",
+    ),
+    Excepted(
         r"(fmod|remainder|__rmod__) ",
         "finite for non-finite",
         "Eager's vector code gives NaN where the quotient overflows. Its scalar code gives this exact remainder.",
