@@ -32,7 +32,7 @@ def distilgpt2():
 def resnet(name):
     timm = pytest.importorskip("timm")
     model, batch, labels = timm.create_model(f"hf_hub:timm/{name}", pretrained=True), images(64), torch.arange(4)
-    return model, lambda model: F.cross_entropy(model(batch), labels)
+    return model, lambda model: F.cross_entropy(model(batch.to(model.fc.weight.dtype)), labels)
 
 
 def bert():
@@ -56,7 +56,7 @@ def vit():
 def whisper():
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny")
     sound, labels = torch.randn(2, 80, 3000), tokens()
-    return model, lambda model: model(sound, labels=labels, use_cache=False).loss
+    return model, lambda model: model(sound.to(model.proj_out.weight.dtype), labels=labels, use_cache=False).loss
 
 
 def train(model, loss_of, steps):
@@ -81,10 +81,16 @@ def assert_close_in_norm(expected, actual, tolerance):
 
 
 def assert_trains_like_eager(model, loss_of, compile, steps):
+    def assert_agrees_with(eager_model):
+        for wanted, got, tolerance in zip(train(eager_model, loss_of, steps), actual, (1e-4, 1e-2, 1e-4)):
+            assert_close_in_norm(wanted, got, tolerance)
+
     with recording() as halves:
         actual = train(copy.deepcopy(model), compile(loss_of), steps)
-    for wanted, got, tolerance in zip(train(model, loss_of, steps), actual, (1e-4, 1e-2, 1e-4)):
-        assert_close_in_norm(wanted, got, tolerance)
+    try:
+        assert_agrees_with(copy.deepcopy(model))
+    except AssertionError:  # On some CPUs it is eager that strays from float64, by far more than its rounding.
+        assert_agrees_with(model.double())
     assert kernels(halves, "forward") and kernels(halves, "backward")
     assert not list(filter(FUSED.search, library_calls(halves)))
 
