@@ -5,7 +5,6 @@ import functools
 import os
 import struct
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -13,6 +12,7 @@ import torch
 from ...ir.index import Atom
 from ...ir.kernel import Kernel
 from ...runtime.modules import execute
+from ...runtime.parallel import parallel_map
 from ...runtime.toolchain import Compiler, toolchain
 from ..emitter import PYTHON, Batch, Built
 from .function import Function, function_for
@@ -50,8 +50,7 @@ def _compile(compiler: Compiler, functions: Mapping[str, Function]) -> dict[str,
     ]
     for place, name in enumerate(sorted(functions, key=lambda name: -len(functions[name].body))):
         units[place % len(units)][name] = functions[name]
-    with ThreadPoolExecutor(len(units)) as pool:
-        libraries = list(pool.map(compiler.load, map(_translation_unit, units)))
+    libraries = parallel_map(compiler.load, [_translation_unit(unit) for unit in units])
     return {
         name: ctypes.cast(library[name], ctypes.c_void_p).value
         for unit, library in zip(units, libraries)
