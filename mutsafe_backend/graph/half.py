@@ -22,6 +22,8 @@ class Half:
     copied_back: tuple[tuple[int, str], ...] = ()
     # The positions of saved tensors that nothing is expected to need after this half.
     donated: frozenset[int] = frozenset()
+    # How many outputs of a forward half are results. The rest are only saved for backward.
+    results: int | None = None
 
     @property
     def tangents(self) -> dict[int, Node]:

@@ -3,7 +3,7 @@
 import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -79,7 +79,7 @@ def trace(graph: GraphModule, inputs: Sequence[Any], *, compile_half: Callable[[
             if each.addressed_at and addresses_storage and not each.wrapped
         },
         read_outside=[each.position for each in stored if each.read_outside],
-        differentiates=tracing.has_backward or "grad" in calls,
+        differentiates=tracing.forward_results is not None or "grad" in calls,
     )
     return Traced(noting_absent_gradients(function) if len(tracing.tangent_slots) > 1 else function, examples, effects)
 
@@ -108,7 +108,7 @@ class _Tracing:
         self._compile_half = compile_half
         self.ledger = Ledger()
         self._observer = Observer(self.ledger)
-        self.has_backward = False
+        self.forward_results: int | None = None  # None unless the graph has a backward pass.
         self.tangent_slots: list[int] = []
 
     def run(self, graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Sequence[Any]]:
@@ -146,7 +146,7 @@ class _Tracing:
         return module
 
     def _partition(self, joint: GraphModule, joint_inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
-        self.has_backward = True
+        self.forward_results = settings["num_fwd_outputs"]
         with self._observer.suspended():
             check_mutations(joint, stage="joint graph")
             return partition(joint, joint_inputs, self.ledger, **settings)
@@ -157,9 +157,10 @@ class _Tracing:
             if kind == "inference":
                 check_mutations(module, stage="joint graph")
                 prefer_channels_last(module.graph)
+        half = Half(kind, module, donated=donated)
         if kind == "forward":
             self.tangent_slots = aot.tangent_slots()
-        half = Half(kind, module, self.copied_back() if kind == "forward" else (), donated)
+            half = replace(half, copied_back=self.copied_back(), results=self.forward_results)
         return (
             for_each_pattern(half, self.tangent_slots, self._callable) if kind == "backward" else self._callable(half)
         )
