@@ -1,0 +1,1 @@
+"""Tests of CUDA tensors, on a GPU or under the stub CUDA library."""
