@@ -18,11 +18,14 @@ from ..ir.program import Output, Path, defined_by
 from ..ir.values import Host, Origin, Value, View
 from ..runtime import tensors
 from ..runtime.donation import take
+from ..runtime.memory import MemoryCheck, Use, memory_check
 from ..runtime.modules import execute
 from ..runtime.pages import LARGE, empty_on_huge_pages
 from ..runtime.profiling import with_named_launches
-from .batches import batched, buffers_of, written_by
+from ..runtime.toolchain import native_runtime
+from .batches import batched, buffers_of
 from .emitter import PYTHON, Emitter
+from .memory_checks import buffers_in_kernels, is_all_of, place_memory_checks, taken_inputs
 
 _HELPERS = {
     **{"torch": torch, "profiler": profiler, "alias": alias, "is_zero_placeholder": is_zero_placeholder},
@@ -37,9 +40,13 @@ _WITH_OUT = {aten.mm.default: "torch.mm", aten.addmm.default: "torch.addmm", ate
 
 @dataclass(frozen=True)
 class Launcher:
-    """`run` takes the inputs as a list and empties it, so that each is freed after its last use."""
+    """`run` takes the inputs as a list and empties it, so that each is freed after its last use.
+
+    It begins with `check_inputs`, which whoever runs the kernels by other means must call on that list too.
+    """
 
     run: Callable[[list[Any]], Sequence[Any]]
+    check_inputs: MemoryCheck
     source: str
     kernel_sources: Mapping[Kernel, str]
 
@@ -55,10 +62,12 @@ def build_launcher(plan: Plan, emitter_for: Callable[[torch.device], Emitter], *
         for name, built in zip(batches, emitter_for(device)(list(batches.values())), strict=True):
             writer.objects[name] = built.launch
             kernel_sources.update(zip(batches[name], built.sources, strict=True))
-    scope = execute(source, _HELPERS | writer.objects)
+    runtime = native_runtime(may_compile=bool(writer.batches))
+    checks = {name: memory_check(uses, runtime) for name, uses in writer.memory_checks.items()}
+    scope = execute(source, _HELPERS | writer.objects | checks)
     labels = {name: ", ".join(dict.fromkeys(kernel.name for kernel in batch)) for name, batch in writer.batches.items()}
     scope["run_named"] = with_named_launches(scope["run"], labels)
-    return Launcher(scope["run"], source, kernel_sources)
+    return Launcher(scope["run"], checks["check_inputs"], source, kernel_sources)
 
 
 class _Writer:
@@ -68,6 +77,8 @@ class _Writer:
         self._names: dict[Buffer | Host, str] = {}  # Of those that exist by now.
         self.objects: dict[str, Any] = {}  # What the function finds in its globals.
         self.batches: dict[str, list[Kernel]] = {}
+        self.memory_checks: dict[str, Mapping[int, Use]] = {}
+        self._in_kernels = buffers_in_kernels(plan)
 
     def function(self, work: list[list[Launch] | Step], trusts_inputs: bool) -> str:
         plan, program = self._plan, self._plan.program
@@ -85,9 +96,15 @@ class _Writer:
             dying.setdefault(time, []).append(holder)
 
         self._lines.append(f"if {IS_PROFILING} and run_named: return run_named(inputs)")
+        checks = place_memory_checks(plan, work)
+        self.memory_checks["check_inputs"] = checks.on_entry
+        if checks.on_entry:
+            self._lines.append("check_inputs(inputs)")
         self._enter(trusts_inputs)
         self._free(dying.get(-1, []))
         for time, unit in enumerate(work):
+            if time in checks.before:
+                self._check_memory(checks.before[time])
             if isinstance(unit, list):
                 self._launch(unit)
             elif isinstance(unit, Invoke):
@@ -101,29 +118,41 @@ class _Writer:
     def _enter(self, trusts_inputs: bool) -> None:
         program, entry = self._plan.program, self._plan.entry
         for key, constant in program.constants.items():
-            self._names[entry[key] if isinstance(key, Value) else key] = self._object(constant)
+            if isinstance(key, Value):
+                self._lines.append(f"{self._declare(entry[key])} = {self._object(constant)}")
+            else:
+                self._names[key] = self._object(constant)
         self._lines += [f"{symbol} = inputs{self._path(path)}" for symbol, path in program.symbols.items()]
-        written = {buffer for step in self._plan.steps for buffer in written_by(step)}
+        taken = taken_inputs(self._plan)
         for place, item in enumerate(program.inputs):
-            if isinstance(item, View) and item.value in program.donated and entry[item.value] in written:
+            if isinstance(item, View) and entry[item.value] in taken:
                 self._lines.append(f"take(inputs, {place})")
         names = [self._declare(entry[item.value] if isinstance(item, View) else item) for item in program.inputs]
         self._lines += [f"[{', '.join(names)}] = inputs", "inputs.clear()"]
-        for place, (name, item) in enumerate(zip(names, program.inputs)):
+        for place, item in enumerate(program.inputs):
             if isinstance(item, View):
                 is_checked = trusts_inputs or item.value in program.obligations
-                self._receive(name, item, None if is_checked else f"input {place}")
+                self._receive(entry[item.value], item, None if is_checked else f"input {place}")
 
-    def _receive(self, name: str, view: View, source: str | None) -> None:
+    def _check_memory(self, uses: Mapping[Buffer, Use]) -> None:
+        check, names = f"check_memory{len(self.memory_checks)}", ", ".join(self._names[buffer] for buffer in uses)
+        self.memory_checks[check] = dict(enumerate(uses.values()))
+        self._lines += [f"{check}(checked := [{names}])", f"[{names}] = checked", "del checked"]
+
+    def _receive(self, buffer: Buffer, view: View, source: str | None, may_be_zeros: bool = False) -> None:
         """Make the variable hold plain memory in the traced layout. `source` is None if that layout is certain."""
+        name = self._names[buffer]
         if view.conjugated or view.negated:
             self._lines.append(f"{name} = with_bits_toggled({name}, {view.conjugated}, {view.negated})")
         if source is None:
             return
         sizes, strides = self._tuple(view.sizes), self._tuple(view.layout.strides)
-        call = f"{name} = conform({name}, {sizes}, {strides}, {view.dtype}, {self._object(source)})"
+        device = self._object(view.value.device) if buffer in self._in_kernels else None
+        call = f"{name} = conform({name}, {sizes}, {strides}, {view.dtype}, {device}, {self._object(source)})"
         differs = f"{name}.stride() != {strides} or {name}.shape != {sizes} or {name}.dtype is not {view.dtype}"
-        differs += f" or {name}.is_neg() or is_zero_placeholder({name})"
+        differs += f" or {name}.is_neg()" + f" or is_zero_placeholder({name})" * may_be_zeros
+        if device:
+            differs += f" or not {name}.is_cpu" if view.value.device.type == "cpu" else f" or {name}.device != {device}"
         self._lines.append(call if view.dtype.is_complex else f"if {differs}: {call}")
 
     def _launch(self, batch: list[Launch]) -> None:
@@ -169,10 +198,10 @@ class _Writer:
         else:
             self._lines.append(text)
         source = f"the result of {call.origin.operator} at {call.origin.source}"
-        for returned, name in names.items():
+        for returned in names:
             # Fake kernels are careless about side results, such as `embedding_bag`'s, that nothing reads.
             if isinstance(returned.item, View) and step.memory[returned.item.value] not in unread:
-                self._receive(name, returned.item, source)
+                self._receive(step.memory[returned.item.value], returned.item, source, may_be_zeros=True)
 
     def _copy(self, step: Copy) -> None:
         self._comment(f"copy, because {step.reason}", step.origin)
@@ -187,7 +216,7 @@ class _Writer:
             if not isinstance(output, Output) or output in texts:
                 continue
             view, buffer = output.view, self._plan.exit[output.view.value]
-            if not output.is_view and buffer in unclaimed and _is_all_of(view, buffer):
+            if not output.is_view and buffer in unclaimed and is_all_of(view, buffer):
                 unclaimed.remove(buffer)
                 texts[output] = self._names[buffer]
             else:
@@ -199,7 +228,7 @@ class _Writer:
 
     def _view(self, view: View, buffer: Buffer, shares_version: bool = False) -> str:
         name, layout = self._names[buffer], view.layout
-        if _is_all_of(view, buffer) and not shares_version:
+        if is_all_of(view, buffer) and not shares_version:
             return name
         geometry = f"{name}, {self._tuple(layout.sizes)}, {self._tuple(layout.strides)}, {self._index(layout.offset)}"
         is_simple = view.dtype == buffer.first.dtype and not shares_version
@@ -267,12 +296,6 @@ class _Writer:
 
     def _tuple(self, indices: Sequence[Index]) -> str:
         return f"({', '.join(map(self._index, indices))}{',' if len(indices) == 1 else ''})"
-
-
-def _is_all_of(view: View, buffer: Buffer) -> bool:
-    return (view.layout, view.dtype) == (buffer.first.layout, buffer.first.dtype) and not (
-        view.conjugated or view.negated
-    )
 
 
 def _is_name(text: str) -> bool:

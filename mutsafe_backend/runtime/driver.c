@@ -1,44 +1,93 @@
-// Runs a batch of kernels on OpenMP's threads, which torch's own operators share.
+// Runs a batch of kernels on torch's own threads.
 
 #include <stdint.h>
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
-// Below this much work, waking other threads takes longer than it saves.
-enum { PARALLEL_WORK = 1 << 15 };
+// Below so much work, waking other threads takes longer than it saves, and so does starting new ones.
+enum { PARALLEL_WORK = 1 << 15, WORK_FOR_NEW_THREADS = 1 << 21 };
 
 // A kernel does its tasks from `begin` up to `end`, and returns the mask of its failed checks.
 typedef int (*kernel)(const int64_t *arguments, int64_t begin, int64_t end);
 
-// A batch is a sequence of 64-bit words: the thread count, the job count, and then the jobs.
+// A batch is a sequence of 64-bit words: the job count, and then the jobs.
 typedef struct {
   int64_t function, tasks, work, argument_count, arguments[];
 } job;
 
+// A batch that is being run in `count` shares.
+typedef struct {
+  const job *first;
+  int64_t jobs, count;
+  uint64_t float_mode;
+  int failed;
+} shares;
+
+static int32_t (*torch_get_num_threads)(uint32_t *threads);
+static int32_t (*torch_parallel_for)(int64_t begin, int64_t end, int64_t grain, void (*)(int64_t, int64_t, void *), void *);
+// Set only in a process that may have inherited a pool without its threads. See forks.py.
+static void (*GOMP_parallel)(void (*)(void *), void *, unsigned threads, unsigned flags);
+
+void link_driver(void *(*find)(const char *), int may_have_dead_pool) {
+  torch_get_num_threads = find("torch_get_num_threads");
+  torch_parallel_for = find("torch_parallel_for");
+  if (may_have_dead_pool) GOMP_parallel = find("GOMP_parallel");
+}
+
+// The register in which `torch.set_flush_denormal` keeps its setting. Each thread has its own.
+#if defined(__x86_64__)
+static uint64_t float_mode(void) { return __builtin_ia32_stmxcsr(); }
+static void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
+#elif defined(__aarch64__)
+static uint64_t float_mode(void) {
+  uint64_t mode;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+static uint64_t float_mode(void) { return 0; }
+static void set_float_mode(uint64_t mode) {}
+#endif
+
 static const job *next(const job *j) { return (const job *)(j->arguments + j->argument_count); }
 
-static int run_share(const job *j, int64_t jobs, int64_t thread, int64_t threads) {
+static int run_share(const job *j, int64_t jobs, int64_t share, int64_t count) {
   int failed = 0;
   for (int64_t i = 0; i < jobs; i++, j = next(j)) {
-    int64_t begin = j->tasks * thread / threads, end = j->tasks * (thread + 1) / threads;
-    if (j->work < PARALLEL_WORK) begin = 0, end = i % threads == thread ? j->tasks : 0;
+    int64_t begin = j->tasks * share / count, end = j->tasks * (share + 1) / count;
+    if (j->work < PARALLEL_WORK) begin = 0, end = i % count == share ? j->tasks : 0;
     if (begin < end) failed |= ((kernel)j->function)(j->arguments, begin, end);
   }
   return failed;
 }
 
-int run_batch(const int64_t *batch) {
-  const job *first = (const job *)(batch + 2), *j = first;
-  int64_t threads = batch[0], jobs = batch[1], work = 0, tasks = 0;
-  for (int64_t i = 0; i < jobs; i++, j = next(j)) work += j->work, tasks += j->tasks;
-#ifdef _OPENMP
-  if (threads > 1 && tasks > 1 && work >= PARALLEL_WORK) {
-    int failed = 0;
-#pragma omp parallel num_threads(threads) reduction(| : failed)
-    failed |= run_share(first, jobs, omp_get_thread_num(), omp_get_num_threads());
-    return failed;
+// A worker takes on the caller's mode, because eager would do much of this work on the calling thread.
+static void run_shares(int64_t begin, int64_t end, void *context) {
+  shares *all = context;
+  uint64_t own_mode = float_mode();
+  set_float_mode(all->float_mode);
+  for (int64_t share = begin; share < end; share++) {
+    int failed = run_share(all->first, all->jobs, share, all->count);
+    if (failed) __atomic_fetch_or(&all->failed, failed, __ATOMIC_RELAXED);
   }
-#endif
-  return run_share(first, jobs, 0, 1);
+  set_float_mode(own_mode);
+}
+
+static void run_on_threads(void *context) {
+  shares *all = context;
+  if (torch_parallel_for(0, all->count, 1, run_shares, all)) all->failed = -1;
+}
+
+int run_batch(const int64_t *batch) {
+  const job *first = (const job *)(batch + 1), *j = first;
+  int64_t jobs = batch[0], work = 0, tasks = 0;
+  for (int64_t i = 0; i < jobs; i++, j = next(j)) work += j->work, tasks += j->tasks;
+  uint32_t threads = 1;
+  if (tasks > 1 && work >= (GOMP_parallel ? WORK_FOR_NEW_THREADS : PARALLEL_WORK)) torch_get_num_threads(&threads);
+  if (threads == 1) return run_share(first, jobs, 0, 1);
+
+  shares all = {first, jobs, threads, float_mode()};
+  // Inside another region, even one of a single thread, GNU OpenMP leaves its pool alone and starts threads anew.
+  if (GOMP_parallel) GOMP_parallel(run_on_threads, &all, 1, 0);
+  else run_on_threads(&all);
+  return all.failed;
 }

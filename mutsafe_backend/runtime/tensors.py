@@ -6,25 +6,36 @@ import torch
 
 from ..compat.tensors import is_zero_placeholder, toggle_conjugate, toggle_negative
 from ..errors import MutsafeError
+from .memory import Use, with_memory
 
 __all__ = ["conform", "copy_elements", "raise_failed", "view", "with_bits_toggled"]
 
 Sizes = tuple[int, ...]
 
 
-def conform(tensor: torch.Tensor, sizes: Sizes, strides: Sizes, dtype: torch.dtype, source: str) -> torch.Tensor:
-    """`tensor` as plain memory with these strides. Operators do not always return the strides they were traced with."""
+def conform(
+    tensor: torch.Tensor, sizes: Sizes, strides: Sizes, dtype: torch.dtype, device: torch.device | None, source: str
+) -> torch.Tensor:
+    """`tensor` as plain memory with these strides. Operators do not always return the strides they were traced with.
+
+    `device` is where a kernel will look for the tensor, if any does.
+    """
     if tensor.shape != sizes or tensor.dtype != dtype:
         raise MutsafeError(
             f"{source} is a {tensor.dtype} tensor of shape {tuple(tensor.shape)}, but was traced as a {dtype} tensor "
             f"of shape {sizes}. If it comes from a custom operator, its fake implementation is wrong"
+        )
+    if device and tensor.device != device:
+        raise MutsafeError(
+            f"{source} is on the device {tensor.device}, but was traced on {device}. "
+            "If it comes from a custom operator, its fake implementation is wrong"
         )
     has_strides = all(size == 1 or real == traced for size, real, traced in zip(sizes, tensor.stride(), strides))
     is_lazy = tensor.is_conj() or tensor.is_neg() or is_zero_placeholder(tensor)
     if tensor.numel() == 0 or (has_strides and not is_lazy):
         return tensor
     result = torch.empty_strided(sizes, strides, dtype=dtype, device=tensor.device)
-    copy_elements(result, tensor)
+    copy_elements(result, with_memory(tensor, Use(source)))
     return result
 
 

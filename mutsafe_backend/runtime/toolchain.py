@@ -1,5 +1,6 @@
 """The system's C compiler, and the libraries that it builds."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -8,12 +9,11 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import ToolchainError
-from . import cache
+from . import cache, native
 
 # No fast-math and no contraction: every operation rounds as it does in eager.
 _REQUIRED: tuple[str, ...] = (
@@ -67,20 +67,31 @@ class Compiler:
 @dataclass(frozen=True)
 class Toolchain:
     compiler: Compiler
-    run_batch: Callable[[bytes], int]
+    runtime: native.Runtime
+
+
+_probed: dict[tuple[str | None, str | None], Toolchain | str] = {}
 
 
 def toolchain() -> Toolchain:
     """Raises ToolchainError if there is no compiler that works."""
-    found = _probe(os.environ.get("CC"), os.environ.get("PATH"))
+    settings = os.environ.get("CC"), os.environ.get("PATH")
+    found = _probed.get(settings) or _probed.setdefault(settings, _probe(*settings))
     if isinstance(found, str):
         raise ToolchainError(found)
     return found
 
 
-@functools.cache
+def native_runtime(*, may_compile: bool) -> native.Runtime | None:
+    """The runtime's C code, if a compiler has built it or, given leave, can build it."""
+    if may_compile:
+        with contextlib.suppress(ToolchainError):
+            return toolchain().runtime
+    return next((found.runtime for found in list(_probed.values()) if isinstance(found, Toolchain)), None)
+
+
 def _probe(chosen: str | None, search_path: str | None) -> Toolchain | str:
-    """Building the driver is the test. With a warm cache that runs no compiler."""
+    """Building the runtime is the test. With a warm cache that runs no compiler."""
     try:
         candidates = (
             [[chosen] if shutil.which(chosen) else shlex.split(chosen)] if chosen else [["cc"], ["gcc"], ["clang"]]
@@ -88,19 +99,17 @@ def _probe(chosen: str | None, search_path: str | None) -> Toolchain | str:
     except ValueError as error:
         return f"cannot read CC={chosen!r}: {error}"
     problem = f"the C compiler CC={chosen!r} was not found" if chosen else "none of cc, gcc and clang is on the PATH"
-    driver = Path(__file__).with_name("driver.c").read_text()
     for words in candidates:
         if not words or not (program := shutil.which(words[0], path=search_path)):
             continue
         status = os.stat(program)
         identity = repr((os.path.realpath(program), status.st_size, status.st_mtime_ns, _processor()))
-        for threading in (("-fopenmp",), ()):
-            for tuning in _TUNINGS:
-                compiler = Compiler((program, *words[1:], *_REQUIRED, *tuning), identity)
-                try:
-                    return Toolchain(compiler, compiler.load(driver, *threading).run_batch)
-                except ToolchainError as error:
-                    problem = error.args[0]
+        for tuning in _TUNINGS:
+            compiler = Compiler((program, *words[1:], *_REQUIRED, *tuning), identity)
+            try:
+                return Toolchain(compiler, native.Runtime(compiler.load(native.source())))
+            except ToolchainError as error:
+                problem = error.args[0]
     return problem
 
 

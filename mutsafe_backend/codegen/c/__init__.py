@@ -1,4 +1,4 @@
-"""The C emitter: vectorised loops, built by the system's compiler and run on OpenMP's threads."""
+"""The C emitter: vectorised loops, built by the system's compiler and run on torch's threads."""
 
 import ctypes
 import functools
@@ -6,8 +6,6 @@ import os
 import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-
-import torch
 
 from ...ir.index import Atom
 from ...ir.kernel import Kernel
@@ -28,7 +26,7 @@ def emit(batches: Sequence[Batch]) -> list[Built]:
         distinct.setdefault(function.body, (f"{kernel.name}_{len(distinct)}", function))
     addresses = _compile(tools.compiler, dict(distinct.values()))
 
-    names: dict[str, object] = {"run_batch": tools.run_batch, "threads": torch.get_num_threads, **addresses}
+    names: dict[str, object] = {"run_batch": tools.runtime.run_batch, **addresses}
     launchers = []
     for number, batch in enumerate(batches):
         jobs = [(kernel, functions[kernel], distinct[functions[kernel].body][0]) for kernel in batch]
@@ -71,8 +69,8 @@ def _prelude() -> str:
 def _launcher(number: int, jobs: Sequence[tuple[Kernel, Function, str]]) -> tuple[str, str]:
     """A Python function that packs a batch as the driver reads it, and the format that it packs with."""
     parameters: list[str] = []
-    words = ["threads()", str(len(jobs))]
-    layout = "=qq"
+    words = [str(len(jobs))]
+    layout = "=q"
 
     def parameter() -> str:
         parameters.append(f"a{len(parameters)}")
