@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..compat.functionalization import by_name
 from ..compat.min_cut import keep_in_own_pass, traced_in_backward
-from ..compat.operators import Operator
+from ..compat.operators import HigherOrderOperator, Operator
 from .writes import tensors_in
 
 _ANCHOR = torch.ops.aten._assert_tensor_metadata.default
@@ -23,6 +23,15 @@ def anchor_if_drawn(operator: Operator, args: Sequence[Any], kwargs: Mapping[str
     if _is_seeded(operator) and by_name(operator, args, kwargs).get("dropout_p") != 0:
         for tensor in tensors_in([result])[:1]:
             _ANCHOR(tensor)
+
+
+def may_draw(node: Node) -> bool:
+    """Whether a call may give other results when repeated. Custom operators seldom declare that they draw."""
+    if not isinstance(node.target, Operator):
+        return isinstance(node.target, HigherOrderOperator)
+    if _is_seeded(node.target):
+        return by_name(node.target, node.args, node.kwargs).get("dropout_p") != 0
+    return node.target.namespace not in ("aten", "prims")
 
 
 def pin_draws(joint: Graph) -> bool:

@@ -11,19 +11,19 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
-from torch.utils.checkpoint import CheckpointPolicy
 
-from ..compat.min_cut import is_checkpointed, is_tangent, min_cut, traced_in_backward
+from ..compat.min_cut import is_checkpointed, is_tangent, min_cut, must_save, traced_in_backward, wrapped_function
 from ..compat.schemas import INPUT_UPDATES
 from ..compat.tensor_state import StorageKey, hint_of, storage_key
 from .channels_last import prefer_channels_last
 from .common_subexpressions import merge_common_subexpressions
-from .draws import pin_draws
+from .draws import may_draw, pin_draws
 from .economies import offer_savings, restore_forward
 from .footprint import Footprint
-from .ledger import Ledger
+from .ledger import Ledger, Unrepresentable
 from .new_nodes import add_call, add_layout_of
 from .recomputation import is_fusible, is_recomputable, is_view
+from .source import source_line
 
 aten = torch.ops.aten
 
@@ -37,6 +37,9 @@ def partition(
     static_lifetime_input_indices: Sequence[int] | None = None,
 ) -> tuple[GraphModule, GraphModule]:
     graph = joint.graph
+    if name := wrapped_function():
+        first_call = next((node for node in graph.nodes if node.op == "call_function"), graph.output_node())
+        raise Unrepresentable(f"other code has wrapped `{name}` of torch's partitioner", source_line(first_call))
     graph.eliminate_dead_code()
     primals = [node for node in graph.find_nodes(op="placeholder") if not is_tangent(node)]
     parameters = set(static_lifetime_input_indices or ())
@@ -60,6 +63,10 @@ def partition(
     merge_common_subexpressions(graph)
     prefer_channels_last(graph)
     offer_savings(graph)
+    for node in graph.nodes:
+        # A memory budget lets min-cut repeat any call, but it replays the generator only for a checkpoint.
+        if may_draw(node) and not is_checkpointed(node) and not traced_in_backward(node):
+            must_save(node)
     forward, backward = min_cut(
         joint,
         joint_inputs,
@@ -95,7 +102,7 @@ def _read_from_snapshot(primal: Node) -> None:
     readers = [user for user in primal.users if not _is_update_of(primal, user) and user.op != "output"]
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         snapshot = add_call(graph, aten.copy.default, primal, primal)
-    snapshot.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    must_save(snapshot)
     for reader in readers:
         reader.replace_input_with(primal, snapshot)
 
