@@ -1,22 +1,20 @@
 """AOTAutograd's entry point, the fake tensors that it traces with, and Dynamo's graphs as it wants them."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.utils import counters
 from torch._functorch import config
 from torch._functorch._aot_autograd.schemas import OutputType, SubclassCreationMeta
-from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._guards import TracingContext, detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd.grad_mode import _enter_inference_mode, _exit_inference_mode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from .tensor_state import hint_of
 from .upsampling import upsampling_kept_whole
@@ -26,6 +24,11 @@ set_grad_enabled = torch._C._set_grad_enabled
 _SETTINGS = {
     "backward_pass_autocast": "off",  # Eager's backward runs outside autocast, in the dtypes that forward chose.
     "guess_tangent_strides_as_outputs": False,  # An output whose elements overlap cannot hold a gradient.
+    "functionalize_rng_ops": False,  # It draws other numbers than eager.
+    "unlift_effect_tokens": False,  # It leaves operators that only Inductor can run.
+    "force_autograd_cache": False,  # A cached graph may be another backend's, and the observer would not see it.
+    # We put off compiling backward ourselves. Torch would do it without Dynamo's lock, in state that all threads share.
+    "force_non_lazy_backward_lowering": True,
 }
 _OWN_RESULTS = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
 
@@ -112,18 +115,6 @@ def notes_of_running_node() -> dict[str, Any]:
     return {} if node is None else node.metadata
 
 
-def compiling_later() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """What a compiler is called in now, for entering again during a call."""
-    context = TracingContext.try_get()
-
-    @contextlib.contextmanager
-    def resumed() -> Iterator[None]:
-        with compile_lock, tracing(context):
-            yield
-
-    return resumed
-
-
 def editable_copy(module: GraphModule) -> GraphModule:
     """A copy of Dynamo's graph that still tells AOTAutograd which inputs are parameters."""
     graph, copies = Graph(), {}  # type: ignore[var-annotated]
@@ -178,13 +169,6 @@ def plain_function(module: GraphModule) -> Callable[..., Any]:
 def forget_sources(module: GraphModule) -> None:
     """For a graph whose placeholders are no longer those that Dynamo made."""
     module.meta.pop("dynamo_compile_id", None)
-
-
-@contextlib.contextmanager
-def compiling_during_a_call() -> Iterator[None]:
-    """What Dynamo sets up around a backend, for tracing with static shapes after Dynamo has finished."""
-    with compile_lock, tracing(TracingContext(FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True))):
-        yield
 
 
 def fake_of(tensor: Tensor) -> Tensor:

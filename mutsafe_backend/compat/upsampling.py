@@ -6,6 +6,7 @@ is then a scatter for each corner, and many times slower than eager's kernel.
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -27,20 +28,26 @@ Kernels = dict[DispatchKey, Callable[..., Any]]
 
 @contextlib.contextmanager
 def upsampling_kept_whole() -> Iterator[None]:
-    """The kernels are global, but only tracing uses them, and Dynamo's lock admits one trace at a time."""
-    before = {operator: dict(operator.py_kernels) for operator in _own_kernels()}
+    """Have this thread dispatch to our kernels, while every other keeps torch's.
+
+    An operator is shared by all threads, so it gets a class whose tables depend on the thread that reads them.
+    Dynamo's lock admits one trace at a time.
+    """
+    classes = {operator: type(operator) for operator in _own_kernels()}
     try:
-        _install(_own_kernels())
+        for operator, kernels in _own_kernels().items():
+            tables = {"py_kernels": kernels, "_dispatch_cache": {}}
+            fields = {name: _in_this_thread(name, table) for name, table in tables.items()}
+            operator.__class__ = type(classes[operator].__name__, (classes[operator],), fields)
         yield
     finally:
-        _install(before)
+        for operator, original in classes.items():
+            operator.__class__ = original
 
 
-def _install(kernels: dict[Operator, Kernels]) -> None:
-    for operator, table in kernels.items():
-        operator.py_kernels.clear()
-        operator.py_kernels.update(table)
-        operator._dispatch_cache.clear()
+def _in_this_thread(name: str, table: dict[DispatchKey, Any]) -> property:
+    thread = threading.get_ident()
+    return property(lambda operator: table if threading.get_ident() == thread else vars(operator)[name])
 
 
 @functools.cache

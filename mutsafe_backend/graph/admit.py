@@ -45,14 +45,14 @@ def admit(
         return uncompiled(Unrepresentable("a nested body enters inference mode", source_line(entry)))
     rebuild = split_off_views(module)
     try:
-        traced = compile_graph(module, inputs)
+        traced = compile_graph(module, inputs, refusals)
     except Unrepresentable as refusal:
         return uncompiled(refusal)
     if traced.effects.written and (wait := _first(graph, synchronises)):
         # Updates of inputs come last in a pure graph, and so after the event that was to cover them.
         return uncompiled(Unrepresentable("it writes an input and synchronises a stream", source_line(wait)))
     if traced.effects.written or traced.effects.addressed or traced.effects.versioned:
-        return _guarded(traced, Variants(module, traced.effects, compile_graph), rebuild, uncompiled)
+        return _guarded(traced, Variants(module, traced.effects, compile_graph, refusals), rebuild, uncompiled)
     function = traced.function
     return function if rebuild is None else lambda *arguments: rebuild(arguments, function(*arguments))
 

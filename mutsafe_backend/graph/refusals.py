@@ -5,9 +5,11 @@ from collections.abc import Callable
 from ..errors import UnsupportedError, warn
 from .ledger import Unrepresentable
 
+LOCK_IS_HELD = "another thread holds Dynamo's lock while it waits for autograd"
+
 
 class Refusals:
-    """Of one graph. `report` is told the reason and the source line, once for each reason."""
+    """The announcements that one graph runs uncompiled. `report` is told each reason once, with its source line."""
 
     def __init__(self, report: Callable[[str, str], None], *, strict: bool) -> None:
         self._report, self._strict = report, strict

@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from ..compat import aot
 from ..compat.calls import call_name
 from ..compat.tensor_state import is_autograd_view, is_wrapper, storage_key
+from .backward import LazyBackward
 from .calling import as_eager_runs_it
 from .channels_last import prefer_channels_last
 from .draws import remove_anchors
@@ -20,7 +21,8 @@ from .ledger import Ledger, Unrepresentable
 from .mutations import check_mutations
 from .observer import Observer
 from .partition import partition
-from .unused_results import for_each_pattern, noting_absent_gradients
+from .refusals import Refusals
+from .unused_results import noting_absent_gradients
 
 # Calls whose results can depend on where in its storage a tensor starts.
 _ADDRESSING = ("as_strided", "storage_offset", "slice_scatter", "select_scatter", "diagonal_scatter")
@@ -53,15 +55,17 @@ class Traced:
     effects: Effects
 
 
-CompileGraph = Callable[[GraphModule, Sequence[Any]], Traced]
+CompileGraph = Callable[[GraphModule, Sequence[Any], Refusals], Traced]
 
 
-def trace(graph: GraphModule, inputs: Sequence[Any], *, compile_half: Callable[[Half], BoxedFunction]) -> Traced:
+def trace(
+    graph: GraphModule, inputs: Sequence[Any], refusals: Refusals, *, compile_half: Callable[[Half], BoxedFunction]
+) -> Traced:
     """Raises Unrepresentable before anything is compiled, if at all."""
     calls = {call_name(node) for each in graph.modules() if isinstance(each, GraphModule) for node in each.graph.nodes}
     addresses_storage = any(word in name for name in calls for word in _ADDRESSING)
     examples = _separate_examples(graph, inputs, keep_places=addresses_storage)
-    tracing = _Tracing(compile_half)
+    tracing = _Tracing(compile_half, refusals)
     try:
         function = tracing.run(graph, examples)
     except Unrepresentable:
@@ -104,8 +108,8 @@ def _separate_examples(graph: GraphModule, inputs: Sequence[Any], *, keep_places
 class _Tracing:
     """One run of AOTAutograd, and the calls that it makes back to us."""
 
-    def __init__(self, compile_half: Callable[[Half], BoxedFunction]) -> None:
-        self._compile_half = compile_half
+    def __init__(self, compile_half: Callable[[Half], BoxedFunction], refusals: Refusals) -> None:
+        self._compile_half, self._refusals = compile_half, refusals
         self.ledger = Ledger()
         self._observer = Observer(self.ledger)
         self.forward_results: int | None = None  # None unless the graph has a backward pass.
@@ -161,9 +165,9 @@ class _Tracing:
         if kind == "forward":
             self.tangent_slots = aot.tangent_slots()
             half = replace(half, copied_back=self.copied_back(), results=self.forward_results)
-        return (
-            for_each_pattern(half, self.tangent_slots, self._callable) if kind == "backward" else self._callable(half)
-        )
+        if kind == "backward":
+            return LazyBackward(half, self.tangent_slots, self._callable, self._refusals)
+        return self._callable(half)
 
     def _callable(self, half: Half) -> BoxedFunction:
         with self._observer.suspended():

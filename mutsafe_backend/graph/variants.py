@@ -8,10 +8,12 @@ from typing import Any
 
 from torch.fx import GraphModule, Node, map_arg
 
-from ..compat.aot import compiling_during_a_call, editable_copy, fake_of, forget_sources, on_own_storage
+from ..compat.aot import editable_copy, fake_of, forget_sources, on_own_storage
+from ..compat.compile_lock import WouldDeadlock, compiling_during_a_call
 from ..compat.tensor_state import inner_tensors
 from .ledger import Unrepresentable
 from .merging import Merger, plan_mergers
+from .refusals import LOCK_IS_HELD, Refusals
 from .separation import Overlap
 from .trace import CompileGraph, Effects
 
@@ -21,8 +23,8 @@ Variant = Callable[..., Sequence[Any]] | Unrepresentable
 
 
 class Variants:
-    def __init__(self, module: GraphModule, effects: Effects, compile_graph: CompileGraph) -> None:
-        self._module, self._effects, self._compile_graph = module, effects, compile_graph
+    def __init__(self, module: GraphModule, effects: Effects, compile_graph: CompileGraph, refusals: Refusals) -> None:
+        self._module, self._effects, self._compile_graph, self._refusals = module, effects, compile_graph, refusals
         self._known: dict[Hashable, Variant] = {}
 
     def variant_for(self, arguments: Sequence[Any], overlaps: Sequence[Overlap]) -> Variant:
@@ -43,6 +45,8 @@ class Variants:
                 self._known[key] = self._compile(arguments, mergers, line)
             except Unrepresentable as refusal:
                 self._known[key] = Unrepresentable(refusal.reason, refusal.line)  # Without the frames of the trace.
+            except WouldDeadlock:
+                return Unrepresentable(LOCK_IS_HELD, line)
         return self._known[key]
 
     def _compile(self, arguments: Sequence[Any], mergers: Sequence[Merger], line: str) -> Callable[..., Sequence[Any]]:
@@ -54,7 +58,7 @@ class Variants:
         with compiling_during_a_call():
             # The graph counts its offsets from the start of each whole, wherever that lies.
             wholes = [on_own_storage(fake_of(merger.whole(arguments)), keep_place=False) for merger in mergers]
-            function = self._compile_graph(module, [*wholes, *(arguments[n] for n in kept)]).function
+            function = self._compile_graph(module, [*wholes, *(arguments[n] for n in kept)], self._refusals).function
 
         def call(*arguments: Any) -> Sequence[Any]:
             return function(*(merger.whole(arguments) for merger in mergers), *(arguments[n] for n in kept))

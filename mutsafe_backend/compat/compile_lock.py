@@ -1,0 +1,65 @@
+"""Compiling after Dynamo has returned, under its lock, since tracing changes state that all threads share."""
+
+import contextlib
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+from torch._dynamo.convert_frame import CatchErrorsWrapper, compile_lock
+from torch._guards import TracingContext, tracing
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd.graph import _engine_run_backward
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+_POLL_SECONDS = 1.0
+
+
+class WouldDeadlock(Exception):
+    """The thread that holds Dynamo's lock is waiting for autograd, and so perhaps for the thread that wants it."""
+
+
+def compiling_later() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """The context that a compiler is in at present, for entering again during a call. Entry may raise WouldDeadlock."""
+    context = TracingContext.try_get()
+    return lambda: _compiling(context)
+
+
+def compiling_during_a_call() -> contextlib.AbstractContextManager[None]:
+    """What Dynamo sets up around a backend, for tracing with static shapes. Entry may raise WouldDeadlock."""
+    return _compiling(TracingContext(FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)))
+
+
+@contextlib.contextmanager
+def _compiling(context: TracingContext | None) -> Iterator[None]:
+    _acquire()
+    try:
+        with tracing(context):
+            yield
+    finally:
+        compile_lock.release()
+
+
+def _acquire() -> None:
+    """Wait for the lock, unless its holder is stuck in autograd.
+
+    One thread runs all backward passes of a GPU. If a compiling thread has queued work there, that thread must go on.
+    """
+    earlier: set[FrameType] = set()
+    while not compile_lock.acquire(timeout=_POLL_SECONDS):
+        waiting = _compilations_inside_autograd()
+        if waiting & earlier:
+            raise WouldDeadlock
+        earlier = waiting
+
+
+def _compilations_inside_autograd() -> set[FrameType]:
+    """The innermost frames of other threads that have entered autograd's engine from within Dynamo."""
+    return {
+        frame
+        for thread, frame in sys._current_frames().items()
+        if thread != threading.get_ident()
+        and frame.f_code is _engine_run_backward.__code__
+        and any(caller.f_code is CatchErrorsWrapper.__call__.__code__ for caller, _ in traceback.walk_stack(frame))
+    }
