@@ -1,31 +1,25 @@
 """Options and fixtures for every test."""
 
+import contextlib
+
 import pytest
 import torch
 
 from mutsafe_backend.options import TARGETS
 
 from .support import Compiler
+from .support.devices import turn_off_tf32
 from .support.haste import hasten_dynamo
+from .support.no_values import equal_by_shape, ignoring_values
+from .support.placement import NEEDS_VALUES, ON_CPU, reason_in
 
 pytest_plugins = ["tests.triton.plugin"]
-
-_FATAL = "it passes a bad index or a zero divisor; on a GPU the first ends the process and the second does not raise"
-# Tests of whole programs that keep CPU tensors whatever `--device` says, by the start of their names.
-_ON_CPU = {
-    "tests/conformance/test_bad_indices.py": _FATAL,
-    "tests/conformance/test_numerics.py::test_integer_division": _FATAL,
-    "tests/conformance/test_distributed.py": "its ranks talk through gloo",
-    "tests/conformance/test_higher_order.py::test_flex_attention": "it builds its mask on the CPU",
-    "tests/fuzz/": _FATAL,
-    "tests/operators/": "its list of known differences is the CPU's",
-    "tests/runtime/": "it is about the host's memory and threads, and a default device holds for one thread only",
-}
 
 
 def pytest_addoption(parser):
     parser.addoption("--target", choices=TARGETS, default="auto", help="mutsafe's `target` option")
     parser.addoption("--device", help="for the tensors of whole programs; cuda if there is one and the target uses it")
+    parser.addoption("--no-values", action="store_true", help="compare all but values, as the stub of CUDA needs")
 
 
 def pytest_configure(config):
@@ -34,12 +28,25 @@ def pytest_configure(config):
         config.option.device = "cuda" if config.option.target != "c" and torch.cuda.is_available() else "cpu"
     elif config.option.device.startswith("cuda") and not torch.cuda.is_available():
         raise pytest.UsageError(f"--device {config.option.device} needs a GPU, and torch finds none")
+    turn_off_tf32()
+    if config.option.no_values:
+        patch = ignoring_values()
+        patch.start()  # Before collection, since tests import the function by name.
+        config.add_cleanup(patch.stop)
 
 
 def pytest_report_header(config):
     yield f"target: {config.option.target}, device: {config.option.device}"
     if config.option.device != "cpu":
-        yield from (f"on the CPU: {name}, because {reason}" for name, reason in _ON_CPU.items())
+        yield from (f"on the CPU: {name}, because {reason}" for name, reason in ON_CPU.items())
+    if config.option.no_values:
+        yield "--no-values: the values in tensors are NOT compared"
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if config.option.no_values and (reason := reason_in(NEEDS_VALUES, item.nodeid)):
+            item.add_marker(pytest.mark.skip(reason=f"needs values: {reason}"))
 
 
 def pytest_collection_finish():
@@ -58,13 +65,21 @@ def target(request):
 def device(request):
     """Where new tensors are made, in every test that takes the `target`."""
     chosen = request.config.option.device
-    if chosen == "cpu" or "target" not in request.fixturenames or request.node.nodeid.startswith(tuple(_ON_CPU)):
+    if chosen == "cpu" or "target" not in request.fixturenames or reason_in(ON_CPU, request.node.nodeid):
         yield "cpu"
         return
     with torch.device(chosen):
         yield chosen
     if chosen.startswith("cuda"):
         torch.cuda.synchronize()  # Or a kernel's fault would be blamed on a later test.
+
+
+@pytest.fixture(autouse=True)
+def kernel_values(request):
+    """Extends `--no-values` to the tests of hand-built kernels, which also compare with `torch.equal`."""
+    is_ignored = request.config.option.no_values and "bench" in request.fixturenames
+    with equal_by_shape() if is_ignored else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 from mutsafe_backend.options import TARGETS
+from tests.support import devices
 from tests.triton import scrutiny
 
 from .workers import run_programs
@@ -31,6 +32,8 @@ def main():
             if len(reports) % 500 == 0:
                 print(f"# {len(reports)} programs in {time.monotonic() - started:.0f} s", flush=True)
     _summarise(reports, time.monotonic() - started)
+    if not settings.values:
+        print("# values were NOT compared")
     return int(any(report.verdict.failed for report in reports))
 
 
@@ -40,6 +43,7 @@ def _parse_arguments():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0, help="the number of the first program")
     parser.add_argument("--target", choices=TARGETS, default="auto")
+    devices.add_options(parser.add_argument)
     scrutiny.add_options(parser.add_argument)
     parser.add_argument("--backend", default="mutsafe", help="another backend, for comparison")
     parser.add_argument("--jobs", type=int, default=1, help="processes")

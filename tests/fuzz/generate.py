@@ -70,7 +70,16 @@ def _generate(random):
     return program
 
 
+def on_device(program, device):
+    """The program for another device, without the call that passes a bad index, which a GPU would not survive."""
+    if device == "cpu":
+        return program
+    calls = program.calls[1:] if "bad" in dict(program.calls[0].arguments) else program.calls
+    return replace(program, calls=calls, device=device)
+
+
 def is_defined(program):
+    """Whether eager runs it to a defined result. It runs on the CPU, where a bad index does no harm."""
     f, calls = program.load()
 
     def checked(**arguments):

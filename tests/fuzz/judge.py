@@ -1,5 +1,7 @@
 """Runs one program eagerly and compiled, and shrinks it if they differ."""
 
+import contextlib
+import traceback
 import warnings
 from dataclasses import dataclass, replace
 
@@ -7,6 +9,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from mutsafe_backend import MutsafeWarning
+from tests.support.devices import device_fault
 
 from .generate import is_defined
 from .prelude import compare, observe
@@ -18,6 +21,7 @@ class Verdict:
     outcome: str
     detail: str = ""
     uncompiled_because: tuple[str, ...] = ()
+    traceback: str = ""
 
     @property
     def failed(self):
@@ -25,9 +29,12 @@ class Verdict:
 
 
 def judge(program, backend, options):
-    verdict = _run(program, backend, options)
-    if verdict.outcome in ("wrong", "error") and _run(program, "eager", None).detail == verdict.detail:
-        return replace(verdict, outcome="fails in Dynamo")
+    with contextlib.nullcontext() if program.device == "cpu" else torch.device(program.device):
+        verdict = _run(program, backend, options)
+        if fault := device_fault(program.device):
+            return Verdict("crash", _summary(fault))
+        if verdict.outcome in ("wrong", "error") and _run(program, "eager", None).detail == verdict.detail:
+            return replace(verdict, outcome="fails in Dynamo")
     return verdict
 
 
@@ -66,10 +73,11 @@ def _run(program, backend, options):
             try:
                 actual = observe(compiled, call)
             except Exception as error:
-                return Verdict("error", f"call {number}: {type(error).__name__}: {_summary(error)}")
+                detail = f"call {number}: {type(error).__name__}: {_summary(error)}"
+                return Verdict("error", detail, traceback=traceback.format_exc())
             try:
                 compare(expected, actual, program.tolerance)
-            except AssertionError as error:
+            except (AssertionError, torch.AcceleratorError) as error:  # A kernel's fault shows at the next copy.
                 return Verdict("wrong", f"call {number}: {_summary(error)}")
     reasons = [str(warning.message) for warning in caught if issubclass(warning.category, MutsafeWarning)]
     if rejections := [reason for reason in reasons if "PlanError" in reason]:

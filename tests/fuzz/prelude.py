@@ -5,8 +5,8 @@ import torch
 
 def data(*shape, seed, dtype=torch.float32):
     """Small whole numbers, on which most arithmetic is exact, in a tensor that is no view."""
-    values = torch.randint(-5, 5, shape, generator=torch.Generator().manual_seed(seed))
-    return (values + (values >= 0)).to(dtype)
+    values = torch.randint(-5, 5, shape, generator=torch.Generator().manual_seed(seed), device="cpu")
+    return (values + (values >= 0)).to(torch.get_default_device(), dtype)
 
 
 @torch.library.custom_op("fuzz::bump_", mutates_args=["target"])

@@ -40,6 +40,7 @@ class Program:
     dynamic: bool
     training: bool
     tolerance: float
+    device: str = "cpu"
 
     def source(self):
         """The function `f`, and `calls`, the functions that build its arguments."""
@@ -70,7 +71,8 @@ class Program:
             "for call in calls:\n"
             f"    compare(observe(f, call), observe(compiled, call), tolerance={self.tolerance:.2g})\n"
         )
-        return "\n\n\n".join(["import torch", *needed, source + check])
+        placement = "" if self.device == "cpu" else f"\n\ntorch.set_default_device({self.device!r})"
+        return "\n\n\n".join(["import torch" + placement, *needed, source + check])
 
     def __repr__(self):
         return f"# dynamic={self.dynamic}\n{self.source()}"

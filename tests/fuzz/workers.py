@@ -3,15 +3,18 @@
 import logging
 import multiprocessing.connection
 import random
+import sys
 import time
 from dataclasses import dataclass
 
 import torch
 
+from tests.support.devices import device_fault, start_method
 from tests.support.haste import hasten_dynamo
+from tests.support.no_values import ignoring_values
 from tests.triton.scrutiny import scrutinised
 
-from .generate import generate, has_overlapping_inputs
+from .generate import generate, has_overlapping_inputs, on_device
 from .judge import Verdict, judge, shrink
 from .program import Program
 
@@ -28,11 +31,11 @@ class Report:
     smallest: Program  # The smallest program found that has this verdict.
 
 
-def numbered_program(seed, number):
+def numbered_program(seed, number, device="cpu"):
     choices = random.Random(f"{seed}:{number}")
     while (program := generate(choices)) is None:
         pass
-    return program
+    return on_device(program, device)
 
 
 def run_programs(numbers, settings):
@@ -59,7 +62,7 @@ def run_programs(numbers, settings):
 
 class _Worker:
     def __init__(self, settings):
-        context = multiprocessing.get_context("fork")
+        context = multiprocessing.get_context(start_method(settings.device))
         self.connection, childs_end = context.Pipe()
         self.process = context.Process(target=_serve, args=(childs_end, settings), daemon=True)
         self.process.start()
@@ -101,15 +104,20 @@ def _serve(connection, settings):
     torch.set_num_threads(settings.threads)
     logging.disable(logging.ERROR)  # Torch logs every error that it raises.
     hasten_dynamo()
+    if not settings.values:
+        ignoring_values().start()
 
     def announce_and_judge(program):
         connection.send((program, overlapping))
         with scrutinised(settings.target, settings.triton_mode):
-            return judge(program, settings.backend, settings.options)
+            verdict = judge(program, settings.backend, settings.options)
+        if device_fault(settings.device):
+            sys.exit(verdict.detail)  # The parent reports the announced program, and starts another worker.
+        return verdict
 
     while True:
         number = connection.recv()
-        program = smallest = numbered_program(settings.seed, number)
+        program = smallest = numbered_program(settings.seed, number, settings.device)
         overlapping = has_overlapping_inputs(program)
         verdict = announce_and_judge(program)
         if verdict.failed and settings.shrink:

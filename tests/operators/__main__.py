@@ -6,6 +6,7 @@ import fnmatch
 import sys
 
 from mutsafe_backend.options import TARGETS
+from tests.support import devices
 from tests.triton import scrutiny
 
 from .cases import VARIANTS
@@ -20,6 +21,7 @@ def main():
     parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=DTYPES)
     parser.add_argument("--variant", nargs="+", choices=VARIANTS, default=VARIANTS)
     parser.add_argument("--target", choices=TARGETS, default="auto")
+    devices.add_options(parser.add_argument)
     scrutiny.add_options(parser.add_argument)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0, help="samples to skip, to go on from a run with that --limit")
@@ -35,6 +37,8 @@ def main():
         parser.error("no operator has such a name")
     settings = Settings(
         target=given.target,
+        device=given.device,
+        values=given.values,
         triton_mode=given.triton_mode,
         dtypes=tuple(given.dtype),
         variants=tuple(given.variant),
@@ -56,7 +60,10 @@ def main():
             if verdict.outcome in given.show:
                 print(f"  {verdict.outcome}: {verdict.case} {verdict.detail}")
         sys.stdout.flush()
-    print(f"\n{totals.total()} cases of {judged} operators, in {kernels} kernels")
+    print(
+        f"\n{totals.total()} cases of {judged} operators, in {kernels} kernels"
+        + "; values were NOT compared" * (not given.values)
+    )
     for outcome, meaning in OUTCOMES.items():
         print(f"{totals[outcome]:8} {outcome}: {meaning}")
     return 1 if totals["failed"] else 0

@@ -13,18 +13,21 @@ _TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, t
 class Difference:
     aspect: str
     detail: str
+    traceback: str = ""
 
 
-def differences(case, expected, actual, reference=None):
+def differences(case, expected, actual, reference=None, *, values=True):
     """With a float64 `reference`, numbers may differ from eager's if they are no further from it."""
     wanted, got = _parts(expected), _parts(actual)
     if list(wanted) != list(got):
         yield Difference("structure", f"eager {list(wanted)}, compiled {list(got)}")
         return
     exact = _parts(reference) if reference else {}
+    has_values = values and "empty" not in case.operator and not case.operator.startswith("resize")
     for name in wanted:
         at_nan = _gradient_at_nan(name, expected)
-        for aspect, detail in _part_differences(case, name, wanted[name], got[name], exact.get(name), at_nan):
+        found = _part_differences(case, name, wanted[name], got[name], exact.get(name), at_nan, has_values=has_values)
+        for aspect, detail in found:
             yield Difference(aspect, f"{name}: {detail}")
     if _sharing(wanted) != _sharing(got):
         yield Difference("aliasing", f"eager {_sharing(wanted)}, compiled {_sharing(got)}")
@@ -42,7 +45,7 @@ def _gradient_at_nan(name, observation):
     return torch.tensor(False)
 
 
-def _part_differences(case, name, wanted, got, exact, at_nan):
+def _part_differences(case, name, wanted, got, exact, at_nan, *, has_values):
     if not (isinstance(wanted, torch.Tensor) and isinstance(got, torch.Tensor)):
         if repr(wanted) != repr(got):
             yield "structure", f"eager {wanted!r:.60}, compiled {got!r:.60}"
@@ -50,8 +53,7 @@ def _part_differences(case, name, wanted, got, exact, at_nan):
     if _type(wanted) != _type(got):
         yield "type", f"eager {_type(wanted)}, compiled {_type(got)}"
         return
-    is_uninitialised = "empty" in case.operator or case.operator.startswith("resize")
-    if not is_uninitialised:
+    if has_values:
         yield from _value_differences(
             wanted, got, exact, at_nan, signs=name.startswith("result") and case.is_elementwise
         )
@@ -61,12 +63,12 @@ def _part_differences(case, name, wanted, got, exact, at_nan):
     elif name.startswith("input") and _has_memory(wanted):
         if bool(wanted._version) != bool(got._version):
             yield "version", f"eager {wanted._version}, compiled {got._version}"
-        if not is_uninitialised and not torch.equal(_surroundings(wanted), _surroundings(got)):
+        if has_values and not torch.equal(_surroundings(wanted), _surroundings(got)):
             yield "surroundings", "the storage around it differs"
 
 
 def _type(tensor):
-    return tensor.dtype, tuple(tensor.shape), tensor.layout, tensor.requires_grad
+    return tensor.dtype, tuple(tensor.shape), tensor.layout, tensor.device, tensor.requires_grad
 
 
 def _numbers(tensor):
@@ -126,7 +128,7 @@ def _layout(tensor):
 
 def _surroundings(tensor):
     """The bytes of its storage, with its own elements blanked."""
-    memory, width = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage().clone()), tensor.itemsize
+    memory, width = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage().clone()), tensor.itemsize
     strides = [stride * width for stride in tensor.stride()]
     memory.as_strided([*tensor.shape, width], [*strides, 1], tensor.storage_offset() * width).zero_()
     return memory

@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import traceback
 from dataclasses import dataclass, field
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from mutsafe_backend import UnsupportedError
 from mutsafe_backend.diagnostics.record import recording
 from mutsafe_backend.ir.plan import Launch
+from tests.support.devices import device_fault
 from tests.triton.scrutiny import scrutinised
 
 from .cases import VARIANTS, cases_of
@@ -16,6 +18,7 @@ from .comparison import Difference, differences
 from .database import DTYPES
 from .exceptions import reason_for
 from .program import describe, draws_random_numbers, observe
+from .transfer import moved, obstacle
 
 _BATCH = 48
 OUTCOMES = {
@@ -24,6 +27,8 @@ OUTCOMES = {
     "untraceable": "Dynamo cannot make one graph of it",
     "upstream": "aot_eager gets it wrong in the same respect",
     "excepted": "listed in exceptions.py",
+    "refused": "eager takes it on the CPU, but not on this device",
+    "needs values": "its control flow depends on the values that --no-values does without",
     "failed": "wrong, or raised",
 }
 
@@ -31,6 +36,8 @@ OUTCOMES = {
 @dataclass(frozen=True)
 class Settings:
     target: str = "auto"
+    device: str = "cpu"
+    values: bool = True  # Whether they are compared.
     triton_mode: str | None = None
     dtypes: tuple = tuple(DTYPES)
     variants: tuple = VARIANTS
@@ -46,6 +53,7 @@ class Verdict:
     case: str
     outcome: str
     detail: str = ""
+    traceback: str = ""
 
 
 @dataclass
@@ -55,8 +63,20 @@ class Report:
 
 
 def judge_operator(operator, settings):
+    cases, left_out = [], []
     with scrutinised(settings.target, settings.triton_mode):
-        return judge(list(cases_of(operator, settings)), settings)
+        for case in cases_of(operator, settings):
+            if settings.device != "cpu":
+                case = moved(case, settings.device)
+                if found := obstacle(case, has_values=settings.values):
+                    left_out.append(Verdict(case.name, *found))
+                    continue
+            cases.append(case)
+        report = judge(cases, settings)
+    report.verdicts += left_out
+    if fault := device_fault(settings.device):
+        raise RuntimeError(f"the device failed: {fault}")
+    return report
 
 
 def judge(cases, settings):
@@ -91,7 +111,7 @@ def _verdicts(cases, found, settings):
                 unexplained or ours or faults,
             )
         detail = f"{describe(case)} {faults[0].aspect}: {faults[0].detail}" if faults else ""
-        yield Verdict(case.name, outcome, detail)
+        yield Verdict(case.name, outcome, detail, faults[0].traceback if faults else "")
 
 
 def _compare(cases, settings, **keywords):
@@ -112,14 +132,16 @@ def _compare(cases, settings, **keywords):
         in_dynamo = isinstance(error, torch._dynamo.exc.TorchDynamoException) and not hasattr(error, "inner_exception")
         aspect = "uncompiled" if isinstance(getattr(error, "inner_exception", None), UnsupportedError) else "error"
         detail = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-        return [("untraceable" if in_dynamo else "failed", [Difference(aspect, detail)])]
-    return [_outcome(*each) for each in zip(cases, observe(cases), actual)]
+        return [("untraceable" if in_dynamo else "failed", [Difference(aspect, detail, traceback.format_exc())])]
+    return [_outcome(*each, values=settings.values) for each in zip(cases, observe(cases), actual)]
 
 
-def _outcome(case, expected, actual):
-    faults = list(differences(case, expected, actual))
+def _outcome(case, expected, actual, *, values):
+    faults = list(differences(case, expected, actual, values=values))
     if not faults:
         return "same", faults
+    if not values:
+        return "failed", faults
     try:
         (reference,) = observe([case], in_float64=True)
     except RuntimeError:

@@ -23,7 +23,8 @@ def observe(cases, compile=lambda program: program, *, in_float64=False):
     calls = [source.call(case) for case in cases]
     parameters = {name: tensor for _, tensors in calls for name, tensor in tensors.items()}
     exec(f"def program({', '.join(parameters)}):\n    return [{', '.join(text for text, _ in calls)}]", source.names)
-    torch.default_generator.manual_seed(0)
+    for generator in _generators():
+        generator.manual_seed(0)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         results = compile(source.names["program"])(*parameters.values())
@@ -34,7 +35,12 @@ def observe(cases, compile=lambda program: program, *, in_float64=False):
 
 def draws_random_numbers(cases):
     observe(cases)
-    return not torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(0).get_state())
+    seeded = (torch.Generator(generator.device).manual_seed(0) for generator in _generators())
+    return not all(torch.equal(used.get_state(), new.get_state()) for used, new in zip(_generators(), seeded))
+
+
+def _generators():
+    return torch.default_generator, *torch.cuda.default_generators  # The latter are none until CUDA is in use.
 
 
 def describe(case):
@@ -60,7 +66,7 @@ def _requires_grad(result):
 
 def _cotangent(output):
     """Numbers that every dtype holds exactly."""
-    return ((torch.arange(output.numel()) * 7 % 11 - 4.5) / 4).reshape(output.shape).to(output.dtype)
+    return ((torch.arange(output.numel()) * 7 % 11 - 4.5) / 4).reshape(output.shape).to(output.device, output.dtype)
 
 
 class _Source:
@@ -103,7 +109,7 @@ class _Source:
         else:
             storage = tensor.untyped_storage()
             storage = self._storages.setdefault(storage._cdata, storage.clone())
-            copy = torch.empty(0, dtype=tensor.dtype).set_(
+            copy = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(
                 storage, tensor.storage_offset(), tensor.shape, tensor.stride()
             )
             copy = copy.data  # A version counter that starts at zero.

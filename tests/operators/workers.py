@@ -7,6 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 
 import torch
 
+from tests.support.devices import start_method, turn_off_tf32
 from tests.support.haste import hasten_dynamo
 
 from .judge import Report, Verdict, judge_operator
@@ -17,7 +18,7 @@ def judge_all(operators, settings, *, jobs, patience):
     waiting, idle, busy = list(reversed(operators)), [], {}
     while waiting or busy:
         while waiting and len(busy) < jobs:
-            worker, operator = idle.pop() if idle else _new_worker(), waiting.pop()
+            worker, operator = idle.pop() if idle else _new_worker(settings), waiting.pop()
             busy[worker.submit(_judge_in_time, operator, settings, patience)] = worker, operator
         for future in wait(busy, return_when=FIRST_COMPLETED).done:
             worker, operator = busy.pop(future)
@@ -31,14 +32,15 @@ def judge_all(operators, settings, *, jobs, patience):
         worker.shutdown()
 
 
-def _new_worker():
-    return ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _prepare)
+def _new_worker(settings):
+    return ProcessPoolExecutor(1, multiprocessing.get_context(start_method(settings.device)), _prepare)
 
 
 def _prepare():
     torch.set_num_threads(1)
     logging.disable(logging.ERROR)  # Torch logs every error that it raises.
     hasten_dynamo()
+    turn_off_tf32()
 
 
 def _judge_in_time(operator, settings, patience):

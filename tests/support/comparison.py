@@ -40,12 +40,20 @@ def _leaf_difference(wanted, got, tolerance):
     try:
         torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
     except AssertionError as error:
-        return " ".join(str(error).split())
+        return " ".join(str(error).split()) + _first_elements(wanted, got)
     if wanted.requires_grad != got.requires_grad:
         return f"requires_grad: eager {wanted.requires_grad}, compiled {got.requires_grad}"
     if _has_memory(wanted) and _layout(wanted) != _layout(got):
         return f"strides and storage offset: eager {_layout(wanted)}, compiled {_layout(got)}"
     return None
+
+
+def _first_elements(wanted, got):
+    """Some of the numbers themselves, since a failure on a GPU may have to be understood without one."""
+    if not (_has_memory(wanted) and _has_memory(got)):
+        return ""
+    wanted, got = (tensor.detach().flatten()[:12].resolve_conj().resolve_neg().tolist() for tensor in (wanted, got))
+    return f"\nfirst elements in eager: {wanted}\nfirst elements compiled: {got}"
 
 
 def _has_memory(leaf):

@@ -69,6 +69,7 @@ def conformance(case, *, uncompiled=None):
 
     # Not functools.wraps: pytest would take the case's argument for a fixture.
     test.__name__, test.__doc__, test.__module__ = case.__name__, case.__doc__, case.__module__
+    test.case, test.uncompiled = case, uncompiled  # For tests that run the case in other ways.
     return test
 
 

@@ -23,6 +23,7 @@ def train(model, optimizer, loss_of, steps=3):
         optimizer.zero_grad()
         loss = loss_of()
         loss.backward()
-        optimizer.step()
+        with torch.device("cpu"):  # Under a default device of CUDA, torch 2.11 would count the steps there.
+            optimizer.step()
         losses.append(loss.detach())
     return losses, state(model)
