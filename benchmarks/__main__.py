@@ -1,4 +1,4 @@
-"""Time eager, Inductor and mutsafe in one run. The exit status is 1 on a wrong result or a regression."""
+"""Time eager, Inductor and mutsafe in one run. The exit status is 1 on a failure, wrong result or regression."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ import platform
 import re
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -17,9 +18,6 @@ import torch
 
 from . import measure, report
 from .workloads import WORKLOADS, Setting, Workload
-
-# Imported before any clock starts, for all backends alike.
-_PRELOADED = ["benchmarks.measure", "torch._dynamo", "transformers.modeling_utils", "torchvision"]
 
 
 def main() -> int:
@@ -31,19 +29,20 @@ def main() -> int:
     earlier = json.loads(arguments.compare.read_text()) if arguments.compare else None
     arguments.out.mkdir(parents=True, exist_ok=True)
 
-    bandwidth = _in_new_process({}, measure.copy_bandwidth, setting)
+    bandwidth = _in_new_process(setting, {}, measure.copy_bandwidth, setting)
     run = {"machine": _describe(setting, bandwidth), "copy_bandwidth": bandwidth, "workloads": {}}
     for number, workload in enumerate(chosen, 1):
         print(f"[{number}/{len(chosen)}] {workload.name:26}", end=" ", file=sys.stderr, flush=True)
-        entry = run["workloads"][workload.name] = _measure(workload, setting, arguments)
-        print(f"{report.speedup(entry):.2f}x Inductor, {report.speedup(entry, 'eager'):.2f}x eager", file=sys.stderr)
+        print(_add_to(run, workload, setting, arguments), file=sys.stderr)
         (arguments.out / "results.json").write_text(json.dumps(run, indent=1) + "\n")
 
     (arguments.out / "results.md").write_text(text := report.markdown(run), "utf-8")
-    report.draw_chart(run, arguments.out / "results.png")
+    if run["workloads"]:
+        report.draw_chart(run, arguments.out / "results.png")
     faults = [
         f"{name}: differs from eager" for name, e in run["workloads"].items() if not e["mutsafe"]["matches_eager"]
     ]
+    faults += [f"{name}: could not be measured" for name in run.get("failures", ())]
     faults += report.regressions(run, earlier, arguments.tolerance) if earlier else []
     print(text, *faults, sep="\n")
     return int(bool(faults))
@@ -69,27 +68,40 @@ def _parse_arguments() -> argparse.Namespace:
     return arguments
 
 
+def _add_to(run: dict[str, Any], workload: Workload, setting: Setting, arguments: argparse.Namespace) -> str:
+    """Measure one workload, and say how it went. Its exception or crash does not end the run."""
+    try:
+        entry = run["workloads"][workload.name] = _measure(workload, setting, arguments)
+    except Exception:
+        run.setdefault("failures", {})[workload.name] = text = traceback.format_exc()
+        return f"failed\n{text}"
+    return f"{report.speedup(entry):.2f}x Inductor, {report.speedup(entry, 'eager'):.2f}x eager"
+
+
 def _measure(workload: Workload, setting: Setting, arguments: argparse.Namespace) -> dict[str, Any]:
     if not arguments.first_calls:
         return {
             "group": workload.group,
-            **_in_new_process({}, measure.steady_state, workload, setting, arguments.rounds),
+            **_in_new_process(setting, {}, measure.steady_state, workload, setting, arguments.rounds),
         }
     with tempfile.TemporaryDirectory(prefix="mutsafe-benchmark-") as folder:
         caches = {f"{name}_CACHE_DIR": os.path.join(folder, name) for name in ("MUTSAFE", "TORCHINDUCTOR", "TRITON")}
         caches["TMPDIR"] = folder  # Inductor keeps its precompiled headers there.
         firsts = [("mutsafe", "cold"), ("mutsafe", "warm"), ("aot_eager", "warm"), ("inductor", "cold")]
-        seconds = [_in_new_process(caches, measure.first_call, workload, setting, backend) for backend, _ in firsts]
-        entry = _in_new_process(caches, measure.steady_state, workload, setting, arguments.rounds)
+        seconds = [
+            _in_new_process(setting, caches, measure.first_call, workload, setting, backend) for backend, _ in firsts
+        ]
+        entry = _in_new_process(setting, caches, measure.steady_state, workload, setting, arguments.rounds)
     for (backend, kind), taken in zip(firsts, seconds):
         entry.setdefault(backend, {})[f"{kind}_seconds"] = taken
     return {"group": workload.group, **entry}
 
 
-def _in_new_process(environment: dict[str, str], function: Callable[..., Any], *args: Any) -> Any:
+def _in_new_process(setting: Setting, environment: dict[str, str], function: Callable[..., Any], *args: Any) -> Any:
     """So that no measurement inherits another's heap or compiled code."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    multiprocessing.set_forkserver_preload([measure.__name__, *measure.LIBRARIES])
+    # A forked process cannot use CUDA once a library has counted the GPUs in its parent.
+    context = multiprocessing.get_context("forkserver" if setting.device == "cpu" else "spawn")
     with ProcessPoolExecutor(1, context, measure.enter_environment, (environment,)) as pool:
         return pool.submit(function, *args).result()
 

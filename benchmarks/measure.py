@@ -1,11 +1,13 @@
 """Measurements of one workload, each meant for a process of its own."""
 
 import gc
+import importlib
+import math
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +17,8 @@ from torch.profiler import ProfilerActivity, profile
 from .workloads import Case, Setting, Workload
 
 BACKENDS = ("eager", "inductor", "mutsafe")
+# Imported before any clock starts, for all backends alike.
+LIBRARIES = ("torch._dynamo", "transformers.modeling_utils", "torchvision")
 _LIBRARY_WORDS = ("mm", "conv", "attention")
 _TURN_SECONDS = 0.02  # Each backend runs about this long before the next has its turn.
 _LEAST_SECONDS = 6
@@ -23,12 +27,18 @@ _LEAST_SECONDS = 6
 def enter_environment(variables: dict[str, str]) -> None:
     os.environ.update(variables)
     tempfile.tempdir = None  # It has remembered the old TMPDIR.
+    torch.backends.cudnn.allow_tf32 = False  # Its rounding would pass for a wrong result.
+    for name in LIBRARIES:
+        importlib.import_module(name)
 
 
 def compiled(case: Case, backend: str) -> Callable[..., Any]:
-    if backend == "eager":
+    """`backend` may name a mode too, as in "inductor/reduce-overhead"."""
+    name, _, mode = backend.partition("/")
+    if name == "eager":
         return case.function
-    return torch.compile(case.function, backend=backend, options={"strict": True} if backend == "mutsafe" else None)
+    options = {"strict": True} if backend == "mutsafe" else None  # Torch takes no options beside a mode.
+    return torch.compile(case.function, backend=name, mode=mode or None, options=options)
 
 
 def first_call(workload: Workload, setting: Setting, backend: str) -> float:
@@ -46,28 +56,39 @@ def steady_state(workload: Workload, setting: Setting, rounds: int) -> dict[str,
 
     expected = _seeded(steps["eager"])
     for backend in BACKENDS[1:]:
-        found[backend]["matches_eager"] = _are_close(expected, _seeded(steps[backend]))
+        found[backend]["matches_eager"] = largest_error(expected, _seeded(steps[backend])) <= tolerance_for(expected)
     del expected
 
-    for step in steps.values():
-        _seconds(step, setting, 2)
-    repeats = {b: max(1, round(_TURN_SECONDS / _seconds(step, setting, 1))) for b, step in steps.items()}
-    times: dict[str, list[float]] = {backend: [] for backend in BACKENDS}
-    deadline = time.perf_counter() + _LEAST_SECONDS
-    while len(times["eager"]) < rounds or time.perf_counter() < deadline:
-        for backend, step in steps.items():
-            step()  # The previous backend has left its own data in the caches.
-            times[backend].append(_seconds(step, setting, repeats[backend]))
-
+    times = time_in_turns(steps, setting, rounds, _LEAST_SECONDS)
     for backend, case in cases.items():
-        # Neighbouring turns see the same load on a shared machine, so ratios are taken round by round.
-        found[backend]["time_over_mutsafe"] = statistics.median(a / b for a, b in zip(times[backend], times["mutsafe"]))
-        low, median, high = statistics.quantiles(times[backend], n=4)
-        found[backend] |= {"seconds": median, "spread": (high - low) / median, "least_bytes": case.least_bytes}
+        found[backend] |= times[backend] | {"least_bytes": case.least_bytes}
         found[backend] |= {"peak_bytes": _allocations(steps[backend], setting)[0]}
         found[backend] |= {"saved_bytes": saved_bytes(case, functions[backend], setting)}
         found[backend] |= {"library_share": _library_share(steps[backend], setting)}
     return found
+
+
+def time_in_turns(
+    steps: Mapping[str, Callable[[], Any]], setting: Setting, rounds: int, least_seconds: float
+) -> dict[str, dict[str, float]]:
+    """The time of each backend's step, its spread, and its ratio to that of the one named "mutsafe"."""
+    for step in steps.values():
+        _seconds(step, setting, 2)
+    repeats = {b: max(1, round(_TURN_SECONDS / _seconds(step, setting, 1))) for b, step in steps.items()}
+    times: dict[str, list[float]] = {backend: [] for backend in steps}
+    deadline = time.perf_counter() + least_seconds
+    while len(times["mutsafe"]) < rounds or time.perf_counter() < deadline:
+        for backend, step in steps.items():
+            step()  # The previous backend has left its own data in the caches.
+            times[backend].append(_seconds(step, setting, repeats[backend]))
+
+    def summary(turns: list[float]) -> dict[str, float]:
+        # Neighbouring turns see the same load on a shared machine, so ratios are taken round by round.
+        ratio = statistics.median(a / b for a, b in zip(turns, times["mutsafe"]))
+        low, median, high = statistics.quantiles(turns, n=4)
+        return {"time_over_mutsafe": ratio, "seconds": median, "spread": (high - low) / median}
+
+    return {backend: summary(turns) for backend, turns in times.items()}
 
 
 def saved_bytes(case: Case, function: Callable[..., Any], setting: Setting) -> int:
@@ -100,13 +121,26 @@ def _seeded(step: Callable[[], list[Tensor]]) -> list[Tensor]:
     return step()
 
 
-def _are_close(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> bool:
-    """By norms: in a deep network a rounding error that flips one ReLU changes some elements entirely."""
-    norms = [float(tensor.detach().double().norm()) for tensor in expected]
-    tolerance = 0.1 if any(tensor.itemsize < 4 for tensor in expected) else 0.03 if len(expected) > 8 else 1e-4
-    errors = (float((a.detach().double() - b.detach().double()).norm()) for a, b in zip(expected, actual, strict=True))
-    # A gradient that is zero in theory is all rounding error.
-    return all(error <= tolerance * (norm + 1e-3 * max(norms)) for error, norm in zip(errors, norms))
+def largest_error(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> float:
+    """The largest relative error of any tensor.
+
+    It is taken by norms: in a deep network a rounding error that flips one ReLU changes some elements entirely.
+    """
+    norms = [_norm(tensor) for tensor in expected]
+    floor = 1e-3 * max(norms) or 1.0  # A gradient that is zero in theory is all rounding error.
+    errors = [
+        _norm(a.detach() - b.detach()) / (norm + floor) for a, b, norm in zip(expected, actual, norms, strict=True)
+    ]
+    return math.inf if any(map(math.isnan, errors)) else max(errors)
+
+
+def tolerance_for(expected: Sequence[Tensor]) -> float:
+    """The `largest_error` that rounding explains. Many tensors are the gradients of a deep network."""
+    return 0.1 if any(tensor.itemsize < 4 for tensor in expected) else 0.03 if len(expected) > 8 else 1e-4
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(tensor.detach().float().norm())
 
 
 def _allocations(step: Callable[[], Any], setting: Setting) -> tuple[int, int]:
