@@ -40,22 +40,22 @@ jobs:
           path: build/benchmark
 
   # Runs once the repository variable GPU_RUNNER holds the label of a runner with an NVIDIA GPU.
-  gpu-benchmark:
+  gpu:
     if: github.event_name != 'pull_request' && vars.GPU_RUNNER != ''
     runs-on: ${{ vars.GPU_RUNNER }}
-    timeout-minutes: 120
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: pip install -e ".[test,benchmark]"
-      - run: pytest
-      - run: python -m benchmarks --device cuda --dtype bfloat16
+      - run: pip install -e ".[test]"
+      # The default deadline is for 16 cores.
+      - run: python -m tests.gpu --minutes 45
       - if: always()
-        run: cat build/benchmark/results.md >> "$GITHUB_STEP_SUMMARY"
+        run: sed 's/^/    /' build/gpu/table.txt >> "$GITHUB_STEP_SUMMARY"
       - if: always()
         uses: actions/upload-artifact@v4
         with:
-          name: gpu-benchmark
-          path: build/benchmark
+          name: gpu
+          path: build/gpu
