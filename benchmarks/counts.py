@@ -63,7 +63,7 @@ def main() -> int:
             continue
         counts = count(workload)
         print(f"{name:26}", ", ".join(f"{number} {what}" for what, number in counts.items()), flush=True)
-        budget = budgets[name] = counts if arguments.update else budgets[name]
+        budget = budgets[name] = counts if arguments.update else budgets.get(name, dict.fromkeys(counts, 0))
         excesses += [f"{name}: {n} {what}, budget {budget[what]}" for what, n in counts.items() if n > budget[what]]
     if arguments.update:
         BUDGETS.write_text("{\n" + ",\n".join(f'  "{k}": {json.dumps(v)}' for k, v in budgets.items()) + "\n}\n")
