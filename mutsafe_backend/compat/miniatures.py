@@ -68,7 +68,7 @@ def _shrunk(name: str, argument: Any, sizes: Sequence[int], shrink: Callable[[Te
             return 0
         case "kernel_size" | "stride" | "dilation" | "group":
             return 1
-        case "normalized_shape" | "size":
+        case "normalized_shape" | "size" | "output_size":
             return min(_hint(argument), 2)
         case "groups":
             return min(_hint(argument), sizes[1])

@@ -1,9 +1,8 @@
-"""Finds calls whose dtypes the fake kernel takes and the real one refuses, such as `gelu` of integers.
-
-Such a call is neither decomposed nor lowered, so ATen raises what it raises in eager.
-"""
+"""Asks the real kernel about a call's dtypes, on which the fake kernel may be more lenient or promote otherwise."""
 
 import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,8 +18,11 @@ _SIZE_PARAMETERS = {"size", "output_size", "repeats", "pad", "device"}
 
 
 def eager_refuses_types(node: Node) -> bool:
+    """As for `gelu` of integers. Such a call is neither decomposed nor lowered, so ATen raises as it does in eager."""
     operator = node.target
     if not (isinstance(operator, Operator) and _is_asked(operator)):
+        return False
+    if torch.Tag.nondeterministic_seeded in operator.tags or "backward" in operator.name():
         return False
     args, kwargs = map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
@@ -42,13 +44,23 @@ def eager_refuses_types(node: Node) -> bool:
         return False
 
 
+def eager_result_type(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.dtype | None:
+    """The dtype of a call's one result, or None if the kernel does not say."""
+    try:
+        results = real_results(operator, args, kwargs, _plain) if _is_asked(operator) else None
+    except Unanswerable:
+        return None
+    return results[0].dtype if results else None
+
+
 @functools.cache
 def _is_asked(operator: Operator) -> bool:
     takes_sizes = any(parameter.name in _SIZE_PARAMETERS for parameter in operator._schema.arguments)
-    is_plain = not (takes_sizes or operator.is_view or torch.Tag.nondeterministic_seeded in operator.tags)
-    return operator.namespace == "aten" and is_plain and "backward" not in operator.name()
+    return operator.namespace == "aten" and not (takes_sizes or operator.is_view or operator._schema.is_mutable)
 
 
 def _plain(tensor: Tensor) -> Miniature:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise Unanswerable
     sizes = tuple(min(hint_of(size) or 2, 2) for size in tensor.shape)
     return Miniature(sizes, tuple(2**dim for dim in reversed(range(tensor.ndim))), tensor.dtype)

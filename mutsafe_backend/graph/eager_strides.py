@@ -18,15 +18,23 @@ from ..compat.tensor_state import looks_channels_last
 from .layouts import in_order
 
 # Beside the pointwise operators, those whose fake kernels are known to differ. Each needs a miniature that it accepts.
-_ALSO_ASKED = """
-    native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training _batch_norm_with_update
-    binary_cross_entropy channel_shuffle flip index_fill isin log_sigmoid_forward max_pool3d_with_indices
-    native_group_norm nll_loss2d_forward normal rrelu_with_noise
-    reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d
+# The real kernel runs on the CPU, so the first list has the operators whose strides are the same on a GPU.
+_ASKED = """
+    binary_cross_entropy floor_divide isin nll_loss2d_forward normal poisson _standard_gamma
+    upsample_bilinear2d upsample_trilinear3d
 """
+_ASKED_ON_CPU = """
+    native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training _batch_norm_with_update
+    channel_shuffle native_channel_shuffle flip index_fill log_sigmoid_forward max_pool3d_with_indices
+    native_group_norm rrelu_with_noise reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d
+"""
+# Their fake kernels keep channels last, as the CPU does.
+_CONTIGUOUS_ON_CUDA = (torch.ops.aten.channel_shuffle.default, torch.ops.aten.pixel_unshuffle.default)
 
 
 def with_eager_strides(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], results: Any) -> Any:
+    if operator in _CONTIGUOUS_ON_CUDA and results.is_cuda:
+        return in_order(results, range(results.ndim))
     parts = results if isinstance(results, tuple) and results else (results,)
     if not (isinstance(parts[0], Tensor) and _is_asked(operator, parts[0].is_cpu) and parts[0].ndim > 1):
         return results
@@ -53,8 +61,7 @@ def _ordered_like(real: Miniature, result: Tensor) -> Tensor:
 
 @functools.cache
 def _is_asked(operator: Operator, on_cpu: bool) -> bool:
-    """The CPU answers for other devices only about pointwise operators, whose strides are found by common code."""
     is_pointwise = torch.Tag.pointwise in operator.tags and torch.Tag.nondeterministic_seeded not in operator.tags
     name = operator.overloadpacket.__name__
-    is_known = is_pointwise or name == "floor_divide" or (on_cpu and name in _ALSO_ASKED.split())
+    is_known = is_pointwise or name in _ASKED.split() or (on_cpu and name in _ASKED_ON_CPU.split())
     return is_known and operator.namespace == "aten" and not returns_argument(operator)

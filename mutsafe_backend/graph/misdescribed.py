@@ -3,6 +3,7 @@
 Each function takes the operator and its arguments by name, and returns NotImplemented if the call is traced rightly.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,10 @@ from torch import Tensor
 
 from ..compat.functionalization import by_name
 from ..compat.operators import Operator
+from ..compat.refused_types import eager_result_type
 from ..compat.tensor_state import looks_channels_last
 from .layouts import in_order
+from .ledger import Unrepresentable
 
 aten = torch.ops.aten
 _SUM = 0  # The value of an embedding bag's `mode`.
@@ -27,6 +30,17 @@ _LIBRARY.impl(
     "bernoulli_like", lambda x, p, **how: torch.empty_like(x).bernoulli_(p, **how), "CompositeExplicitAutograd"
 )
 torch.library.register_fake("mutsafe::bernoulli_like", lambda x, p, **how: torch.empty_like(x), lib=_LIBRARY)
+
+# A sample has the type of its mean, and torch's fake kernel promotes that with the deviation's.
+_LIBRARY.define(
+    "normal(Tensor mean, Tensor std, *, Generator? generator=None) -> Tensor", tags=[torch.Tag.nondeterministic_seeded]
+)
+_LIBRARY.impl("normal", aten.normal.Tensor_Tensor, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "mutsafe::normal",
+    lambda mean, std, **how: mean.new_empty(torch.broadcast_shapes(mean.shape, std.shape)),
+    lib=_LIBRARY,
+)
 
 
 def _unique(operator: Operator, named: dict[str, Any]) -> Any:
@@ -93,6 +107,10 @@ def _bernoulli_(operator: Operator, named: dict[str, Any]) -> Any:
     return aten.copy_(x, torch.ops.mutsafe.bernoulli_like(x, named["p"], generator=named["generator"]))
 
 
+def _normal(operator: Operator, named: dict[str, Any]) -> Any:
+    return NotImplemented if named["mean"].dtype == named["std"].dtype else torch.ops.mutsafe.normal(**named)
+
+
 def _roll(operator: Operator, named: dict[str, Any]) -> Any:
     """The CPU joins two slices, which keeps channels last. The fake result is always contiguous."""
     x = named["self"]
@@ -140,6 +158,7 @@ _SPELLINGS: dict[Operator, Callable[[Operator, dict[str, Any]], Any]] = {
     aten._batch_norm_with_update.default: _batch_norm_with_update,
     aten.pow.Tensor_Scalar: lambda _, named: _power(named["self"], named["exponent"]),
     aten.bernoulli_.float: _bernoulli_,
+    aten.normal.Tensor_Tensor: _normal,
     aten.roll.default: _roll,
     aten.copy_.default: _copy_,
     aten.polygamma_.default: _polygamma_,
@@ -151,4 +170,28 @@ _SPELLINGS: dict[Operator, Callable[[Operator, dict[str, Any]], Any]] = {
 def call_truly(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     spelling = _SPELLINGS.get(operator)
     result = spelling(operator, by_name(operator, args, kwargs)) if spelling else NotImplemented
-    return operator(*args, **kwargs) if result is NotImplemented else result
+    return _with_eager_type(operator, args, kwargs) if result is NotImplemented else result
+
+
+def _with_eager_type(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Given floats of several types, fake kernels promote them where some real ones return the first operand's.
+
+    Such a call is traced on operands of one type, for which both agree, and its result is converted.
+    """
+    result = operator(*args, **kwargs)
+    types = {each.dtype for each in (*args, *kwargs.values()) if _is_float(each)}
+    if len(types) < 2 or not _is_float(result):
+        return result
+    wanted = eager_result_type(operator, args, kwargs)
+    if wanted in (None, result.dtype):
+        return result
+    if torch.Tag.nondeterministic_seeded in operator.tags:  # It would draw other numbers in another type.
+        raise Unrepresentable(f"torch traces {operator} as returning {result.dtype}, but it returns {wanted}")
+    widest = functools.reduce(torch.promote_types, types)
+    named = by_name(operator, args, kwargs)
+    promoted = {name: aten._to_copy(each, dtype=widest) for name, each in named.items() if _is_float(each)}
+    return aten._to_copy(operator(**named | promoted), dtype=wanted)
+
+
+def _is_float(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.is_floating_point()
