@@ -5,12 +5,13 @@ So whatever can observe a layout still sees eager's, and the copies that nothing
 before the cut, since backward is compiled for the strides of what forward saves.
 """
 
+import math
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols, statically_known_true
 
 from ..compat.fakes import equal_unless_empty, is_strided
 from ..compat.operators import Operator, onednn_convolves
@@ -21,6 +22,7 @@ aten = torch.ops.aten
 
 # With the positions of their activations.
 _CONVOLUTIONS = {aten.convolution.default: (0,), aten.convolution_backward.default: (0, 1)}
+_NODES_PER_CONVOLUTION = 300  # A graph with more is mostly something else, which the copies would slow down.
 _ALIASES = (aten.alias.default, aten.detach.default)
 _INDIFFERENT = frozenset(
     getattr(aten, name)
@@ -35,20 +37,26 @@ _INDIFFERENT = frozenset(
 
 
 def prefer_channels_last(graph: Graph) -> None:
-    if any(_gains(node) for target in _CONVOLUTIONS for node in graph.find_nodes(op="call_function", target=target)):
-        _Relayout(graph).run()
+    found = [node for target in _CONVOLUTIONS for node in graph.find_nodes(op="call_function", target=target)]
+    planar = [node for node in found if is_strided(_image(node)) and _image(node).dim() == 4]
+    gaining = {
+        *_gains_on_cpu([node for node in planar if _image(node).is_cpu]),
+        *_gains_on_gpu([node for node in planar if _image(node).is_cuda]),
+    }
+    if gaining:
+        _Relayout(graph, gaining).run()
 
 
 class _Relayout:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, convolutions: set[Node]) -> None:
+        self._graph, self._convolutions = graph, convolutions
         self._twins: dict[Node, Node] = {}
         self._converted: dict[Node, Node] = {}
 
     def run(self) -> None:
         for node in list(self._graph.nodes):
-            if node.target in _CONVOLUTIONS:
-                activations = [node.args[place] for place in _CONVOLUTIONS[node.target]] if _gains(node) else []
+            if node in self._convolutions:
+                activations = [node.args[place] for place in _CONVOLUTIONS[node.target]]
             else:
                 activations = self._activations(node)
             if activations and _is_relayable(node):
@@ -94,24 +102,71 @@ class _Relayout:
         return node
 
 
-def _gains(convolution: Node) -> bool:
-    image: Any = convolution.all_input_nodes[0].meta.get("val")
-    if not is_strided(image) or image.dim() != 4:
+def _image(convolution: Node) -> Any:
+    return convolution.all_input_nodes[0].meta.get("val")
+
+
+def _gains_on_gpu(convolutions: list[Node]) -> list[Node]:
+    """In half precision all of them. In float32 all or none, since each change of layout costs a copy."""
+    halves = [node for node in convolutions if _image(node).dtype in (torch.float16, torch.bfloat16)]
+    singles = [node for node in convolutions if _image(node).dtype == torch.float32]
+    return halves + singles if singles and _gain_together(singles) else halves
+
+
+def _gain_together(convolutions: list[Node]) -> bool:
+    """Whether cuDNN runs these float32 convolutions sooner channels-last, by the criteria that Inductor uses."""
+    forward = [node for node in convolutions if node.target is aten.convolution.default]
+    if len(convolutions[0].graph.nodes) >= _NODES_PER_CONVOLUTION * len(convolutions):
         return False
-    return (_gains_on_gpu if image.is_cuda else _gains_on_cpu)(convolution, image)
+    if not forward or any(free_symbols(values_of(node.args[:2])) for node in forward):
+        return False
+    filters = [_Filters(*values_of(node.args[1]).shape, groups=values_of(node.args[-1])) for node in forward]
+    if len(forward) < len(convolutions):  # In training, one bad kind outweighs the rest.
+        return not (any(each.is_grouped or each.narrows for each in filters) or all(each.is_small for each in filters))
+    return sum(_products(node) * each.saving for node, each in zip(forward, filters)) >= 0
 
 
-def _gains_on_gpu(convolution: Node, image: torch.Tensor) -> bool:
-    return image.dtype in (torch.float16, torch.bfloat16)
+class _Filters(NamedTuple):
+    count: int
+    channels: int
+    height: int
+    width: int
+    groups: int
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.groups > 1 and self.channels > 1
+
+    @property
+    def is_small(self) -> bool:
+        return max(self.count, self.channels) <= 64
+
+    @property
+    def narrows(self) -> bool:
+        return 2 * self.count <= self.channels and self.height > 1
+
+    @property
+    def saving(self) -> float:
+        """The share of a forward convolution's time that channels-last saves, as Inductor's authors measured it."""
+        return -0.358 if self.is_grouped else 0.217 if self.is_small else 0.275 if self.narrows else 0.177
 
 
-def _gains_on_cpu(convolution: Node, image: torch.Tensor) -> bool:
+def _products(convolution: Node) -> int:
+    image, weight, *_, is_transposed, _, _ = values_of(convolution.args)
+    return int((image if is_transposed else convolution.meta["val"]).numel() * math.prod(weight.shape[1:]))
+
+
+def _gains_on_cpu(convolutions: list[Node]) -> list[Node]:
+    return [node for node in convolutions if _suits_onednn(node, _image(node))]
+
+
+def _suits_onednn(convolution: Node, image: torch.Tensor) -> bool:
     if convolution.target is aten.convolution_backward.default and _skips_pixels(convolution):
         return False  # With few channels, oneDNN's channels-last kernel for this writes outside its buffers.
     if image.itemsize == 2 and not _has_paired_channels(convolution):
         return False  # oneDNN pairs an odd channel with the next pixel's or group's times 0, which spreads infinities.
     # ATen's own kernels gain nothing, and in bfloat16 they round differently for each layout.
-    return bool(image.is_cpu) and onednn_convolves(image.dtype)
+    return onednn_convolves(image.dtype)
 
 
 def _has_paired_channels(convolution: Node) -> bool:

@@ -86,3 +86,20 @@ def test_a_gpu_whose_driver_triton_cannot_build_is_left_to_aten(monkeypatch):
     with pytest.warns(MutsafeWarning, match="running on ATen.*Failed to find C compiler"), recording() as halves:
         torch.compile(lambda x: x.sin() + 1, backend="mutsafe", options={"target": "auto"})(_gpu(8))
     assert [type(step) for step in halves[0].plan.steps if isinstance(step, Invoke | Launch)] == [Invoke, Invoke]
+
+
+@pytest.mark.parametrize(
+    ("filters", "groups", "dynamic", "gains"),
+    [((128, 128), 1, False, True), ((128, 32), 4, False, False), ((128, 128), 1, True, False)],
+    ids=["plain", "grouped", "dynamic"],
+)
+def test_float32_convolutions_are_channels_last_where_that_gains(filters, groups, dynamic, gains):
+    def fn(x, weight):
+        return torch.conv2d(torch.conv2d(x, weight, groups=groups).relu(), weight, groups=groups)
+
+    with recording() as halves:
+        result = Compiler(strict=True)(fn, fullgraph=True, dynamic=dynamic)(_gpu(2, 128, 9, 9), _gpu(*filters, 3, 3))
+    convolutions = halves[0].decomposed.graph.find_nodes(op="call_function", target=aten.convolution.default)
+    images = [node.args[0].meta["val"] for node in convolutions]
+    assert [image.is_contiguous(memory_format=torch.channels_last) for image in images] == [gains] * 2
+    assert result.is_contiguous()
