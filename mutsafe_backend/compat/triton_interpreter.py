@@ -40,6 +40,11 @@ class _Builder(InterpreterBuilder):
             return TensorHandle(np.where(np.isnan(source.data), 0x7FC0, nearest_even).astype(np.uint16), tl.bfloat16)
         return super().cast_impl(source, target)
 
+    def create_fma(self, a: Any, b: Any, addend: Any) -> Any:
+        """Triton rounds the product. A wider type holds that of two float32 numbers exactly."""
+        result = a.data.astype(np.longdouble) * b.data + addend.data
+        return TensorHandle(result.astype(addend.data.dtype), addend.dtype.scalar)
+
     # Triton makes atomics on floats of these two, on integers that it does not tell the builder are unsigned.
 
     def create_lshr(self, bits: Any, count: Any) -> Any:

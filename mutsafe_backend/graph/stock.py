@@ -12,19 +12,14 @@ import torch
 
 from ..compat.operators import Operator
 from ..compat.pure_trace import stock_decompositions
+from .losses import LOSSES
 
 aten = torch.ops.aten
-_MEAN = 1  # The value of a loss's `reduction` argument.
 
 _ACTIVATIONS = """
-    celu elu elu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish hardswish_backward
-    leaky_relu leaky_relu_backward log_sigmoid_backward log_sigmoid_forward logit logit_backward mish mish_backward
-    _prelu_kernel _prelu_kernel_backward _safe_softmax softplus softplus_backward softshrink threshold
-    threshold_backward native_dropout_backward
-"""
-_LOSSES = """
-    binary_cross_entropy_backward binary_cross_entropy_with_logits huber_loss huber_loss_backward mse_loss
-    mse_loss_backward smooth_l1_loss soft_margin_loss
+    celu elu glu glu_backward hardshrink hardsigmoid_backward leaky_relu leaky_relu_backward log_sigmoid_backward
+    log_sigmoid_forward logit mish mish_backward _prelu_kernel _prelu_kernel_backward _safe_softmax softplus
+    softplus_backward softshrink threshold_backward native_dropout_backward
 """
 _POINTWISE = """
     addcdiv addcmul deg2rad rad2deg frac heaviside isinf isneginf isposinf lerp logaddexp logaddexp2 masked_fill
@@ -58,17 +53,6 @@ def _shrink_backward(grad: torch.Tensor, x: torch.Tensor, limit: float) -> torch
     return torch.where(x.abs() > limit, grad, 0)
 
 
-def _smooth_l1_loss_backward(
-    grad: torch.Tensor, x: torch.Tensor, target: torch.Tensor, reduction: int, beta: float
-) -> Any:
-    """Torch's takes the sign of the error, which turns NaN into zero."""
-    if beta == 0:
-        return NotImplemented
-    wide = torch.promote_types(x.dtype, torch.float32)
-    scaled = ((x.to(wide) - target.to(wide)) / beta).clamp(-1, 1) * grad.to(wide)
-    return (scaled / x.numel() if reduction == _MEAN else scaled).to(x.dtype)
-
-
 def _roll(x: torch.Tensor, shifts: list[int], dims: Sequence[int] = ()) -> torch.Tensor:
     """Torch's calls `roll` again for each further dimension, which would not be decomposed."""
     roll_once = stock_decompositions[aten.roll.default]
@@ -100,11 +84,12 @@ def _copy_of(view: Operator) -> Callable[..., torch.Tensor]:
 
 
 STOCK: dict[Operator, Callable[..., Any]] = {
-    **_from_torch(_ACTIVATIONS, _LOSSES, _POINTWISE, _REDUCTIONS, _REARRANGEMENTS, _VIEW_COPIES),
+    **_from_torch(_ACTIVATIONS, _POINTWISE, _REDUCTIONS, _REARRANGEMENTS, _VIEW_COPIES),
     **{operator: _unless_half_on_the_cpu(function) for operator, function in _from_torch(_TIMES_A_LOGARITHM).items()},
     aten.hardshrink_backward.default: _shrink_backward,
     aten.softshrink_backward.default: _shrink_backward,
-    aten.smooth_l1_loss_backward.default: _smooth_l1_loss_backward,
+    **_from_torch("binary_cross_entropy_with_logits"),
+    **LOSSES,
     aten.roll.default: _roll,
     aten.linalg_cross.default: _cross,
     aten.select_copy.int: _copy_of(aten.select.int),

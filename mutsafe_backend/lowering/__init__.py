@@ -3,7 +3,10 @@
 # Importing a family of operators enters its rules in the table.
 from . import (  # noqa: F401
     activations,
+    casts,
     convolution,
+    cuda,
+    division,
     dropout,
     factories,
     foreach,

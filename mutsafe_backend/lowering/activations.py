@@ -1,14 +1,23 @@
 """The common activations and their derivatives. Stock decompositions cover the others."""
 
 import math
+from dataclasses import replace
 
 import torch
 
-from ..ir.expr import Expr, apply, const, where
-from .pointwise import clamp, elementwise
+from ..compat.operators import real_tensors
+from ..ir.arithmetic import less
+from ..ir.expr import FALSE, Const, Expr, apply, const, where
+from ..ir.layout import Layout
+from .builder import arithmetic_type
+from .elementwise import Context, elementwise
+from .pointwise import clamp
+from .table import aten, require
+from .writes import is_same_order
 
 _TANH_SCALE, _TANH_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
-_SIXTH = const(1 / 6, torch.float32).number  # Eager uses this one in float64 too.
+SIXTH = const(1 / 6, torch.float32).number  # Eager uses this one in float64 too.
+_VECTOR_STEP = 64  # The bytes that ATen's vector loop takes at a time.
 
 
 @elementwise("sigmoid")
@@ -25,9 +34,23 @@ def _logit_of_cdf(x: Expr) -> Expr:
     return x * (x * x * (_TANH_SCALE * _TANH_CUBIC) + _TANH_SCALE)
 
 
-@elementwise("gelu")
-def _gelu(x: Expr, approximate: str) -> Expr:
-    return x / (1 + apply("exp", -_logit_of_cdf(x))) if approximate == "tanh" else x * _normal_cdf(x)
+@elementwise("gelu", takes_context=True)
+def _gelu(context: Context, x: Expr, approximate: str) -> Expr:
+    result = x / (1 + apply("exp", -_logit_of_cdf(x))) if approximate == "tanh" else x * _normal_cdf(x)
+    layout = context.operands[0].layout
+    is_contiguous = layout.numel != 1 and is_same_order(replace(layout, offset=0), Layout.contiguous(layout.sizes))
+    if context.b.device.type == "cpu" and is_contiguous:
+        for infinity, by_formula in ((math.inf, math.inf), (-math.inf, math.nan)):
+            if (in_eager := _onednn_gelu(infinity, context.dtype, approximate)) is not const(by_formula, x.dtype):
+                result = where(x.eq(infinity), in_eager, result)
+    return result
+
+
+def _onednn_gelu(number: float, dtype: torch.dtype, approximate: str) -> Expr:
+    """Eager gives contiguous tensors to oneDNN, whose answer at an infinity depends on the processor."""
+    with real_tensors():
+        result = aten.gelu(torch.full([2], number, dtype=dtype, device="cpu"), approximate=approximate)[0].item()
+    return const(result, arithmetic_type(dtype))
 
 
 @elementwise("gelu_backward")
@@ -38,13 +61,54 @@ def _gelu_backward(grad: Expr, x: Expr, approximate: str) -> Expr:
     return grad * (_normal_cdf(x) + x * (apply("exp", x * x * -0.5) * (1 / math.sqrt(2 * math.pi))))
 
 
+def _is_nan_in_vector_code(context: Context, place: int, x: Expr) -> Expr:
+    """Where `x`, the operand at `place`, is a NaN that ATen's CPU vector code sees.
+
+    That code negates the comparisons of the scalar code and of CUDA, so a NaN takes the other branch. It handles all
+    but the last few elements of each run without gaps, and those few are given its answer too.
+    """
+    runs = context.operands[place].layout.footprint
+    is_long = runs.strides[-1:] == (1,) and not less(runs.sizes[-1] * context.dtype.itemsize, _VECTOR_STEP)
+    return x.ne(x) if is_long and context.b.device.type == "cpu" else FALSE
+
+
+@elementwise("elu_backward", takes_context=True)
+def _elu_backward(
+    context: Context, grad: Expr, alpha: Expr, scale: Expr, input_scale: Expr, is_result: Const, x: Expr
+) -> Expr:
+    slope = x + alpha * scale if is_result.number else alpha * scale * apply("exp", x * input_scale)
+    return where((x <= 0) | _is_nan_in_vector_code(context, 5, x), grad * input_scale * slope, grad * scale)
+
+
+@elementwise("hardtanh_backward", takes_context=True)
+def _hardtanh_backward(context: Context, grad: Expr, x: Expr, low: Expr, high: Expr) -> Expr:
+    return where((x <= low) | (x >= high) | _is_nan_in_vector_code(context, 1, x), 0, grad)
+
+
+@elementwise("hardswish_backward", takes_context=True)
+def _hardswish_backward(context: Context, grad: Expr, x: Expr) -> Expr:
+    is_curved = (x < 3) | _is_nan_in_vector_code(context, 1, x)
+    return where(x <= -3, 0, where(is_curved, grad * (x / 3 + 0.5), grad))
+
+
+@elementwise("logit_backward", takes_context=True)
+def _logit_backward(context: Context, grad: Expr, x: Expr, eps: Expr | None) -> Expr:
+    gradient = grad / (x * (1 - x))
+    if eps is None:
+        return where((x < 0) | (x > 1), math.nan, gradient)
+    require(isinstance(eps, Const) and eps.number >= 0)
+    return where((x < eps) | (x > 1 - eps) | _is_nan_in_vector_code(context, 1, x), 0, gradient)
+
+
 elementwise("relu")(lambda x: clamp(x, 0, None))
 elementwise("hardtanh")(clamp)
 elementwise("silu")(lambda x: x / (1 + apply("exp", -x)))
 elementwise("leaky_relu")(lambda x, slope: where(x > 0, x, x * slope))
+elementwise("hardsigmoid")(lambda x: clamp(x + 3, 0, 6) / 6)
+elementwise("hardswish")(lambda x: x * clamp(x + 3, 0, 6) / 6)
+elementwise("threshold")(lambda x, threshold, value: where(x <= threshold, value, x))
 elementwise("threshold_backward")(lambda grad, x, threshold: where(x <= threshold, 0, grad))
-elementwise("hardtanh_backward")(lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad))
-elementwise("hardsigmoid_backward")(lambda grad, x: where((x > -3) & (x < 3), grad * _SIXTH, 0))
+elementwise("hardsigmoid_backward")(lambda grad, x: where((x > -3) & (x < 3), grad * SIXTH, 0))
 elementwise("silu_backward")(lambda grad, x: grad * sigmoid(x) * (1 + x * (1 - sigmoid(x))))
 elementwise("sigmoid_backward")(lambda grad, y: grad * (1 - y) * y)
 elementwise("tanh_backward")(lambda grad, y: grad * (1 - y * y))

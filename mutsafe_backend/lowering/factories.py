@@ -1,4 +1,4 @@
-"""Operators that make a tensor from numbers, or from another tensor's elements one for one."""
+"""Operators that make a tensor from numbers."""
 
 from typing import Any
 
@@ -9,8 +9,9 @@ from ..ir.expr import Expr, const, position
 from ..ir.index import Index
 from ..ir.layout import axes
 from ..ir.values import View
-from .builder import Builder
-from .table import aten, prims, require, rule
+from .builder import Builder, arithmetic_type
+from .cuda import multiply_add
+from .table import aten, require, rule
 
 
 def _filled(b: Builder, value: Any, options: dict[str, Any]) -> Expr:
@@ -45,22 +46,12 @@ def _arange(b: Builder, *limits: Any, **options: Any) -> Expr:
     require(not options.get("pin_memory"))
     start, step = (limits[0] if len(limits) > 1 else 0), (limits[2] if len(limits) > 2 else 1)
     (i,) = axes(b.out.sizes)
-    if isinstance(start, Index) and isinstance(step, Index):
+    is_on_cpu, is_float = b.device.type == "cpu", b.out.dtype.is_floating_point
+    if isinstance(start, Index) and isinstance(step, Index) and (is_on_cpu or not is_float or (start, step) == (0, 1)):
         return position(start + i * step)
-    require(b.out.dtype.is_floating_point)
-    return b.load(start, (), torch.float64) + position(i).to(torch.float64) * b.load(step, (), torch.float64)
-
-
-@rule(aten.clone, aten._to_copy, aten.lift_fresh_copy, prims.convert_element_type)
-def _convert(b: Builder, x: View, *dtype: Any, **options: Any) -> Expr:
-    require(not options.get("pin_memory"))
-    b.history.note_copy(b.out.value, x)
-    return b.load(x, axes(b.out.sizes))
-
-
-@rule(aten.copy)
-def _copy(b: Builder, target: View, source: View, non_blocking: bool) -> Expr:
-    return _convert(b, source)
+    require(is_float)
+    dtype = torch.float64 if is_on_cpu else arithmetic_type(b.out.dtype)
+    return multiply_add(b, position(i).to(dtype), b.load(step, (), dtype), b.load(start, (), dtype))
 
 
 def literal(b: Builder, tensor: torch.Tensor) -> Expr:

@@ -16,6 +16,8 @@ class History:
     def __init__(self) -> None:
         # Copies that exist only to have a traced layout. Where that cannot be seen, the original serves as well.
         self.stand_ins: set[Value] = set()
+        # Python floats that change between calls, as rounded by Dynamo and as given.
+        self.dynamic_floats: dict[View, View] = {}
         self._copies: dict[Value, View] = {}
         self._edits: dict[tuple[Value, Layout], Value] = {}
         self._ancestors: dict[Value, Value] = {}

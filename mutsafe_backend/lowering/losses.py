@@ -33,8 +33,10 @@ def _nll_loss(
     b: Builder, scores: View, targets: View, weights: View | None, reduction: int, ignored: Index
 ) -> tuple[Expr, Expr]:
     at = axes(targets.sizes)
+    require(at or b.device.type == "cpu")  # CUDA's kernel for one sample has its own answer for an ignored one.
     label, counts, weight = _labelled(b, scores, targets, weights, ignored, at)
-    loss = where(counts, -b.widened(scores, (*at[:1], label, *at[1:])) * weight, 0)
+    weighted = -b.widened(scores, (*at[:1], label, *at[1:])) * weight
+    loss = where(counts, weighted.to(scores.dtype).to(weight.dtype) if weights else weighted, 0)
     if reduction == _NONE and at:
         return loss, const(0, loss.dtype)
     total, total_weight = (b.sum(term, (), loops_of(at)) for term in (loss, where(counts, weight, 0)))
@@ -58,7 +60,7 @@ def _nll_loss_backward(
     _, counts, weight = _labelled(b, scores, targets, weights, ignored, sample)
     g = b.widened(grad, sample if reduction == _NONE and sample else [0] * grad.ndim)
     if reduction == _MEAN:
-        g = g / b.widened(total_weight, [0] * total_weight.ndim)
+        g = (g / b.widened(total_weight, [0] * total_weight.ndim)).to(grad.dtype).to(g.dtype)
     # A vector holds twice as many 32-bit numbers, and the check has bounded the target.
     narrow = torch.int32 if less(scores.sizes[class_dim], 1 << 31) else torch.int64
     is_target = position(at[class_dim]).to(narrow).eq(b.load(targets, sample, narrow))

@@ -1,106 +1,15 @@
-"""Elementwise arithmetic, comparisons and logic.
-
-Each operator is a function on scalar expressions. `elementwise` does the broadcasting and the type
-promotion around it, and the foreach rules reuse the same functions.
-"""
+"""Elementwise arithmetic, comparisons and logic."""
 
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from ..compat.operators import fma, real_tensors
+from ..compat.operators import fma
 from ..ir.expr import EXACT_FUNCTIONS, FALSE, TRANSCENDENTALS, Const, Expr, apply, const, where
-from ..ir.index import Symbolic
-from ..ir.layout import axes
-from ..ir.values import View
-from .builder import Builder, Number, arithmetic_type, fits
-from .table import aten, require, rule
-
-Function = Callable[..., Expr]
-
-
-@dataclass(frozen=True)
-class Elementwise:
-    function: Function
-    compares: bool = False  # It computes in the operands' common type, not in the result's.
-    rounds_scalars: bool = False  # Eager converts scalar operands to the tensors' half-precision type.
-    rounds_scalars_on_cpu: bool = False  # The same, but its GPU kernels keep them in float32.
-    wraps_scalars: bool = False  # Eager does not ask whether a scalar operand fits the type.
-    conditions: tuple[int, ...] = ()  # Positions of the operands that stay bool.
-    is_logical: bool = False  # It takes bool as it is; the others count it as a small integer.
-    may_raise: bool = False  # `function` takes the builder first.
-
-    def __call__(self, b: Builder, *operands: Any, **keywords: Any) -> Expr:
-        return self.compute(b, b.out, operands, keywords)
-
-    def compute(self, b: Builder, out: View, operands: Sequence[Any], keywords: dict[str, Any]) -> Expr:
-        at = axes(out.sizes)
-        common = _common_type(operands) if self.compares else out.dtype
-        working = torch.uint8 if common == torch.bool and not self.is_logical else arithmetic_type(common)
-
-        def element(place: int | None, operand: Any) -> Any:
-            if operand is None or isinstance(operand, str):
-                return operand
-            if place in self.conditions:
-                return b.load(operand, at, torch.bool)
-            require(fits(operand, common) or (place in (0, 1) and (self.wraps_scalars or self.compares)))
-            if b.device.type == "cpu":
-                is_scalar = place != 0 and (not isinstance(operand, View) or operand.ndim == 0)
-                rounds = self.rounds_scalars or self.rounds_scalars_on_cpu
-            else:
-                is_scalar = not (isinstance(operand, View) and operand.value.device == b.device)
-                rounds = self.rounds_scalars
-            keeps_precision = is_scalar and common.is_floating_point and not rounds
-            return b.converted(operand, at, working if keeps_precision else common).to(working)
-
-        function = functools.partial(self.function, b) if self.may_raise else self.function
-        named = {name: element(None, operand) for name, operand in keywords.items()}
-        return function(*(element(place, operand) for place, operand in enumerate(operands)), **named)
-
-
-ELEMENTWISE: dict[str, Elementwise] = {}
-
-
-def elementwise(*names: str, **properties: Any) -> Callable[[Function], Function]:
-    """Register a function for the overloads `name.overload`, or for all pointwise overloads of `name`."""
-
-    def register(function: Function) -> Function:
-        entry = Elementwise(function, **properties)
-        for name in names:
-            packet_name, _, chosen = name.partition(".")
-            packet = getattr(aten, packet_name)
-            ELEMENTWISE[packet_name] = entry
-            for overload in [chosen] if chosen else _TENSOR_OVERLOADS.intersection(packet.overloads()):
-                rule(getattr(packet, overload))(entry)
-        return function
-
-    return register
-
-
-_TENSOR_OVERLOADS = {"default", "Tensor", "Scalar", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor"}
-_TENSOR_OVERLOADS |= {"Tensor_mode", "Scalar_mode"}
-
-
-def _common_type(operands: Sequence[Any]) -> torch.dtype:
-    def example(operand: Any) -> Any:
-        if isinstance(operand, View):
-            return _example_tensor(operand.dtype, min(operand.ndim, 1))
-        if isinstance(operand, Number):
-            return const(0, operand.dtype).number
-        return 0 if isinstance(operand, Symbolic) else operand
-
-    with real_tensors():
-        return torch.result_type(example(operands[0]), example(operands[-1]))
-
-
-@functools.cache
-def _example_tensor(dtype: torch.dtype, ndim: int) -> torch.Tensor:
-    return torch.empty((1,) * ndim, dtype=dtype, device="meta")
+from .elementwise import ELEMENTWISE, Context, Elementwise, Function, elementwise, lower_elementwise
+from .table import require, rule
 
 
 def _float_function(name: str) -> Function:
@@ -133,12 +42,13 @@ elementwise("isnan", compares=True)(lambda x: x.ne(x))
 elementwise("isinf", compares=True)(lambda x: apply("abs", x).eq(math.inf) if x.dtype.is_floating_point else FALSE)
 elementwise("addcmul")(lambda x, a, b, value=1: x + a * value * b)
 elementwise("addcdiv")(lambda x, a, b, value=1: x + a * value / b)
-rule(fma)(Elementwise(lambda a, b, c: a * b + c))
+ELEMENTWISE["fma"] = Elementwise(lambda a, b, c: a * b + c)
+rule(fma)(functools.partial(lower_elementwise, "fma"))
 elementwise("where.self", conditions=(0,), is_logical=True)(where)
 elementwise("masked_fill", conditions=(1,), is_logical=True)(lambda x, mask, value: where(mask, value, x))
-elementwise("add", rounds_scalars_on_cpu=True, wraps_scalars=True)(lambda x, y, alpha=1: x + y * alpha)
-elementwise("sub", rounds_scalars_on_cpu=True, wraps_scalars=True)(lambda x, y, alpha=1: x - y * alpha)
-elementwise("rsub", rounds_scalars_on_cpu=True)(lambda x, y, alpha=1: y - x * alpha)
+elementwise("add", rounds_scalars=True, wraps_scalars=True)(lambda x, y, alpha=1: x + y * alpha)
+elementwise("sub", rounds_scalars=True, wraps_scalars=True)(lambda x, y, alpha=1: x - y * alpha)
+elementwise("rsub", rounds_scalars=True)(lambda x, y, alpha=1: y - x * alpha)
 elementwise("clamp_min")(lambda x, low: clamp(x, low, None))
 elementwise("clamp_max")(lambda x, high: clamp(x, None, high))
 
@@ -159,7 +69,20 @@ def _lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
     return where((weight > -0.5) & (weight < 0.5), start + weight * (end - start), end - (end - start) * (1 - weight))
 
 
-@elementwise("pow", rounds_scalars=True)
+@elementwise("pow", rounds_scalars=True, takes_context=True)
+def _pow(context: Context, base: Expr, exponent: Expr) -> Expr:
+    if context.dtype == torch.bfloat16:
+        return power_by_rounded_square(context, base, exponent)
+    return power(base, exponent)
+
+
+def power_by_rounded_square(context: Context, base: Expr, exponent: Expr) -> Expr:
+    if isinstance(exponent, Const) and exponent.number in (3, -2) and base.dtype.is_floating_point:
+        square = context.rounded(base * base)
+        return square * base if exponent.number == 3 else 1 / square
+    return power(base, exponent)
+
+
 def power(base: Expr, exponent: Expr) -> Expr:
     is_float = base.dtype.is_floating_point
     if isinstance(exponent, Const):
@@ -170,54 +93,6 @@ def power(base: Expr, exponent: Expr) -> Expr:
             return magnitude if exponent.number > 0 else 1 / magnitude
     require(is_float)
     return apply("pow", base, exponent)
-
-
-def _truncating_division(b: Builder, x: Expr, y: Expr) -> tuple[Expr, Expr]:
-    """Quotient and remainder of integers."""
-    if b.device.type == "cpu":
-        b.check(y.ne(0), RuntimeError, "ZeroDivisionError")
-    # Hardware traps on a zero divisor, and on the least integer divided by -1.
-    negates = y.eq(-1) if y.dtype.is_signed else FALSE
-    divisor = where(y.eq(0) | negates, 1, y)
-    return where(negates, -x, x / divisor), apply("fmod", x, divisor)
-
-
-def _needs_rounding_down(remainder: Expr, divisor: Expr) -> Expr:
-    return remainder.ne(0) & apply("xor", remainder < 0, divisor < 0)
-
-
-@elementwise("fmod", rounds_scalars=True, may_raise=True)
-def _fmod(b: Builder, x: Expr, y: Expr) -> Expr:
-    return apply("fmod", x, y) if x.dtype.is_floating_point else _truncating_division(b, x, y)[1]
-
-
-@elementwise("remainder", rounds_scalars=True, may_raise=True)
-def _remainder(b: Builder, x: Expr, y: Expr) -> Expr:
-    remainder = _fmod(b, x, y)
-    return where(_needs_rounding_down(remainder, y), remainder + y, remainder)
-
-
-@elementwise("floor_divide", may_raise=True)
-def _floor_divide(b: Builder, x: Expr, y: Expr) -> Expr:
-    if not x.dtype.is_floating_point:
-        quotient, remainder = _truncating_division(b, x, y)
-        return where(_needs_rounding_down(remainder, y), quotient - 1, quotient)
-    # As in Python: floor(x / y) is one too large where the division rounds up to a whole number.
-    remainder = apply("fmod", x, y)
-    quotient = (x - remainder) / y - _needs_rounding_down(remainder, y).to(x.dtype)
-    whole = apply("floor", quotient)
-    whole = where(quotient - whole > 0.5, whole + 1, whole)
-    return where(y.eq(0), x / y, where(quotient.eq(0), apply("copysign", const(0, x.dtype), x / y), whole))
-
-
-@elementwise("div", wraps_scalars=True, may_raise=True)
-def _divide(b: Builder, x: Expr, y: Expr, rounding_mode: str | None = None) -> Expr:
-    if rounding_mode is None:
-        return x / y
-    require(b.out.dtype == x.dtype)  # In half precision eager rounds the quotient before it truncates.
-    if rounding_mode == "floor":
-        return _floor_divide(b, x, y)
-    return apply("trunc", x / y) if x.dtype.is_floating_point else _truncating_division(b, x, y)[0]
 
 
 def _shift(name: str, x: Expr, count: Expr) -> Expr:

@@ -133,6 +133,6 @@ def _average_pool_backward(
     def share(pooled: Sequence[Index]) -> Expr:
         holds = all_of(below(c, axis.start(p) + axis.window) for axis, p, c in zip(plane, pooled, at[-2:]))
         element = _divided(b, b.widened(grad, (*at[:-2], *_clamped(pooled, grad))), plane, pooled, *options)
-        return where(_is_inside(pooled, grad) & holds, element, 0)
+        return where(_is_inside(pooled, grad) & holds, element.to(grad.dtype).to(element.dtype), 0)
 
     return functools.reduce(operator.add, map(share, _windows(plane, at)))

@@ -15,6 +15,7 @@ from ..ir.index import Index, Lookup
 from ..ir.layout import axes, loops_of
 from ..ir.values import View
 from .builder import Builder, arithmetic_type
+from .cuda import multiply_add
 from .table import aten, require, rule
 
 _LARGEST_BLOCK = 16
@@ -54,7 +55,8 @@ def _between(b: Builder, c: Index, old: Index, new: Index, aligns_corners: bool,
     if aligns_corners:
         source = (before - 1) / (after - 1) * at
     else:
-        source = apply("maximum", (const(1 / scale, at.dtype) if scale else before / after) * (at + 0.5) - 0.5, 0)
+        ratio = const(1 / scale, at.dtype) if scale else before / after
+        source = apply("maximum", multiply_add(b, ratio, at + 0.5, const(-0.5, at.dtype)), 0)
     whole = apply("minimum", source.to(torch.int64), position(old - 1))
     weight = b.stored(apply("minimum", source - whole.to(at.dtype), 1), loops_of([c]))
     return 0 if old == 1 else Lookup(b.stored(whole, loops_of([c])), old), weight

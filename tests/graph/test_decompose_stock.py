@@ -22,7 +22,6 @@ DIFFERENTIABLE = {
     "glu": lambda x, y: F.glu(x),
     "hardshrink": lambda x, y: F.hardshrink(x),
     "hardsigmoid": lambda x, y: F.hardsigmoid(x * 4),
-    "hardswish": lambda x, y: F.hardswish(x * 4),
     "leaky_relu": lambda x, y: F.leaky_relu(x, 0.2),
     "logsigmoid": lambda x, y: F.logsigmoid(x),
     "logit": lambda x, y: x.logit(0.1),

@@ -24,7 +24,7 @@ _FORMS = {
     **{"eq": "{} == {}", "ne": "{} != {}", "lt": "{} < {}", "le": "{} <= {}", "where": "{} ? {} : {}"},
     **{"minimum": "minimum({}, {})", "maximum": "maximum({}, {})", "abs": "{0} < 0 ? -{0} : {0}"},
 }
-_BUILTINS = {**{name: name for name in EXACT_FUNCTIONS}, "abs": "fabs", "fmod": "fmod"}
+_BUILTINS = {**{name: name for name in EXACT_FUNCTIONS}, "abs": "fabs", "fmod": "fmod", "fma": "fma"}
 _INLINE_FUNCTIONS = ("exp", "erf", "tanh")
 
 

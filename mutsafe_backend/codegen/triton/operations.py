@@ -25,7 +25,7 @@ _FLOAT64 = (
     _COMMON
     | {name: f"libdevice.{name}({{}})" for name in (*EXACT_FUNCTIONS, *TRANSCENDENTALS)}
     | {name: f"libdevice.{name}({{}}, {{}})" for name in ("copysign", "pow", "atan2", "fmod")}
-    | {"neg": "{} * -1.0", "div": "{} / {}", "sqrt": "tl.sqrt({})"}
+    | {"neg": "{} * -1.0", "div": "{} / {}", "sqrt": "tl.sqrt({})", "fma": "tl.fma({}, {}, {})"}
     | {"rint": "libdevice.nearbyint({})"}  # AMD's `rint` fails on float64.
 )
 _FLOAT32 = _FLOAT64 | {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
@@ -40,7 +40,8 @@ _LIBRARY = {
     "mul": "(a, b):\n    return a * b",
     "minimum": "(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
     "maximum": "(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
-    # Triton infers contiguity from `//` and `%` as if no operand were negative. So it is told nothing, or none is.
+    # Triton infers contiguity from `//` and `%` as if no operand were negative. `opaque` hides what Triton knows
+    # about a dividend, and `floordiv` divides only numbers that are not negative.
     "opaque": "(a):\n    return (tl.maximum(a, 0) + tl.minimum(a, 0)).to(a.dtype)",
     "floordiv": """(a, b):
     quotient = tl.where(a < 0, -1 - a, a) // b
