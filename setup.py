@@ -4,10 +4,24 @@ import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).parent
 (VERSION,) = re.findall(r'^__version__ = "(.+)"$', (ROOT / "mutsafe_backend/__init__.py").read_text("utf-8"), re.M)
 MODEL_LIBRARIES = ["transformers", "torchvision"]
+
+# Python runs this line as it starts. An entry point in `torch.backends` could do the same work, but torch fails to
+# import if one of those does, as when an editable checkout has been moved.
+STARTUP = "try: import _mutsafe_accelerate; _mutsafe_accelerate.register()\nexcept Exception: pass"
+
+
+class BuildWithStartupFile(build_py):
+    def run(self) -> None:
+        super().run()
+        # An editable wheel takes nothing from the build directory.
+        folder = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
+        Path(folder, "mutsafe_accelerate.pth").write_text(f"import sys; exec({STARTUP!r}, {{}})\n", "utf-8")
+
 
 setup(
     name="mutsafe-backend",
@@ -27,8 +41,6 @@ setup(
         "benchmark": ["matplotlib", *MODEL_LIBRARIES],
         "lint": ["ruff", "mypy"],
     },
-    entry_points={
-        "torch_dynamo_backends": ["mutsafe = mutsafe_backend.backend:mutsafe"],
-        "torch.backends": ["mutsafe = _mutsafe_accelerate:register"],
-    },
+    entry_points={"torch_dynamo_backends": ["mutsafe = mutsafe_backend.backend:mutsafe"]},
+    cmdclass={"build_py": BuildWithStartupFile},
 )

@@ -3,6 +3,7 @@
 Installing the package registers `backend="mutsafe"`; nothing needs importing.
 """
 
+import contextlib
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +39,11 @@ __all__ = [
     "audit",
     "explain",
 ]
+
+
+# Python reads no `.pth` file in a directory that is only on PYTHONPATH, as after `pip install --target`.
+with contextlib.suppress(ImportError):
+    importlib.import_module("_mutsafe_accelerate").register()
 
 
 def __getattr__(name: str) -> Any:
