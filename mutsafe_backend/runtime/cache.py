@@ -107,20 +107,27 @@ def _usable_directory(chosen: Path) -> Path:
 
     This is asked at every use, since the directory may be cleaned away and then made by somebody else.
     """
-    directory = chosen / f"kernels-{os.getuid()}"
+    # Windows has neither user numbers nor modes. Its Python makes a directory of mode 0o700 private all the same.
+    has_owners = hasattr(os, "getuid")
+    directory = chosen / (f"kernels-{os.getuid()}" if has_owners else "kernels")
     try:
         chosen.mkdir(mode=0o755, parents=True, exist_ok=True)
         directory.mkdir(mode=0o700, exist_ok=True)
-        status, outer_mode, mount_flags = directory.lstat(), chosen.stat().st_mode, os.statvfs(directory).f_flag
+        problem = _unfitness(directory) if has_owners else None
     except OSError as error:
         return _stand_in(directory, error.strerror)
+    return _stand_in(directory, problem) if problem else directory
+
+
+def _unfitness(directory: Path) -> str | None:
+    status, outer_mode = directory.lstat(), directory.parent.stat().st_mode
     if status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        return _stand_in(directory, "other users can write to it")
+        return "other users can write to it"
     if outer_mode & stat.S_IWOTH and not outer_mode & stat.S_ISVTX:
-        return _stand_in(directory, f"other users can replace it; `chmod +t {chosen}` prevents that")
-    if mount_flags & getattr(os, "ST_NOEXEC", 0):
-        return _stand_in(directory, "its file system is mounted noexec")
-    return directory
+        return f"other users can replace it; `chmod +t {directory.parent}` prevents that"
+    if hasattr(os, "statvfs") and os.statvfs(directory).f_flag & getattr(os, "ST_NOEXEC", 0):
+        return "its file system is mounted noexec"
+    return None
 
 
 def _nowhere_to_write(directory: Path, error: OSError) -> ToolchainError:

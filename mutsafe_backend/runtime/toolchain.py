@@ -8,6 +8,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,17 +17,10 @@ from ..errors import ToolchainError
 from . import cache, native
 
 # No fast-math and no contraction: every operation rounds as it does in eager.
-_REQUIRED: tuple[str, ...] = (
-    "-std=gnu11",
-    "-O2",
-    "-fPIC",
-    "-shared",
-    "-pipe",
-    "-w",
-    "-fopenmp-simd",
-    "-ffp-contract=off",
-)
+_REQUIRED: tuple[str, ...] = ("-O2", "-fopenmp-simd", "-fno-fast-math", "-ffp-contract=off")
 _REQUIRED += ("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math")
+# These follow the user's own words, so `CC` may name a C++ compiler, or one that hides symbols.
+_REQUIRED += ("-xc", "-std=gnu11", "-fvisibility=default", "-fPIC", "-shared", "-pipe", "-w")
 # Kept apart, sine and cosine have vector forms; fused into sincos they have none.
 _REQUIRED += tuple(f"-fno-builtin-{name}" for name in ("sin", "cos", "sinf", "cosf"))
 # These passes turn selects into branches, after which GCC cannot vectorise a loop.
@@ -40,20 +34,23 @@ class Compiler:
     command: tuple[str, ...]
     identity: str  # Of the compiler and the processor, so that a shared cache never serves the wrong code.
 
-    def load(self, source: str, *flags: str) -> ctypes.CDLL:
-        name = cache.entry_name(self.identity, *self.command, *flags, source)
-        path = cache.binary(f"{name}.so", lambda: self._build(source, flags))
+    def build(self, source: str) -> Path:
+        """The shared library of this source, in the cache."""
+        return cache.binary(f"{cache.entry_name(self.identity, *self.command, source)}.so", lambda: self._run(source))
+
+    def load(self, source: str) -> ctypes.CDLL:
+        path = self.build(source)
         try:
             return ctypes.CDLL(str(path))
         except OSError as error:
             raise ToolchainError(f"cannot load what the C compiler {self.command[0]} built: {error}") from error
 
-    def _build(self, source: str, flags: tuple[str, ...]) -> bytes:
+    def _run(self, source: str) -> bytes:
         try:
             with tempfile.TemporaryDirectory(prefix="mutsafe_") as folder:
                 text, library = Path(folder, "kernels.c"), Path(folder, "kernels.so")
-                text.write_text(source)
-                command = [*self.command, *flags, str(text), "-o", str(library), "-lm"]
+                text.write_text(source, "utf-8")
+                command = [*self.command, str(text), "-o", str(library), "-lm"]
                 done = subprocess.run(
                     command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
                 )
@@ -92,6 +89,8 @@ def native_runtime(*, may_compile: bool) -> native.Runtime | None:
 
 def _probe(chosen: str | None, search_path: str | None) -> Toolchain | str:
     """Building the runtime is the test. With a warm cache that runs no compiler."""
+    if sys.platform == "win32":
+        return "C kernels cannot be built on Windows"
     try:
         candidates = (
             [[chosen] if shutil.which(chosen) else shlex.split(chosen)] if chosen else [["cc"], ["gcc"], ["clang"]]
@@ -127,10 +126,12 @@ def _processor() -> list[str]:
 
 @functools.cache
 def has_vector_form(function: str, operands: int) -> bool:
-    """Whether the C library has a SIMD form of a math function, as glibc does."""
+    """Whether the C library has the SIMD forms of a math function that a compiler may call, as glibc does."""
     try:
-        library = ctypes.CDLL("libmvec.so.1")
+        # Loaded globally, it also serves a compiler that links against an older C library, which lacks the function.
+        library = ctypes.CDLL("libmvec.so.1", ctypes.RTLD_GLOBAL)
     except OSError:
         return False
     lanes = 4 if function.endswith("f") and function != "erf" else 2
-    return any(hasattr(library, f"_ZGV{isa}N{lanes}{'v' * operands}_{function}") for isa in "bn")
+    forms = [f"bN{lanes}"] if platform.machine() == "x86_64" else [f"nN{lanes}", "nN2"]
+    return all(hasattr(library, f"_ZGV{form}{'v' * operands}_{function}") for form in forms)

@@ -63,7 +63,7 @@ def _translation_unit(functions: Mapping[str, Function]) -> str:
 
 @functools.cache
 def _prelude() -> str:
-    return Path(__file__).with_name("prelude.h").read_text()
+    return Path(__file__).with_name("prelude.h").read_text("utf-8")
 
 
 def _launcher(number: int, jobs: Sequence[tuple[Kernel, Function, str]]) -> tuple[str, str]:

@@ -20,6 +20,9 @@ typedef double f64;
 #define FMA(a, b, c) ((a) * (b) + (c))
 #endif
 
+// A one that the compiler cannot see through. It would fold `x * 1` and `x - 0`, which flush a denormal in eager.
+__attribute__((weak)) const f32 unknown_one = 1;
+
 // Combiners, for scalars of any type. A NaN wins.
 #define add(a, b) ((a) + (b))
 #define mul(a, b) ((a) * (b))
