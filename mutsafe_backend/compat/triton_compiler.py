@@ -101,6 +101,16 @@ def registers_and_stack(binary: Any) -> tuple[int, int]:
     return int(registers), int(stack)
 
 
+def launcher_signature(types: Sequence[str], constants: Sequence[int | str]) -> tuple[Any, ...]:
+    """All that Triton's launcher for a kernel depends on."""
+    return *("*" if name.startswith("*") else name for name in types), len(constants)
+
+
+def build_launcher(binary: Any) -> None:
+    """Triton 3.6 runs a C compiler for each launcher signature. This puts the result in its cache, for `load`."""
+    driver().launcher_cls(binary.src, binary.metadata)
+
+
 def load(binary: Any, constants: Sequence[int | str]) -> Callable[[int, int, Sequence[Any]], None]:
     """Put `binary` on the current device. The result starts so many programs on a stream, with some arguments."""
     with _LOADING:  # Another thread would get `run` while the function is still missing.

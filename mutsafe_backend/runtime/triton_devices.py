@@ -2,9 +2,7 @@
 
 import functools
 import importlib.util
-import os
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +10,7 @@ import torch
 
 from ..errors import ToolchainError
 from . import modules
+from .parallel import parallel_map
 
 
 class Variant(NamedTuple):
@@ -100,6 +99,7 @@ class Gpu:
         self._triton = triton_compiler
         self._index = index
         self._binaries: dict[Variant, Any] = {}
+        self._launchers: dict[tuple[Any, ...], Variant] = {}  # The variant for which each launcher was built.
 
     def prepare(self, variants: Iterable[Variant]) -> None:
         missing = [variant for variant in dict.fromkeys(variants) if variant not in self._binaries]
@@ -107,9 +107,16 @@ class Gpu:
             return
         with self.selected():
             target = self._triton.driver().get_current_target()
-        # Triton's passes release the GIL, and its assembler is a process of its own.
-        with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
-            self._binaries.update(zip(missing, pool.map(lambda variant: compile_for(target, variant), missing)))
+
+        def build(variant: Variant) -> Any:
+            binary = compile_for(target, variant)
+            signature = self._triton.launcher_signature(variant.types, variant.constants)
+            if self._launchers.setdefault(signature, variant) is variant:
+                self._triton.build_launcher(binary)
+            return binary
+
+        # Triton's passes release the GIL, and its assembler and the C compiler are processes of their own.
+        self._binaries.update(zip(missing, parallel_map(build, missing)))
 
     def runner(self, variant: Variant) -> Run:
         driver, index = self._triton.driver(), self._index
