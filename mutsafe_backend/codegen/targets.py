@@ -25,10 +25,12 @@ class Targets:
             return "triton" if self._is_usable("triton", triton_devices.obstacle(device)) else None
         if device.type == "cpu" and target in ("auto", "c"):
             return "c" if self._is_usable("c", _missing_compiler()) else None
+        if device.type not in ("cpu", "cuda", "meta") and target != "aten":
+            self._is_usable(target, f"there are none for {device.type} devices")
         return None
 
     def _is_usable(self, target: str, problem: str | None) -> bool:
-        if problem and self._options.strict and self._options.target == target:
+        if problem and self._options.strict and self._options.target == target != "auto":
             raise ToolchainError(f"target={target!r} cannot be used: {problem}")
         if problem:
             _warn_once(problem)
