@@ -1,14 +1,19 @@
 """The entry point that torch.compile calls, and the ten stages in order."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from torch import Tensor
 from torch.fx import GraphModule
 
 from .checker import check_plan
 from .codegen.launcher import build_launcher
 from .codegen.targets import Targets
+from .compat import cuda_graphs
+from .compat.registry import allow_repeated_registration
+from .cudagraphs import Replayer
 from .diagnostics.journal import Journal
 from .diagnostics.record import Compilation
 from .diagnostics.verify import Verifier
@@ -25,6 +30,8 @@ from .ir.plan import Plan
 from .lowering import fuses, lower
 from .options import Options, parse_options
 from .schedule import CPU, GPU, Fused, assign_storage, fuse
+
+allow_repeated_registration("mutsafe")
 
 
 def mutsafe(
@@ -47,15 +54,27 @@ def _compile_half(settings: Options, journal: Journal, verifier: Verifier, half:
         return _compile_half(settings, journal, verifier, Half("subgraph", body))
 
     targets, progress = Targets(settings), journal.begin(half)
-    stage, is_guarded = progress.stage, half.kind in ("inference", "forward")
+    stage = progress.stage
     module = stage(4, decompose(half.module, settings.decompositions, fuses=partial(fuses, emitter_for=targets.choose)))
     check_mutations(module, stage=f"{half.kind} graph after decomposition", updates=updated_inputs(half.module))  # 5.
-    program = stage(6, lower(module, targets.choose, source_line, compile_body, half.donated))
+    program = stage(6, lower(module, targets.choose, source_line, compile_body, _donated(half, settings)))
     fused = stage(7, fuse(program, lambda device: GPU if targets.choose(device) == "triton" else CPU))
     plan = stage(9, _checked_plan(fused, strict=settings.strict))
-    launcher = stage(10, build_launcher(plan, targets.emitter, trusts_inputs=is_guarded))
-    compilation = progress.finish(Compilation(half, module, program, fused, plan, launcher, journal.graph))
+    launcher = stage(10, build_launcher(plan, targets.emitter, trusts_inputs=half.is_guarded))
+    replayer = (
+        Replayer(replace(half, module=module), plan, launcher, progress.not_captured) if settings.cudagraphs else None
+    )
+    compilation = progress.finish(Compilation(half, module, program, fused, plan, launcher, journal.graph, replayer))
     return verifier.watched(compilation)
+
+
+def _donated(half: Half, settings: Options) -> frozenset[int]:
+    """A captured forward keeps hold of what it saves, so a backward on a GPU could not take that over."""
+    examples = (node.meta.get("val") for node in half.module.graph.find_nodes(op="placeholder"))
+    is_lent = settings.cudagraphs and any(
+        isinstance(each, Tensor) and cuda_graphs.is_gpu(each.device) for each in examples
+    )
+    return frozenset() if is_lent else half.donated
 
 
 def _checked_plan(fused: Fused, *, strict: bool) -> Plan:

@@ -12,7 +12,13 @@ from .compat.operators import Operator, OperatorPacket
 from .errors import OptionError, warn
 
 TARGETS = ("auto", "triton", "c", "aten")
-MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+MODES: dict[str, dict[str, bool]] = {
+    "default": {},
+    "lite": {},
+    "reduce-overhead": {"cudagraphs": True},
+    "max-autotune": {"autotune": True, "cudagraphs": True},
+    "max-autotune-no-cudagraphs": {"autotune": True, "cudagraphs": False},
+}
 _SWITCHES = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 Decompositions = Mapping[Operator, Callable[..., Any]]
@@ -24,6 +30,7 @@ class Options:
     strict: bool = False
     decompositions: Decompositions = field(default_factory=dict)
     autotune: bool = False
+    cudagraphs: bool = False
     verify: float = 0  # How many calls of each graph; infinite for all.
     dump_dir: Path | None = None
 
@@ -36,10 +43,9 @@ def parse_options(mode: str | None, given: Mapping[str, Any] | None) -> Options:
             raise OptionError(f"unknown option {name!r}; the options are {', '.join(_PARSERS)}")
     if mode is not None and mode not in MODES:
         raise OptionError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
-    if mode and mode.startswith("max-autotune"):
-        given = {"autotune": True, **given}
-    elif mode not in (None, "default"):
+    if mode == "lite":
         _warn_of_idle_mode(mode)
+    given = {**MODES[mode or "default"], **given}
     values = {}
     for name, parse in _PARSERS.items():
         variable = f"MUTSAFE_{name.upper()}"
@@ -110,6 +116,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "strict": _switch,
     "decompositions": _decompositions,
     "autotune": _switch,
+    "cudagraphs": _switch,
     "verify": _calls,
     "dump_dir": _directory,
 }

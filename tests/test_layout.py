@@ -23,8 +23,10 @@ ALLOWED = {
     "lowering": {"compat", "errors", "ir"},
     "graph": {"compat", "errors", "options"},
     "codegen": {"compat", "errors", "ir", "options", "runtime"},
-    "diagnostics": {"", "codegen", "compat", "errors", "graph", "ir", "options", "runtime", "schedule"},
-    "backend": {"checker", "codegen", "diagnostics", "errors", "graph", "ir", "lowering", "options", "schedule"},
+    "cudagraphs": {"codegen", "compat", "graph", "ir", "lowering", "runtime"},
+    "diagnostics": {"", "codegen", "compat", "cudagraphs", "errors", "graph", "ir", "options", "runtime", "schedule"},
+    "backend": {"checker", "codegen", "compat", "cudagraphs", "diagnostics", "errors", "graph", "ir", "lowering"}
+    | {"options", "schedule"},
     "": {"errors"},
     "__main__": {"", "diagnostics"},
 }

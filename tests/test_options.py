@@ -12,8 +12,9 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor import list_mode_options
 
 import mutsafe_backend
-from mutsafe_backend import MutsafeError, MutsafeWarning, OptionError
+from mutsafe_backend import MutsafeError, MutsafeWarning, OptionError, ToolchainError
 from mutsafe_backend import options as options_module
+from mutsafe_backend.codegen import targets
 from mutsafe_backend.diagnostics.record import recording
 from mutsafe_backend.options import Options, parse_options
 
@@ -110,10 +111,11 @@ def test_every_mode_of_torch_compiles_and_an_idle_one_warns_once(monkeypatch, mo
         for _ in range(2):
             torch.compiler.reset()
             assert kernels_for(mode=mode) == 1
-    tunes = mode.startswith("max-autotune")
-    expected = [] if tunes or mode == "default" else [f"mutsafe: mode={mode!r} changes nothing in this backend"]
+    expected = ["mutsafe: mode='lite' changes nothing in this backend"] if mode == "lite" else []
     assert [str(each.message) for each in caught if each.category is MutsafeWarning] == expected
-    assert parse_options(mode, None).autotune == tunes
+    settings = parse_options(mode, None)
+    assert settings.autotune == mode.startswith("max-autotune")
+    assert settings.cudagraphs == (mode in ("reduce-overhead", "max-autotune"))
 
 
 def test_the_public_names():
@@ -146,3 +148,16 @@ ORDERS = {
 def test_the_name_works_with(order, tmp_path):
     done = subprocess.run([sys.executable, "-c", ORDERS[order]], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("device", ["mps", "xpu"])
+def test_a_device_without_kernels_warns_once_and_a_named_target_under_strict_raises(device):
+    def choice(**options):
+        return targets.Targets(parse_options(None, options)).choose(torch.device(device))
+
+    targets._warn_once.cache_clear()
+    with pytest.warns(MutsafeWarning, match=f"running on ATen.*none for {device} devices") as caught:
+        assert [choice(), choice(strict=True), choice(target="triton")] == [None] * 3
+    assert len(caught) == 1 and choice(target="aten", strict=True) is None
+    with pytest.raises(ToolchainError, match=f"target='triton' cannot be used.*{device}"):
+        choice(target="triton", strict=True)

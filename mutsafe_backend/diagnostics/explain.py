@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ..compat.inspection import graph_breaks
+from ..cudagraphs import trial_captures
 from ..errors import MutsafeWarning
 from ..options import parse_options
 from .comparison import summary_of
@@ -61,7 +62,8 @@ def explain(fn: Callable[..., Any], **options: Any) -> Callable[..., Report]:
         call = Invocation(fn, args, kwargs)
         with fresh_dynamo(), recording() as halves, recording(Refusal) as refusals, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "mutsafe: a graph runs uncompiled", MutsafeWarning)  # The report says so.
-            seen = observe(call.through(compiled), call.inputs)
+            with trial_captures():
+                seen = observe(call.through(compiled), call.inputs)
             breaks = [Uncompiled("graph break", _gist(reason), _source(stack)) for reason, stack in graph_breaks()]
         if seen.error:
             raise seen.error

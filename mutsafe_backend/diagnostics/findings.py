@@ -66,6 +66,12 @@ class Lifetime:
 
 
 @dataclass(frozen=True)
+class CudaGraph:
+    captured: bool
+    reason: str  # Why not.
+
+
+@dataclass(frozen=True)
 class HalfFindings:
     graph: int
     kind: str
@@ -75,6 +81,7 @@ class HalfFindings:
     saved: list[Saved]
     unfused: list[Unfused]
     buffers: list[Lifetime]
+    cuda_graph: CudaGraph | None  # None without the option `cudagraphs`.
 
 
 @dataclass(frozen=True)

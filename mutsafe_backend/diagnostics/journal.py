@@ -55,6 +55,9 @@ class Progress:
         self._latest = now
         return product
 
+    def not_captured(self, reason: str) -> None:
+        log.info("%s: launched without a CUDA graph, because %s", self._title, reason)
+
     def finish(self, compilation: Compilation) -> Compilation:
         kinds: list[Any] = [type(step) for step in compilation.plan.steps]
         nouns = {Launch: "kernel", Invoke: "call", Copy: "copy"}

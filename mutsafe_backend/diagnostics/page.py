@@ -45,8 +45,9 @@ class _Page:
                 f"<td class=what>{what}<td class=where>{escape(tables.places(step.sources))}"
                 f"<td class=lanes style='min-width:{width}px;width:{width}px'>{''.join(bars[number])}</tr>\n"
             )
+        notes = "".join(f"<p class=note>{escape(note)}</p>" for note in tables.half_notes(half))
         return (
-            f"<section><h2>{escape(tables.half_title(half))}</h2><table class=steps>"
+            f"<section><h2>{escape(tables.half_title(half))}</h2>{notes}<table class=steps>"
             f"<tr><th>step<th>kind<th>what<th>where<th>buffers</tr>\n{''.join(rows)}</table>"
             f"{''.join(map(self.table, tables.detail_tables(half)))}</section>"
         )

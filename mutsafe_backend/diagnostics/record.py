@@ -8,7 +8,8 @@ from typing import Any
 from torch.fx import GraphModule
 
 from ..codegen.launcher import Launcher
-from ..graph.half import Half
+from ..cudagraphs import Replayer
+from ..graph.half import BoxedFunction, Half
 from ..ir.plan import Plan
 from ..ir.program import Program
 from ..schedule import Fused
@@ -31,6 +32,11 @@ class Compilation:
     plan: Plan
     launcher: Launcher
     graph: Captured
+    replayer: Replayer | None = None  # Under `cudagraphs`.
+
+    @property
+    def run(self) -> BoxedFunction:
+        return self.replayer or self.launcher.run
 
 
 @dataclass(frozen=True)

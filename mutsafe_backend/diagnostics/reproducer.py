@@ -172,7 +172,8 @@ class _Script:
             self._definitions.define(name, function)
             entries.append(f"{literal(target)}: {name}")
         table = f", decompositions={{{', '.join(entries)}}}" if entries else ""
-        return f"target={options.target!r}, autotune={options.autotune}, verify=False{table}"
+        switches = f"autotune={options.autotune}, cudagraphs={options.cudagraphs}"
+        return f"target={options.target!r}, {switches}, verify=False{table}"
 
     def _setup(self) -> str:
         lines = [f"torch.set_num_threads({torch.get_num_threads()})"]

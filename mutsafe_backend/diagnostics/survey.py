@@ -17,7 +17,7 @@ from ..ir import plan as ir
 from ..ir.program import Output, flatten, subject, updates_of
 from ..ir.statements import Define
 from ..ir.values import Origin, Value, View
-from .findings import Copied, HalfFindings, Lifetime, Role, Saved, Step, Unfused, Write
+from .findings import Copied, CudaGraph, HalfFindings, Lifetime, Role, Saved, Step, Unfused, Write
 from .record import Compilation
 from .wording import short_place
 
@@ -42,6 +42,7 @@ def survey(
         saved=list(half.saved()),
         unfused=list(dict.fromkeys(half.unfused())),
         buffers=half.lifetimes(),
+        cuda_graph=half.cuda_graph(),
     )
 
 
@@ -122,6 +123,11 @@ class _Survey:
                 found[buffer].reads.extend([number] * (buffer in read))
                 found[buffer].writes.extend([number] * (buffer in written))
         return list(found.values())
+
+    def cuda_graph(self) -> CudaGraph | None:
+        if (replayer := self._compilation.replayer) is None:
+            return None
+        return CudaGraph(replayer.obstacle is None, self._reworded(replayer.obstacle or ""))
 
     def _staged(self, step: ir.Launch, number: int) -> Iterator[Copied]:
         for store in step.kernel.stores:

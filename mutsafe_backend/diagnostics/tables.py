@@ -30,6 +30,14 @@ def half_title(half: HalfFindings) -> str:
     return f"graph {half.graph}, {half.kind}: {_totals([half])}"
 
 
+def half_notes(half: HalfFindings) -> list[str]:
+    if half.cuda_graph is None:
+        return []
+    if half.cuda_graph.captured:
+        return ["replayed as a CUDA graph"]
+    return [f"launched without a CUDA graph, because {half.cuda_graph.reason}"]
+
+
 def step_table(half: HalfFindings) -> Table:
     rows = [
         Row((places(step.sources), str(number), step.kind, what_runs(step)), step.sources)
@@ -82,7 +90,7 @@ def places(sources: Iterable[str]) -> str:
 def as_text(findings: Findings) -> str:
     lines = [headline(findings), *findings.notes]
     for half in findings.halves:
-        lines += ["", half_title(half), *_aligned(step_table(half), "  ")]
+        lines += ["", half_title(half), *(f"  {note}" for note in half_notes(half)), *_aligned(step_table(half), "  ")]
         for table in detail_tables(half):
             lines += [f"  {table.title}", *_aligned(table, "    ")]
     if (table := uncompiled_table(findings)).rows:

@@ -41,7 +41,7 @@ class Verifier:
 
     def watched(self, compilation: Compilation) -> BoxedFunction:
         """The function of a compiled half."""
-        run = compilation.launcher.run
+        run = compilation.run
         if not self._options.verify:
             return run
         if "with_effects" in _targets(compilation.half.module):

@@ -26,6 +26,11 @@ class Half:
     results: int | None = None
 
     @property
+    def is_guarded(self) -> bool:
+        """Whether Dynamo's guards have checked the layouts of a call's inputs."""
+        return self.kind in ("inference", "forward")
+
+    @property
     def tangents(self) -> dict[int, Node]:
         """The gradients that a backward half is given, by position."""
         inputs = self.module.graph.find_nodes(op="placeholder") if self.kind == "backward" else ()

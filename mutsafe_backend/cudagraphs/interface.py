@@ -1,0 +1,84 @@
+"""What a call of a plan passes and returns, sorted by how a CUDA graph must treat it."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..codegen.batches import batched
+from ..compat import cuda_graphs
+from ..compat.calls import call_name
+from ..compat.higher_order import triton_kernel_mutation
+from ..compat.tensor_state import storage_key
+from ..graph.half import Half
+from ..graph.separation import picker
+from ..ir.plan import Invoke, Plan
+from ..ir.program import Output, Path
+from ..ir.values import Value, View
+from ..lowering.survey import COPYING_STORAGE
+from .obstacles import calls_of, draws_random_numbers, gpu_of
+
+
+class Interface:
+    """Positions count a call's operands: its inputs, then the tensors that the plan holds as constants."""
+
+    def __init__(self, half: Half, plan: Plan) -> None:
+        """Raises Uncapturable."""
+        program = plan.program
+        self.device = gpu_of(half, plan)
+        self.constants = list(program.constants.values())
+        self.launches = sum(1 for _ in batched(plan))
+        self.draws = any(map(draws_random_numbers, calls_of(plan)))
+        self.lends = half.results is not None
+        self.results = len(program.outputs[: half.results])  # The other outputs are saved for backward.
+
+        items = [item.value if isinstance(item, View) else item for item in (*program.inputs, *program.constants)]
+        values = {position: item for position, item in enumerate(items) if isinstance(item, Value)}
+        self.on_gpu = [position for position, value in values.items() if value.device == self.device]
+        self.written = {position for position, value in values.items() if value in program.obligations}
+        addressed = _addressed_inputs(half, plan, values)
+        # A copy of these would not do: the plan holds them itself, or looks at the storage around them.
+        self.immovable = addressed | set(range(len(program.inputs), len(items)))
+        positions = {plan.entry[value]: position for position, value in values.items()}
+        self.viewed_inputs = {
+            place: positions[plan.exit[output.view.value]]
+            for place, output in enumerate(program.outputs)
+            if isinstance(output, Output) and plan.exit[output.view.value] in positions
+        }
+
+        self._symbols = list(program.symbols.values())
+        self._numbers = picker(sorted(set(range(len(items))) - set(values)))
+        self._scalars = picker(sorted(set(values) - set(self.on_gpu)))
+        self._unguarded = picker([] if half.is_guarded else self.on_gpu)
+        self._addressed = picker(sorted(addressed))
+
+    def signature(self, operands: Sequence[Any]) -> Hashable:
+        """Everything but addresses that a graph fixes. Numbers go by their text, which tells -0.0 from 0.0."""
+        return (
+            cuda_graphs.current_stream(self.device),
+            cuda_graphs.library_settings(),
+            *[functools.reduce(_step, path, operands) for path in self._symbols],
+            *map(repr, self._numbers(operands)),
+            *[repr(tensor.tolist()) for tensor in self._scalars(operands)],
+            *[(each.shape, each.stride(), each.is_neg(), each.is_conj()) for each in self._unguarded(operands)],
+            *[(each.storage_offset(), each.untyped_storage().nbytes()) for each in self._addressed(operands)],
+        )
+
+
+def _step(item: Any, step: Path | int | str) -> Any:
+    return getattr(item, str(step[0]))(*step[1:]) if isinstance(step, tuple) else item[step]
+
+
+def _addressed_inputs(half: Half, plan: Plan, values: dict[int, Value]) -> set[int]:
+    """The tensors whose storage may be used beyond their own elements."""
+    graph = half.module.graph
+    operands = (node.all_input_nodes for node in graph.nodes if "as_strided" in call_name(node))
+    storages = {storage_key(node.meta.get("val")) for nodes in operands for node in nodes} - {None}
+    examples = (node.meta.get("val") for node in graph.find_nodes(op="placeholder"))
+    calls = (step for step in plan.steps if isinstance(step, Invoke))
+    whole = (*COPYING_STORAGE, triton_kernel_mutation, torch.ops.aten.as_strided_copy.default)
+    buffers = {buffer for step in calls if step.call.function in whole for buffer in step.memory.values()}
+    viewed = {n for n, each in enumerate(examples) if isinstance(each, Tensor) and storage_key(each) in storages}
+    return {position for position, value in values.items() if position in viewed or plan.entry[value] in buffers}

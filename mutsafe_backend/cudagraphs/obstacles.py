@@ -1,0 +1,113 @@
+"""Why a plan cannot be captured, as far as the plan itself shows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..compat import cuda_graphs
+from ..compat.higher_order import triton_kernel_mutation
+from ..compat.operators import Operator, bind_arguments
+from ..graph.half import Half
+from ..ir.index import Symbol
+from ..ir.plan import Invoke, Plan
+from ..ir.program import Call, Output, flatten
+from ..ir.values import Host, Value, View
+
+aten = torch.ops.aten
+
+_NUMBERS = (int, float, type(None), torch.SymInt, torch.SymFloat, torch.SymBool)
+_TRANSFERS = (aten._to_copy.default, aten.copy.default, aten.copy_.default)
+# Their seed is a CPU tensor in a plain launch and a GPU tensor in a capture, and each backward reads only its own kind.
+_SEEDED_ON_THE_HOST = (
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_efficient_attention_backward.default,
+    aten._efficient_attention_forward.default,
+    aten._efficient_attention_backward.default,
+)
+
+
+class Uncapturable(Exception):
+    """The message completes "it is launched plainly, because ..."."""
+
+
+def gpu_of(half: Half, plan: Plan) -> torch.device:
+    """The one GPU that the plan works on. Raises Uncapturable unless a graph can do all of that work."""
+    values = [*plan.program.given, *(value for call in calls_of(plan) for value in _values(call))]
+    values += [value for step in plan.steps if not isinstance(step, Invoke) for value in getattr(step, "memory", ())]
+    gpus = {value.device for value in values if _is_on_gpu(value)}
+    if len(gpus) != 1:
+        raise Uncapturable("it uses several GPUs" if gpus else "it has no CUDA tensors")
+    if all(isinstance(step, Invoke) and step.call.function is torch.empty_strided for step in plan.steps):
+        raise Uncapturable("it launches nothing")
+    for call in calls_of(plan):
+        if reason := _obstacle_in(call):
+            raise Uncapturable(f"{call.origin.operator} {reason}, at {call.origin.source}")
+    _require_scalars_on_the_host(half, plan, values)
+    return gpus.pop()
+
+
+def calls_of(plan: Plan) -> Iterator[Call]:
+    return (step.call for step in plan.steps if isinstance(step, Invoke))
+
+
+def draws_random_numbers(call: Call) -> bool:
+    """Attention operators are tagged as random whatever their dropout."""
+    function = call.function
+    if not isinstance(function, Operator) or torch.Tag.nondeterministic_seeded not in function.tags:
+        return False
+    return bool(_dropout(function, call) != 0)
+
+
+def _obstacle_in(call: Call) -> str | None:
+    function = call.function
+    if function is torch.empty_strided or function is triton_kernel_mutation:
+        return None
+    if not isinstance(function, Operator):  # Arithmetic on numbers is fixed by the numbers.
+        return "runs in Python" if _values(call) else None
+    if function.namespace not in ("aten", "prims") or not _values(call):
+        is_assertion = function.namespace == "aten" and function is not aten._print.default
+        return None if is_assertion else "may do work on the host, which a replay would leave out"
+    if any(isinstance(each, torch.Generator) for each in flatten((call.args, call.kwargs))):
+        return "draws from a generator of its own"
+    if function in _SEEDED_ON_THE_HOST and _dropout(function, call) != 0:
+        return "keeps the seed of its dropout on the host"
+    if not any(map(_is_on_gpu, _values(call))):
+        return "draws random numbers on the host" if draws_random_numbers(call) else None
+    if function in _TRANSFERS and not all(map(_is_on_gpu, _values(call))):
+        return "copies between the host and the GPU"
+    if torch.Tag.data_dependent_output in function.tags or any(isinstance(r.item, Symbol) for r in call.returns):
+        return "makes the host wait for a result"
+    return None
+
+
+def _require_scalars_on_the_host(half: Half, plan: Plan, values: list[Value]) -> None:
+    """A capture fixes whatever the host computes, so that may follow only from numbers that each call compares."""
+    program = plan.program
+    for node, item in zip(half.module.graph.find_nodes(op="placeholder"), program.inputs):
+        if isinstance(item, Host) and not isinstance(example := node.meta.get("val"), _NUMBERS):
+            raise Uncapturable(f"its input {node.name} is a {type(example).__name__}, and no plain tensor or number")
+    for held, constant in program.constants.items():
+        if isinstance(held, Host):
+            raise Uncapturable(f"it holds a {type(constant).__name__}, which is no plain tensor")
+    results = (each.view.value for each in program.outputs[: half.results] if isinstance(each, Output))
+    for verb, subjects in (("writes", program.obligations), ("returns", set(results) - set(program.given))):
+        if on_host := [value for value in subjects if not _is_on_gpu(value)]:
+            raise Uncapturable(f"it {verb} {on_host[0].name}, which is on the host")
+    if large := [value for value in values if not _is_on_gpu(value) and value.layout.numel not in (0, 1)]:
+        raise Uncapturable(f"it uses {large[0].name}, which is on the host and no scalar")
+
+
+def _is_on_gpu(value: Value) -> bool:
+    return cuda_graphs.is_gpu(value.device)
+
+
+def _values(call: Call) -> list[Value]:
+    items = (*call.operands, *(each.item for each in call.returns))
+    return [item.value for item in items if isinstance(item, View)]
+
+
+def _dropout(function: Operator, call: Call) -> Any:
+    """The call's `dropout_p`, or None if its operator has none."""
+    names = [parameter.name for parameter in function._schema.arguments]
+    return dict(zip(names, bind_arguments(function, call.args, call.kwargs)[0])).get("dropout_p")
