@@ -92,15 +92,16 @@ def nested(body: Body, bound: Sequence[Var], spans: Sequence[Span], roots: Seque
 def vector_loop(body: Body, span: Span, roots: Sequence[Expr], emit: Callable[[], None]) -> None:
     """A loop of independent iterations. It is cut where a test of its position flips, so no part needs a mask."""
     may_fail = any(check.body in roots for check in body.kernel.checks)
-    for start, stop, outcomes in _segments(span, list(postorder(roots, body.known))):
+    for segment, outcomes in segments(span, list(postorder(roots, body.known))):
         body.line(f"#pragma omp simd{' reduction(| : failed)' * may_fail}")
-        with loop(body, Span(span.var, start, stop)):
+        with loop(body, segment):
             body.known.update(outcomes)
             emit()
 
 
-def _segments(span: Span, nodes: Sequence[Expr]) -> list[tuple[Index, Index, dict[Expr, str]]]:
-    segments: list[tuple[Index, Index, dict[Expr, str]]] = [(span.start, span.stop, {})]
+def segments(span: Span, nodes: Sequence[Expr]) -> list[tuple[Span, dict[Expr, str]]]:
+    """The span, cut where a test of position among `nodes` flips, with the tests' outcomes in each part."""
+    parts: list[tuple[Index, Index, dict[Expr, str]]] = [(span.start, span.stop, {})]
     for test in nodes:
         if not isinstance(test, Negative) or lookups_in(test.index):
             continue
@@ -111,12 +112,12 @@ def _segments(span: Span, nodes: Sequence[Expr]) -> list[tuple[Index, Index, dic
         flip, before, after = (-rest, "1", "0") if slope == 1 else (rest + 1, "0", "1")
         cut = [
             part
-            for start, stop, outcomes in segments
+            for start, stop, outcomes in parts
             for part in (
                 (start, minimum(stop, flip), {**outcomes, test: before}),
                 (maximum(start, flip), stop, {**outcomes, test: after}),
             )
             if not nonnegative(part[0] - part[1])
         ]
-        segments = cut if len(cut) <= _MOST_SEGMENTS else segments
-    return segments
+        parts = cut if len(cut) <= _MOST_SEGMENTS else parts
+    return [(Span(span.var, start, stop), outcomes) for start, stop, outcomes in parts]

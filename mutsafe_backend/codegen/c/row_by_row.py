@@ -1,15 +1,15 @@
 """Reductions along contiguous rows: one pass over the row for each level, while it is in the cache."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from ...ir.arithmetic import ceildiv, less, minimum
+from ...ir.arithmetic import ceildiv, floordiv, less, minimum
 from ...ir.expr import Expr, Reduce, identity
-from ...ir.index import Index, Var
+from ...ir.index import Index, Var, hint
 from ...ir.layout import iterations
 from ...ir.statements import roots_of
 from ..emitter import reduction_passes
-from .accumulators import accumulator_type, by_level, result, start
+from .accumulators import GROUP, accumulator_type, add_group, are_cheap_sums, by_level, result, start
 from .body import Body, partial_offset
 from .elementwise import elementwise
 from .kept_row import KeptRow
@@ -17,6 +17,8 @@ from .loops import Span, Tasks, decode, loop, nested, vector_loop
 from .operations import REGISTER_TYPE, literal
 
 _BLOCK = 1024  # Terms that are summed in their own precision, before the sum moves to a double.
+_LANES = 16  # Floats in the widest vector.
+_STRIP = GROUP * _LANES
 
 
 def row_by_row(body: Body) -> Index:
@@ -76,16 +78,22 @@ def _reduce_row(body: Body, reductions: Sequence[Reduce], kept: KeptRow) -> None
             span = Span(inner, block, minimum(block + _BLOCK, inner.extent))
         for reduction, total in totals.items():
             body.line(f"{REGISTER_TYPE[reduction.dtype]} {total}_terms[{_BLOCK}] __attribute__((aligned(64)));")
+        filled: Index = 0
+        if hint(inner.extent) >= _STRIP and are_cheap_sums(reductions, body.known):
+            strips = floordiv(span.stop - span.start, _STRIP)
+            _fill_with_groups(body, totals, span, strips, kept)
+            span, filled = Span(inner, span.start + strips * _STRIP, span.stop), strips * _LANES
 
         def fill() -> None:
             body.evaluate(roots)
             kept.save_new()
             for reduction, total in totals.items():
-                body.line(f"{total}_terms[{body.index(inner - span.start)}] = {body.known[reduction.body]};")
+                body.line(f"{total}_terms[{body.index(filled + inner - span.start)}] = {body.known[reduction.body]};")
 
-        vector_loop(body, span, roots, fill)
+        if not filled or span.start != span.stop:
+            vector_loop(body, span, roots, fill)
         for reduction, total in totals.items():
-            kind, count = REGISTER_TYPE[reduction.dtype], body.index(span.stop - span.start)
+            kind, count = REGISTER_TYPE[reduction.dtype], body.index(filled + span.stop - span.start)
             body.declare(f"FOLD({reduction.combiner}, {kind})")
             body.line(
                 f"{kind} {total}_part = fold_{reduction.combiner}_{kind}({total}_terms, {count}, {start(reduction)});"
@@ -93,3 +101,16 @@ def _reduce_row(body: Body, reductions: Sequence[Reduce], kept: KeptRow) -> None
             body.line(f"{total} = {reduction.combiner}({total}, {total}_part);")
     kept.finish_pass()
     body.known.update({reduction: result(reduction, total) for reduction, total in totals.items()})
+
+
+def _fill_with_groups(body: Body, totals: Mapping[Reduce, str], span: Span, strips: Index, kept: KeptRow) -> None:
+    """Make one vector of terms of each of the span's first strips, by adding the strip's vectors."""
+    strip, lane = Var("strip", strips), Var("lane", _LANES)
+
+    def fill() -> None:
+        first = body.index(span.start + strip * _STRIP + lane)
+        for total, group in zip(totals.values(), add_group(body, list(totals), span.var, first, _LANES, kept.save_new)):
+            body.line(f"{total}_terms[{body.index(strip * _LANES + lane)}] = {group};")
+
+    with loop(body, Span.whole(strip)):
+        vector_loop(body, Span.whole(lane), [reduction.body for reduction in totals], fill)

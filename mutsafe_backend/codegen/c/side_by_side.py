@@ -1,18 +1,19 @@
 """Reductions whose rows are neighbours in memory, or very short: each vector lane reduces a row of its own."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from ...ir.arithmetic import less, minimum
+from ...ir.arithmetic import floordiv, less, maximum, minimum
 from ...ir.expr import Expr, Load, Reduce
-from ...ir.index import Index, Var, stride_along
+from ...ir.index import Index, Var, hint, stride_along
 from ...ir.kernel import Kernel
 from ...ir.layout import iterations
 from ...ir.statements import roots_of
 from ...ir.traversal import postorder
 from ..emitter import reduction_passes
-from .accumulators import accumulator_type, by_level, result, start
+from .accumulators import GROUP, accumulator_type, add_group, are_cheap_sums, by_level, result, start
 from .body import Body
-from .loops import GRAIN, Span, Tasks, loop, nested, vector_loop
+from .loops import GRAIN, Span, Tasks, loop, nested, segments, vector_loop
 from .operations import REGISTER_TYPE
 
 _TILE, _SHORT_ROW = 128, 8
@@ -62,27 +63,56 @@ class _Tile:
             for reduction, total in totals.items():
                 body.line(f"{total} = {start(reduction)};")
 
-        def accumulate() -> None:
-            body.evaluate(terms)
-            for reduction, total in totals.items():
-                body.line(f"{total} = {reduction.combiner}({total}, {body.known[reduction.body]});")
-
         self.each_row((), clear)
-        self.each_element(terms, accumulate)
+        with self._outer_columns(terms) as bound:
+            shared = [node for node in postorder(terms, body.known) if self._lanes.var not in node.loops]
+            for columns, outcomes in segments(Span.whole(body.kernel.columns[-1]), shared):
+                with body.assuming(outcomes):
+                    self._accumulate(totals, bound, columns)
         for reduction, total in totals.items():
             # One that is the same in all lanes may be needed outside the loop over them.
             is_shared = self._lanes.var not in reduction.loops
             self._arrays[reduction] = result(reduction, f"{total.partition('[')[0]}[0]" if is_shared else total)
+
+    def _accumulate(self, totals: Mapping[Reduce, str], bound: Sequence[Var], columns: Span) -> None:
+        body, reductions, var = self._body, list(totals), columns.var
+        terms = [reduction.body for reduction in reductions]
+
+        def add_groups() -> None:
+            for total, group in zip(totals.values(), add_group(body, reductions, var, "group", 1)):
+                body.line(f"{total} += {group};")
+
+        def combine_terms() -> None:
+            body.evaluate(terms)
+            for reduction, total in totals.items():
+                body.line(f"{total} = {reduction.combiner}({total}, {body.known[reduction.body]});")
+
+        rest = columns.start
+        if hint(columns.stop - rest) >= 2 * GROUP and are_cheap_sums(reductions, body.known):
+            rest += floordiv(maximum(columns.stop - rest, 0), GROUP) * GROUP
+            with loop(body, Span(Var("group", var.extent), columns.start, rest), GROUP):
+                vector_loop(body, self._lanes, terms, add_groups)
+        if rest != columns.stop:
+            with nested(body, bound, [Span(var, rest, columns.stop)], terms):
+                vector_loop(body, self._lanes, terms, combine_terms)
 
     def each_row(self, roots: Sequence[Expr], emit: Callable[[], None]) -> None:
         with self._body.assuming(self._arrays):
             vector_loop(self._body, self._lanes, roots, emit)
 
     def each_element(self, roots: Sequence[Expr], emit: Callable[[], None]) -> None:
+        body = self._body
+        with self._outer_columns(roots) as bound, nested(body, bound, [Span.whole(body.kernel.columns[-1])], roots):
+            vector_loop(body, self._lanes, roots, emit)
+
+    @contextlib.contextmanager
+    def _outer_columns(self, roots: Sequence[Expr]) -> Iterator[list[Var]]:
+        """Open all loops over columns but the innermost. Yields the loops that are bound then."""
         body, kernel = self._body, self._body.kernel
         self._precompute(roots)
-        with body.assuming(self._arrays), nested(body, kernel.rows[:-1], list(map(Span.whole, kernel.columns)), roots):
-            vector_loop(body, self._lanes, roots, emit)
+        outer = list(map(Span.whole, kernel.columns[:-1]))
+        with body.assuming(self._arrays), nested(body, kernel.rows[:-1], outer, roots) as bound:
+            yield bound
 
     def _precompute(self, roots: Sequence[Expr]) -> None:
         """Give an array to each operand that is the same in all columns."""
