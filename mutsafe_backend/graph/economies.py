@@ -74,7 +74,12 @@ def _normalise_from_statistics(norm: Node) -> None:
     norm.append(inverse_deviation)
     norm.append(mean)
     with graph.inserting_before(result):
-        variance = add_call(graph, aten.pow.Tensor_Scalar, inverse_deviation, -2)
+        # The inverse deviation goes into the weight. The variance that it came from may be out of range.
+        x, weight, bias = norm.args[:3]
+        scale = inverse_deviation if weight is None else add_call(graph, aten.mul.Tensor, inverse_deviation, weight)
+        if isinstance(bias, Node) and bias.meta["val"].dtype != mean.meta["val"].dtype:
+            bias = add_call(graph, aten._to_copy.default, bias, dtype=mean.meta["val"].dtype)
+        unit = add_call(graph, aten.ones_like.default, mean)
         frozen = aten._native_batch_norm_legit_no_training.default
-        result.update_arg(0, add_call(graph, frozen, *norm.args[:3], mean, variance, 0.0, 0.0))
+        result.update_arg(0, add_call(graph, frozen, x, scale, bias, mean, unit, 0.0, 0.0))
     result.meta[_STANDS_FOR] = norm.name

@@ -28,6 +28,7 @@ KERNEL_TYPES = (torch.float32, torch.float64, *HALF_TYPES, *INTEGER_TYPES, torch
 # add, sub, mul, neg, abs    Integers wrap. Not for bool.
 # div                        Floats: IEEE division. Integers: truncating; the divisor is never 0 or -1.
 # fmod                       The remainder of truncating division, with the same promise for integers.
+# fma                        Floats only: a * b + c, rounded once.
 # minimum, maximum           NaN if either operand is.
 # and, or, xor, not          Bitwise on integers, logical on bool.
 # shl, shr                   The count lies in [0, bits). shr keeps the sign.
@@ -195,11 +196,9 @@ class Op(Expr):
         return self.args
 
 
-@dataclass(frozen=True, eq=False)
-class Reduce(Expr):
-    """`body` combined over the loops in `over`, in any order. Its dtype is float32, float64, int32 or int64."""
+class Aggregate(Expr):
+    """One number for all that `body` is in the loops `over`."""
 
-    combiner: Combiner
     over: tuple[Var, ...]
     body: Expr
 
@@ -209,6 +208,27 @@ class Reduce(Expr):
 
     def operands(self) -> tuple[Expr, ...]:
         return (self.body,)
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Aggregate):
+    """`body` combined over the loops in `over`, in any order. Its dtype is float32, float64, int32 or int64."""
+
+    combiner: Combiner
+    over: tuple[Var, ...]
+    body: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Moment(Aggregate):
+    """The mean of the float `body`, or the sum of its squared deviations from that, as accurate as Welford's.
+
+    Only programs have it. The scheduler expands it into sums, once it knows how the elements lie in memory.
+    """
+
+    kind: Literal["mean", "squares"]
+    over: tuple[Var, ...]
+    body: Expr
 
 
 def const(number: float, dtype: torch.dtype) -> Const:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .expr import TRUE, Const, Expr, Load, Negative, Op, Position, Reduce, Scalar
+from .expr import TRUE, Const, Expr, Load, Moment, Negative, Op, Position, Reduce, Scalar
 from .index import Index, Var
 from .kernel import Kernel
 from .plan import Copy, Invoke, Launch, Placement, Plan
@@ -109,6 +109,8 @@ def _expr(node: Expr, text: dict[Expr, str]) -> str:
             return f"{source}[{_index(address, text)}{'' if mask is TRUE else f' if {text[mask]}'}]"
         case Reduce(combiner, over, body):
             return f"reduce_{combiner}({text[body]} for {_loops(over)})"
+        case Moment(kind, over, body):
+            return f"moment_{kind}({text[body]} for {_loops(over)})"
         case Op(name, (left, right)) if name in _INFIX:
             return f"({text[left]} {_INFIX[name]} {text[right]})"
     assert isinstance(node, Op)

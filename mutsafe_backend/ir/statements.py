@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from .expr import TRUE, Combiner, Expr, Load, Reduce, Scalar
+from .expr import TRUE, Aggregate, Combiner, Expr, Load, Scalar
 from .index import Index, Var
 from .traversal import Rewriter, lookups_in, postorder
 from .values import Host, Origin, Value
@@ -30,8 +30,8 @@ class Statement:
 
     @property
     def reduced(self) -> tuple[Var, ...]:
-        """The loops that it combines over. In a program, a `Reduce` is always a whole body."""
-        return self.body.over if isinstance(self.body, Reduce) else ()
+        """The loops that it combines over. In a program, an `Aggregate` is always a whole body."""
+        return self.body.over if isinstance(self.body, Aggregate) else ()
 
     @property
     def scatters(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
 from . import arithmetic
-from .expr import TRUE, Expr, Load, Negative, Op, Position, Reduce, apply, as_index, below, position, where
+from .expr import TRUE, Expr, Load, Moment, Negative, Op, Position, Reduce, apply, as_index, below, position, where
 from .index import Index, Lookup, Var, leaves_of
 
 Substitution = Mapping[Var, Index]
@@ -80,6 +80,8 @@ class Rewriter:
                 return self._on_load(load) if self._on_load else load
             case Reduce(combiner, over, body):
                 return Reduce(combiner, tuple(sorted(self.loops(over), key=repr)), self._done[body])
+            case Moment(kind, over, body):
+                return Moment(kind, tuple(sorted(self.loops(over), key=repr)), self._done[body])
             case Op(name, old, dtype) if (args := tuple(self._done[arg] for arg in old)) != old:
                 if name == "cast":
                     return args[0].to(dtype)

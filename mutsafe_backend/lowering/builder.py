@@ -10,7 +10,20 @@ from typing import Any
 import torch
 
 from ..ir import arithmetic
-from ..ir.expr import HALF_TYPES, KERNEL_TYPES, TRUE, Combiner, Expr, Load, Reduce, Scalar, const, position, where
+from ..ir.expr import (
+    HALF_TYPES,
+    KERNEL_TYPES,
+    TRUE,
+    Combiner,
+    Expr,
+    Load,
+    Moment,
+    Reduce,
+    Scalar,
+    const,
+    position,
+    where,
+)
 from ..ir.index import Index, Lookup, Symbolic, Var
 from ..ir.layout import Layout, axes, iterations, loops_of
 from ..ir.program import Call, Node, Returned
@@ -183,6 +196,13 @@ class Builder:
 
     def mean(self, body: Expr, keep: Sequence[Var], over: Sequence[Var]) -> Expr:
         return self.sum(body, keep, over) / position(iterations(over)).to(body.dtype)
+
+    def moments(self, body: Expr, keep: Sequence[Var], over: Sequence[Var]) -> tuple[Expr, Expr]:
+        """The mean, and the sum of squared deviations from it."""
+        if not over:
+            return body, body - body
+        loops = tuple(sorted(over, key=repr))
+        return self.stored(Moment("mean", loops, body), keep), self.stored(Moment("squares", loops, body), keep)
 
     def check(self, condition: Expr, error: type[Exception], message: str) -> None:
         if condition is not TRUE:

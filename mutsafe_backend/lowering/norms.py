@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..compat.group_norm import CUDA_GROUP_NORM_ROUNDS_STATISTICS
 from ..ir.arithmetic import exact_quotient, floordiv
 from ..ir.expr import Expr, apply, position, where
 from ..ir.index import Index, Var
@@ -13,11 +14,15 @@ from ..ir.layout import Layout, axes, iterations, loops_of
 from ..ir.traversal import Rewriter
 from ..ir.values import View
 from .builder import Builder, Over, arithmetic_type, partition_loops
-from .reductions import moments
 from .table import aten, require, rule
 
 Results = Sequence[Expr | Over | None]
 Loops = Sequence[Var]
+
+
+def _rounded(number: Expr, dtype: torch.dtype) -> Expr:
+    """`number` after eager has kept it as a `dtype`."""
+    return number.to(dtype).to(number.dtype)
 
 
 def _shifted(b: Builder, x: View, dim: int) -> tuple[Expr, Expr, Expr]:
@@ -47,14 +52,18 @@ def _log_softmax(b: Builder, x: View, dim: int, half_to_float: bool) -> Expr:
     shifted, total, _ = _shifted(b, x, dim)
     # The CPU's kernel for rows keeps the sum and its logarithm in the result's type.
     kept_as = b.out.dtype if b.device.type == "cpu" and dim in (-1, len(b.out.sizes) - 1) else total.dtype
-    return shifted - apply("log", total.to(kept_as).to(total.dtype)).to(kept_as).to(total.dtype)
+    return shifted - _rounded(apply("log", _rounded(total, kept_as)), kept_as)
 
 
 @rule(aten._softmax_backward_data)
 def _softmax_backward(b: Builder, grad: View, output: View, dim: int, input_dtype: Any) -> Expr:
     at = axes(b.out.sizes)
     g, y = b.widened(grad, at), b.widened(output, at)
-    return y * (g - b.sum(g * y, *partition_loops(at, [dim])))
+    loops = partition_loops(at, [dim])
+    if b.device.type != "cuda":
+        return y * (g - b.sum(g * y, *loops))
+    product = _rounded(g * y, grad.dtype)  # CUDA's kernel is given it as a tensor.
+    return product - y * b.sum(product, *loops)
 
 
 @rule(aten._log_softmax_backward_data)
@@ -68,14 +77,14 @@ def _count(over: Loops, like: Expr) -> Expr:
     return position(iterations(over)).to(like.dtype)
 
 
-def _inverse_deviation(b: Builder, variance: Expr, eps: Any) -> Expr:
-    return 1 / apply("sqrt", variance + b.load(eps, (), variance.dtype))
+def _inverse_deviation(variance: Expr, eps: Expr) -> Expr:
+    return 1 / apply("sqrt", variance + eps.to(variance.dtype))
 
 
-def _statistics(b: Builder, element: Expr, keep: Loops, over: Loops, eps: Any) -> tuple[Expr, Expr]:
+def _statistics(b: Builder, element: Expr, keep: Loops, over: Loops, eps: Expr) -> tuple[Expr, Expr]:
     """The mean and the inverse standard deviation."""
-    mean, squares = moments(b, element, keep, over)
-    return mean, _inverse_deviation(b, squares / _count(over, squares), eps)
+    mean, squares = b.moments(element, keep, over)
+    return mean, _inverse_deviation(squares / _count(over, squares), eps)
 
 
 def _affine(b: Builder, y: Expr, weight: View | None, bias: View | None, at: Sequence[Index]) -> Expr:
@@ -95,7 +104,7 @@ def _parameter_gradients(b: Builder, g: Expr, normalized: Expr, keep: Loops, ove
 def _layer_norm(b: Builder, x: View, shape: list[Index], weight: View | None, bias: View | None, eps: Any) -> Results:
     at = axes(x.sizes)
     element = b.widened(x, at)
-    mean, rstd = _statistics(b, element, *partition_loops(at, range(-len(shape), 0)), eps)
+    mean, rstd = _statistics(b, element, *partition_loops(at, range(-len(shape), 0)), b.load(eps, (), element.dtype))
     return _affine(b, (element - mean) * rstd, weight, bias, at), mean, rstd
 
 
@@ -119,9 +128,22 @@ def _channels(x: View) -> tuple[tuple[Index, ...], tuple[Var, ...], tuple[Var, .
     return at, channel, others
 
 
+def _is_laid_out(x: View, dims: Sequence[int]) -> bool:
+    """Whether `x` is contiguous once its dimensions are put in this order."""
+    strides = Layout.contiguous([x.sizes[dim] for dim in dims]).strides
+    return all(x.sizes[dim] == 1 or x.layout.strides[dim] == stride for dim, stride in zip(dims, strides))
+
+
+def _widens_moments(b: Builder, x: View) -> bool:
+    """The CPU's kernel for an input that is neither contiguous nor channels-last accumulates float32 in float64."""
+    is_channels_last = x.ndim in (4, 5) and _is_laid_out(x, (0, *range(2, x.ndim), 1))
+    is_dense = is_channels_last or _is_laid_out(x, range(x.ndim))
+    return b.device.type == "cpu" and x.dtype == torch.float32 and not is_dense
+
+
 def _rounds_squares(b: Builder, x: View) -> bool:
     """Eager's kernel for contiguous images keeps their sum in the type of the statistics, if that is bfloat16."""
-    is_contiguous = x.layout.strides == Layout.contiguous(x.sizes).strides and any(size != 1 for size in x.sizes[2:])
+    is_contiguous = _is_laid_out(x, range(x.ndim)) and any(size != 1 for size in x.sizes[2:])
     statistic = b.results[1]
     return b.device.type == "cpu" and is_contiguous and statistic is not None and statistic.dtype == torch.bfloat16
 
@@ -142,16 +164,17 @@ def _batch_norm(
     element = b.widened(x, at)
     running = [b.load(statistic, at[1:2], element.dtype) for statistic in (running_mean, running_variance) if statistic]
     if training:
-        mean, squares = moments(b, element, channel, others)
+        mean, squares = b.moments(element.to(torch.float64) if _widens_moments(b, x) else element, channel, others)
         if _rounds_squares(b, x):
-            squares = squares.to(torch.bfloat16).to(element.dtype)
-        rstd = _inverse_deviation(b, squares / _count(others, squares), eps)
-        rate = b.load(momentum, (), element.dtype)
-        latest = (mean, squares / (_count(others, squares) - 1))
-        running = [rate * new + (1 - rate) * old for new, old in zip(latest, running)]
+            squares = _rounded(squares, torch.bfloat16)
+        count, rate = _count(others, squares), b.load(momentum, (), squares.dtype)
+        rstd = _inverse_deviation(squares / count, b.load(eps, (), squares.dtype)).to(element.dtype)
+        latest = (mean, squares / (count - 1))
+        running = [rate * new + (1 - rate) * old.to(new.dtype) for new, old in zip(latest, running)]
+        mean = mean.to(element.dtype)
     else:
         require(running)
-        mean, rstd = running[0], _inverse_deviation(b, running[1], eps)
+        mean, rstd = running[0], _inverse_deviation(running[1], b.load(eps, (), element.dtype))
     scale = _affine(b, rstd, weight, None, at[1:2])
     y = _affine(b, (element - mean) * scale, None, bias, at[1:2])
     statistics = [Over(channel, statistic) for statistic in (mean, rstd, *running)]
@@ -186,7 +209,7 @@ def _batch_norm_backward(
     g = b.widened(grad, at)
     statistics = (saved_mean, saved_rstd) if training else (running_mean, running_variance)
     mean, spread = (b.load(statistic, at[1:2], g.dtype) for statistic in statistics)
-    rstd = spread if training else _inverse_deviation(b, spread, eps)
+    rstd = spread if training else _inverse_deviation(spread, b.load(eps, (), g.dtype))
     normalized = (b.widened(x, at) - mean) * rstd
     dweight, dbias = _parameter_gradients(b, g, normalized, channel, others)
     if training:
@@ -218,7 +241,11 @@ def _group_norm(b: Builder, x: View, weight: View | None, bias: View | None, *si
     *_, count, eps = sizes_groups_eps
     groups = _Groups(x, count)
     require(groups.over)
-    mean, rstd = _statistics(b, b.widened(x, groups.grouped), groups.keep, groups.over, eps)
+    element, is_cuda = b.widened(x, groups.grouped), b.device.type == "cuda"
+    eps = b.load(eps, (), x.dtype if is_cuda else element.dtype)  # CUDA's kernel takes it in the input's type.
+    mean, rstd = _statistics(b, element, groups.keep, groups.over, eps)
+    if is_cuda and CUDA_GROUP_NORM_ROUNDS_STATISTICS:
+        mean, rstd = _rounded(mean, x.dtype), _rounded(rstd, x.dtype)
     y = (b.widened(x, groups.at) - groups.per_element(mean)) * groups.per_element(rstd)
     return _affine(b, y, weight, bias, groups.at[1:2]), Over(groups.keep, mean), Over(groups.keep, rstd)
 

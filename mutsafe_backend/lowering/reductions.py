@@ -33,6 +33,8 @@ def _total(combiner: Combiner) -> Rule:
     def lower(b: Builder, x: View, dims: Dims = None, keepdim: bool = False, *, dtype: Any) -> Over:
         require(b.out.dtype != torch.bool)
         element, keep, over = _loops(b, x, dims)
+        # The order of the factors decides whether a product of floats overflows on its way, so ATen takes it.
+        require(combiner == "add" or not b.out.dtype.is_floating_point or less(iterations(over), 3))
         return Over(keep, b.reduce(combiner, _accumulated(element, b.out.dtype), keep, over))
 
     return lower
@@ -45,7 +47,12 @@ rule(aten.prod.default, aten.prod.dim_int)(_total("mul"))
 @rule(aten.mean.default, aten.mean.dim)
 def _mean(b: Builder, x: View, dims: Dims = None, keepdim: bool = False, *, dtype: Any) -> Over:
     element, keep, over = _loops(b, x, dims)
-    return Over(keep, b.mean(element.to(arithmetic_type(b.out.dtype)), keep, over))
+    if b.device.type != "cuda":
+        return Over(keep, b.mean(element.to(arithmetic_type(b.out.dtype)), keep, over))
+    # CUDA's kernel gets its elements in the result's type, and multiplies their sum by a rounded factor.
+    total = b.sum(_accumulated(element, b.out.dtype), keep, over)
+    results, elements = (position(count).to(total.dtype) for count in (iterations(keep), x.layout.numel))
+    return Over(keep, total * (results / elements))
 
 
 def _truth(combiner: Combiner) -> Rule:
@@ -88,16 +95,12 @@ rule(aten.argmax)(_extremum("maximum", value=False, index=True))
 rule(aten.argmin)(_extremum("minimum", value=False, index=True))
 
 
-def moments(b: Builder, element: Expr, keep: Sequence[Var], over: Sequence[Var]) -> tuple[Expr, Expr]:
-    """The mean and the sum of squared deviations from it. Two passes keep it exact under a large mean."""
-    mean = b.mean(element, keep, over)
-    return mean, b.sum((element - mean) * (element - mean), keep, over)
-
-
 def _spread(*, root: bool, with_mean: bool) -> Rule:
     def lower(b: Builder, x: View, dims: Dims, *, correction: Any, keepdim: bool) -> list[Over]:
         element, keep, over = _loops(b, x, dims)
-        mean, squares = moments(b, element.to(arithmetic_type(x.dtype)), keep, over)
+        # The CPU's kernel accumulates float32 in float64, where no square of one vanishes or overflows.
+        is_widened = x.dtype == torch.float32 and b.device.type == "cpu"
+        mean, squares = b.moments(element.to(torch.float64 if is_widened else arithmetic_type(x.dtype)), keep, over)
         lost = b.load(1 if correction is None else correction, (), squares.dtype)
         variance = squares / apply("maximum", position(iterations(over)).to(squares.dtype) - lost, 0)
         spread = Over(keep, apply("sqrt", variance) if root else variance)

@@ -22,6 +22,7 @@ from .hazards import Ordering, order_writes
 from .inline import inline
 from .loops import variables
 from .machine import Machines
+from .moments import expand_moments
 from .nest import Nest, Refusal
 from .postpone import postpone_calls
 from .spread import spread
@@ -38,7 +39,9 @@ class Fused:
 
 
 def fuse(program: Program, machines: Machines) -> Fused:
-    return _Fuser(order_writes(spread(factor(inline(program, machines), machines), machines))).run()
+    for rewrite in (inline, expand_moments, factor, spread):
+        program = rewrite(program, machines)
+    return _Fuser(order_writes(program)).run()
 
 
 @dataclass(eq=False)

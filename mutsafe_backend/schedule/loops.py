@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from ..ir.arithmetic import exact_quotient, substitute
-from ..ir.expr import Expr, Load
-from ..ir.index import FloorDiv, Index, Mod, Var, by_varying_part, hint, leaves_of, stride_along
-from ..ir.layout import Layout, iterations
+from ..ir.arithmetic import ceildiv, exact_quotient, minimum, substitute
+from ..ir.expr import Expr, Load, below
+from ..ir.index import FloorDiv, Index, Mod, Var, by_varying_part, hint, leaves_of, stride_along, terms_of
+from ..ir.layout import Layout, axes, iterations
 from ..ir.statements import Define, Statement, Store, roots_of
-from ..ir.traversal import Rewriter, Substitution, postorder
+from ..ir.traversal import Rewriter, Substitution, guarded, postorder
 from ..ir.values import Value
 
 
@@ -95,6 +95,27 @@ def _exact_splits(statement: Statement) -> Iterator[tuple[Var, Index, Index]]:
                     outer = inner and exact_quotient(var.extent, inner)
                     if inner and outer and min(hint(inner), hint(outer)) > 1:
                         yield var, inner, outer
+
+
+class Chunks:
+    """A loop cut into `count` chunks of at most `longest` iterations. The loop `number` runs over the chunks, and
+    `within` over one of them."""
+
+    def __init__(self, var: Var, longest: int) -> None:
+        extent = var.extent
+        # A step that divides the extent needs no mask, and lets producers fuse.
+        factor = math.gcd(*terms_of(extent).values())
+        divisors = (step for step in range(longest, longest // 4, -1) if factor % step == 0)
+        step = max(divisors, key=lambda step: step & -step, default=longest)
+        self.count = ceildiv(extent, step)
+        self.number, self.within = axes((self.count, step), "chunk")
+        self.length = minimum(step, extent - self.number * step)
+        self.exists = below(self.number * step + self.within, extent)
+        self._rewriter = Rewriter({var: self.number * step + self.within})
+
+    def element(self, body: Expr) -> Expr:
+        """`body` in these two loops. It is unspecified where `exists` is false."""
+        return guarded(self._rewriter.expr(body), self.exists)
 
 
 def set_aside(body: Expr, user: Statement, name: str, device: torch.device) -> Define:

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..ir.arithmetic import ceildiv
-from ..ir.expr import TRUE, Load, Reduce, below, identity, where
+from ..ir.expr import TRUE, Load, Reduce, identity, where
 from ..ir.index import Index, Var, hint
 from ..ir.layout import Layout, axes, iterations, loops_of
 from ..ir.program import Node, Program
 from ..ir.statements import Define, Partial
-from ..ir.traversal import Rewriter, guarded
 from ..ir.values import Value
-from .loops import all_loops, outermost_first
+from .loops import Chunks, all_loops, outermost_first
 from .machine import Machine, Machines
 
 # The rows of a run are added one after another, so a long run would lose precision.
@@ -56,12 +55,10 @@ def _by_partials(node: Define, reduction: Reduce, kept: list[Var], machine: Mach
 
 def _by_chunks(node: Define, reduction: Reduce, kept: list[Var], over: list[Var], machine: Machine) -> list[Node]:
     outer, *inner = over
-    step = _step(outer.extent, max(machine.chunk // max(hint(iterations(inner)), 1), 1))
-    chunk, within = axes((ceildiv(outer.extent, step), step), "chunk")
-    body = Rewriter({outer: chunk * step + within}).expr(reduction.body)
-    exists = below(chunk * step + within, outer.extent)
-    body = where(exists, guarded(body, exists), identity(reduction.combiner, body.dtype))
-    value = _intermediate(node, [*(var.extent for var in kept), ceildiv(outer.extent, step)])
+    cut = Chunks(outer, max(machine.chunk // max(hint(iterations(inner)), 1), 1))
+    chunk, within = cut.number, cut.within
+    body = where(cut.exists, cut.element(reduction.body), identity(reduction.combiner, reduction.dtype))
+    value = _intermediate(node, [*(var.extent for var in kept), cut.count])
     first = Define(
         result=value,
         loops=loops_of([*kept, chunk]),
@@ -70,12 +67,6 @@ def _by_chunks(node: Define, reduction: Reduce, kept: list[Var], over: list[Var]
         origins=node.origins,
     )
     return [first, _finish(node, reduction, value, [chunk], [*kept, chunk])]
-
-
-def _step(extent: Index, wanted: int) -> int:
-    """A step near `wanted`; one that divides the extent needs no mask, and lets producers fuse."""
-    divisors = (step for step in range(wanted, wanted // 4, -1) if isinstance(extent, int) and extent % step == 0)
-    return max(divisors, key=lambda step: step & -step, default=wanted)
 
 
 def _intermediate(node: Define, sizes: list[Index]) -> Value:
