@@ -53,18 +53,19 @@ def test_a_forked_child_runs_kernels_and_eager_on_threads(cc):
 _LATE_LOADING_CHILD = """
 import os, signal, threading, torch
 torch.set_num_threads(2)
+def fn(xs):
+    return [(x * 2 + 1).relu().double().floor() ** 2 % 7 for x in xs]
+x = torch.arange(30_000.0)
+[expected] = fn([x])
 torch.ones(1 << 20).sum()
 if child := os.fork():
     raise SystemExit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-signal.alarm(300)
+signal.alarm(120)
 
 from mutsafe_backend.backend import mutsafe
-def fn(xs):
-    return [(x * 2 + 1).relu().double().floor() ** 2 % 7 for x in xs]
 compiled = torch.compile(fn, backend=mutsafe, options={"target": "c", "strict": True})
 def check(count):
-    xs = [torch.arange(30_000.0) for _ in range(count)]
-    print(all(map(torch.equal, compiled(xs), fn(xs))), flush=True)
+    print(all(torch.equal(each, expected) for each in compiled([x.clone() for _ in range(count)])), flush=True)
 check(1)
 check(20)
 
