@@ -1,4 +1,4 @@
-"""From torch's symbolic sizes to indices. This is the only place that handles sympy expressions."""
+"""From torch's symbolic sizes to indices. Sympy expressions go no further than this module."""
 
 import functools
 import itertools
@@ -6,25 +6,45 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.fx import Graph
 
 from ..compat import symbols
 from ..ir import arithmetic
 from ..ir.index import Index, Symbol, product, total
 from ..ir.layout import Layout
 from ..ir.program import Path
+from .magnitudes import INT64_LIMIT, Magnitudes
 
 
 class UnknownSize(Exception):
-    """A size that cannot be computed from the symbols known so far, or not in the index algebra."""
+    """A size that cannot be computed from the symbols known so far, or not in 64 bits by the index algebra."""
 
 
 class Sizes:
-    def __init__(self) -> None:
+    """The symbols of one graph. A number that may overflow in a kernel is left to Python, and becomes a symbol."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._magnitudes = Magnitudes(graph)
         self._known: dict[Any, Index] = {}
+        self._bound: set[Any] = set()  # The expressions that have a symbol of their own.
         self._names = (f"s{number}" for number in itertools.count())
 
     def index(self, number: int | torch.SymInt) -> Index:
         return int(number) if isinstance(number, int) else self._convert(symbols.expression_of(number))
+
+    def exact_index(self, number: torch.SymInt) -> Index:
+        """The index for a number that is no size of a tensor, and so need not fit in 64 bits."""
+        expression = symbols.expression_of(number)
+        if not (expression.is_Integer or expression in self._bound or self._magnitudes.fits(expression)):
+            raise UnknownSize(expression)
+        return self._convert(expression)
+
+    def may_need_65_bits(self, number: torch.SymInt) -> bool:
+        """Whether to expect an unsigned 64-bit number, such as a hash. ATen takes those, and kernels do not."""
+        expression = symbols.expression_of(number)
+        is_masked = any(abs(atom) >= INT64_LIMIT for atom in expression.atoms() if atom.is_Integer)
+        is_large = abs(symbols.typical_value(number)) >= INT64_LIMIT
+        return (is_masked or is_large) and not self._magnitudes.fits(expression)
 
     def layout(self, tensor: torch.Tensor) -> Layout:
         """The tensor's sizes and strides, counted from its first element."""
@@ -41,12 +61,13 @@ class Sizes:
         # Plain symbols go first, since the compound sizes may then be computed.
         for path, number, is_size in sorted(numbers, key=lambda entry: not symbols.expression_of(entry[1]).is_Symbol):
             try:
-                self.index(number)
+                self.index(number) if is_size else self.exact_index(number)
             except UnknownSize:
                 # A multiple of 4 becomes 4 * s, so that dividing it is exact in the algebra too.
                 divisor = symbols.known_divisor(number)
                 symbol = self._new_symbol(number, divisor, is_size)
                 self._known[symbols.expression_of(number)] = symbol * divisor
+                self._bound.add(symbols.expression_of(number))
                 bound[symbol] = path if divisor == 1 else (*path, ("__floordiv__", divisor))
         return bound
 
@@ -80,6 +101,9 @@ class Sizes:
             return product(operands)
         if expression.is_Pow and isinstance(operands[1], int) and operands[1] > 0:
             return product([operands[0]] * operands[1])
+        # Sums and products may wrap on the way to a result that fits. The operations below may not.
+        if not all(map(self._magnitudes.fits, expression.args)):
+            raise UnknownSize(expression)
         if isinstance(expression, symbols.Min | symbols.Max):
             pick = arithmetic.minimum if isinstance(expression, symbols.Min) else arithmetic.maximum
             return functools.reduce(pick, operands)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from ..compat.fakes import storage_key
 from ..compat.operators import HigherOrderOperator, Operator, bind_arguments
@@ -53,7 +53,7 @@ class _Walk:
         compile_body: Callable[[GraphModule], Body],
     ) -> None:
         self._module, self._source_line, self._compile_body = module, source_line, functools.cache(compile_body)
-        self._b, self._sizes = Builder(emitter_for), Sizes()
+        self._b, self._sizes = Builder(emitter_for), Sizes(module.graph)
         self._boundary = Boundary(self._b)
         self._constants: dict[Value | Host, Any] = {}
         self._lowered: dict[Node, Any] = {}  # A view, a host, an index, or a list or dict of those.
@@ -66,7 +66,7 @@ class _Walk:
         placeholders = graph.find_nodes(op="placeholder")
         symbols = self._sizes.bind([((place,), traced(node)) for place, node in enumerate(placeholders)])
         inputs = tuple(map(self._input, placeholders))
-        for node in graph.nodes:
+        for node in _arithmetic_first(graph):
             if node.op in ("call_function", "call_method", "get_attr"):
                 self._b.begin(node.name, Origin(_operator_name(node), self._source_line(node)), [])
                 self._b.is_written_back = node in self._written_back
@@ -115,6 +115,7 @@ class _Walk:
 
     def _rule_operand(self, node: Node) -> Any:
         item, example = self._operand(node), traced(node)
+        require(not (isinstance(example, torch.SymInt) and self._sizes.may_need_65_bits(example)))
         if not isinstance(item, Host):
             return item
         require(type(example) in _NUMBER_TYPES)
@@ -148,7 +149,7 @@ class _Walk:
         # A number that was read from data stays a host, so that the assertions about it test the real thing.
         require(node.target in _SIZE_QUERIES or all(isinstance(self._operand(n), Index) for n in node.all_input_nodes))
         require(node.target in _SIZE_QUERIES or not isinstance(node.target, Operator | HigherOrderOperator))
-        return self._sizes.index(traced(node))
+        return (self._sizes.index if node.target in _SIZE_QUERIES else self._sizes.exact_index)(traced(node))
 
     def _as_view(self, node: Node) -> Any:
         source = node.args[0] if is_view(node) else None
@@ -226,6 +227,16 @@ class _Walk:
             return arguments
         behind = self._b.history.behind_stand_ins
         return torch.fx.node.map_aggregate(arguments, lambda item: behind(item) if isinstance(item, View) else item)
+
+
+def _arithmetic_first(graph: Graph) -> list[Node]:
+    """The nodes, starting with arithmetic on integer inputs. Nothing fuses across what Python computes."""
+    early: set[Node] = set()
+    for node in graph.nodes:
+        is_operator = isinstance(node.target, Operator | HigherOrderOperator)
+        if isinstance(traced(node), torch.SymInt) and not is_operator and early.issuperset(node.all_input_nodes):
+            early.add(node)
+    return sorted(graph.nodes, key=lambda node: node not in early)
 
 
 def _is_token(node: Node) -> bool:
