@@ -39,6 +39,10 @@ class MismatchError(MutsafeError):
     """Under `verify`, a compiled graph does not do what eager does."""
 
 
+class WrongFakeKernel(MutsafeError):
+    """A tensor does not have the shape, type or device that it was traced with."""
+
+
 class MutsafeWarning(UserWarning):
     """Something gives the right result, but not in the way that was asked for."""
 

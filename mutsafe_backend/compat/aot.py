@@ -1,11 +1,15 @@
 """AOTAutograd's entry point, the fake tensors that it traces with, and Dynamo's graphs as it wants them."""
 
+import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from functorch.compile import make_boxed_func
 from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.utils import counters
 from torch._functorch import config
 from torch._functorch._aot_autograd.schemas import OutputType, SubclassCreationMeta
@@ -21,6 +25,9 @@ from .upsampling import upsampling_kept_whole
 
 set_grad_enabled = torch._C._set_grad_enabled
 
+# Dynamo's own signals, such as the one to trace the frame again, which must reach it.
+DynamoSignal = TorchDynamoException
+
 _SETTINGS = {
     "backward_pass_autocast": "off",  # Eager's backward runs outside autocast, in the dtypes that forward chose.
     "guess_tangent_strides_as_outputs": False,  # An output whose elements overlap cannot hold a gradient.
@@ -29,6 +36,10 @@ _SETTINGS = {
     "force_autograd_cache": False,  # A cached graph may be another backend's, and the observer would not see it.
     # We put off compiling backward ourselves. Torch would do it without Dynamo's lock, in state that all threads share.
     "force_non_lazy_backward_lowering": True,
+}
+_SHIFTS = {
+    **dict.fromkeys((operator.lshift, operator.ilshift), operator.mul),
+    **dict.fromkeys((operator.rshift, operator.irshift), operator.floordiv),
 }
 _OWN_RESULTS = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
 
@@ -58,6 +69,18 @@ def run_aot_autograd(
     )
     with config.patch(_SETTINGS), upsampling_kept_whole():
         return backend(module, inputs)
+
+
+def error_without_us(module: GraphModule, inputs: Sequence[Any]) -> Exception | None:
+    """What AOTAutograd raises for Dynamo's graph when nothing of ours takes part."""
+    backend = aot_autograd(fw_compiler=lambda half, _: make_boxed_func(half), keep_inference_input_mutations=True)
+    try:
+        backend(editable_copy(module), inputs)
+    except Exception as error:
+        return error
+    finally:
+        forget_failed_trace()
+    return None
 
 
 def forget_failed_trace() -> None:
@@ -138,6 +161,16 @@ def spell_out_certain_dropout(module: GraphModule) -> None:
             module.graph.erase_node(node)
         elif arguments.get("p") == 1 and not arguments.get("inplace"):
             node.target, node.args, node.kwargs = torch.mul, (arguments["input"], 0), {}
+
+
+def spell_out_long_shifts(module: GraphModule) -> None:
+    """Torch's algebra takes a power of two beyond 64 bits for infinite, so that `n >> 64` would be traced as zero."""
+    for graph in (each.graph for each in module.modules() if isinstance(each, GraphModule)):
+        for node in graph.nodes:
+            if node.target in _SHIFTS and isinstance(node.meta.get("example_value"), torch.SymInt):
+                number, bits = node.args
+                if isinstance(bits, int) and 2**bits > sys.maxsize:
+                    node.target, node.args = _SHIFTS[node.target], (number, 2**bits)
 
 
 def trace_inference_mode_as_no_grad(module: GraphModule) -> None:

@@ -5,6 +5,12 @@ import inspect
 from types import FunctionType
 
 import torch
+from torch._dynamo.utils import (
+    numpy_attr_wrapper,
+    numpy_method_wrapper,
+    numpy_operator_wrapper,
+    numpy_to_tensor_wrapper,
+)
 from torch.fx import Node, map_arg
 
 from .functionalization import has_own_rule, is_view, written_parameters
@@ -14,6 +20,8 @@ _MODULES = (
     *("torch", "torch._C._autograd", "torch._C._fft", "torch._C._linalg", "torch._C._nn", "torch._C._special"),
     *("torch._ops.aten", "torch.functional", "torch.nn.functional", "_operator", "builtins"),
 )
+
+_NUMPY_WRAPPERS = (numpy_method_wrapper, numpy_operator_wrapper, numpy_to_tensor_wrapper)
 
 _AUGMENTED_ASSIGNMENTS = frozenset(
     {"iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor", "ilshift", "irshift"}
@@ -25,6 +33,7 @@ _UNDECLARED_ALIASES = frozenset(
         *("getitem", "getattr", "_get_data_attr", "unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"),
         *("atleast_1d", "atleast_2d", "atleast_3d", "dropout", "type", "type_as", "cpu", "cuda"),
         *("double", "float", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool"),
+        *("asarray", "ascontiguousarray", "astype", "expand_dims", "rollaxis", "array_split"),
     }
 )
 
@@ -33,13 +42,20 @@ def call_name(node: Node) -> str:
     """The name of the method or function, without namespace or overload. Empty if the node is no call."""
     if node.op == "call_method":
         return str(node.target)
+    if _is_numpy_call(node):
+        return "getattr" if node.target is numpy_attr_wrapper else node.target.__name__.removeprefix("wrapped_")
     target = node.target.overloadpacket if isinstance(node.target, Operator) else node.target
     return getattr(target, "__name__", "") if node.op == "call_function" else ""
 
 
+def _is_numpy_call(node: Node) -> bool:
+    """Dynamo turns NumPy's functions, methods, operators and attributes into calls of its own on tensors."""
+    return node.target is numpy_attr_wrapper or isinstance(node.target, _NUMPY_WRAPPERS)
+
+
 def may_return_alias(node: Node) -> bool:
     """Whether to believe example values that share memory. Fake kernels take short cuts that real ones do not."""
-    if node.op != "call_method" and getattr(node.target, "__module__", None) not in _MODULES:
+    if not (node.op == "call_method" or getattr(node.target, "__module__", None) in _MODULES or _is_numpy_call(node)):
         return False
     name = call_name(node)
     declared = not name.startswith("_") and any(map(is_view, _overloads(name)))

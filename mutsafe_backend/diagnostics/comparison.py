@@ -88,7 +88,8 @@ def _kind(item: Any) -> str:
     if not isinstance(item, Tensor):
         return "None" if item is None else f"a value of type {type(item).__name__}"
     shape = f"{item.size(0)} pieces" if item.is_nested else f"shape {list(item.shape)}"
-    return f"a {item.dtype} tensor of {shape} on {item.device}"
+    noun = "tensor" if type(item) in (Tensor, torch.nn.Parameter) else type(item).__name__
+    return f"a {item.dtype} {noun} of {shape} on {item.device}"
 
 
 def _values(expected: Mapping[str, Tensor], actual: Mapping[str, Tensor], tolerance: Tolerance) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Stage 1: compile only what AOTAutograd models faithfully, and check each call for the aliasing that was assumed."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.fx import GraphModule, Node
 
@@ -10,9 +10,11 @@ from ..compat.aot import (
     enters_inference_mode,
     plain_function,
     spell_out_certain_dropout,
+    spell_out_long_shifts,
     trace_inference_mode_as_no_grad,
 )
 from ..compat.calls import call_name, is_mistraced_with_out
+from ..compat.dynamo_faults import function_with_ignored_jvp, guard_absent_hooks, makes_dual_tensor
 from ..compat.streams import is_on_another_stream, run_frame_in_python, synchronises
 from ..compat.tensor_state import bump_versions, hint_of, storage_key
 from .ledger import Unrepresentable
@@ -20,8 +22,10 @@ from .refusals import Refusals
 from .results import Rebuild, split_off_views
 from .separation import Overlap, SeparationCheck, picker
 from .source import source_line
+from .torch_limits import limit_behind
 from .trace import CompileGraph, Traced
 from .variants import Variant, Variants
+from .wrong_fakes import unless_a_fake_is_wrong
 
 
 def admit(
@@ -32,14 +36,21 @@ def admit(
         refusals.announce(refusal)
         return plain_function(graph)
 
-    if switched := _first(graph, is_on_another_stream):
-        refusal = Unrepresentable("it switches streams", source_line(switched))
+    def in_python(refusal: Unrepresentable) -> NoReturn:
+        """The user's own function, for what even Dynamo's graph gets wrong."""
         refusals.announce(refusal)
         run_frame_in_python(refusal.description)
+
+    guard_absent_hooks()
+    if switched := _first(graph, is_on_another_stream):
+        in_python(Unrepresentable("it switches streams", source_line(switched)))
+    if (dual := _first(graph, makes_dual_tensor)) and (name := function_with_ignored_jvp()):
+        in_python(Unrepresentable(f"Dynamo ignores the `jvp` of the autograd function {name}", source_line(dual)))
     if call := _first(graph, is_mistraced_with_out):
         return uncompiled(Unrepresentable(f"torch loses a write of {call_name(call)} given `out`", source_line(call)))
     module = editable_copy(graph)
     spell_out_certain_dropout(module)
+    spell_out_long_shifts(module)
     trace_inference_mode_as_no_grad(module)
     if entry := _first(module, enters_inference_mode):
         return uncompiled(Unrepresentable("a nested body enters inference mode", source_line(entry)))
@@ -48,12 +59,22 @@ def admit(
         traced = compile_graph(module, inputs, refusals)
     except Unrepresentable as refusal:
         return uncompiled(refusal)
+    except Exception as error:
+        if limit := limit_behind(error, graph, inputs):
+            return uncompiled(limit)
+        raise
     if traced.effects.written and (wait := _first(graph, synchronises)):
         # Updates of inputs come last in a pure graph, and so after the event that was to cover them.
         return uncompiled(Unrepresentable("it writes an input and synchronises a stream", source_line(wait)))
+    function = _rebuilding(traced.function, rebuild)
     if traced.effects.written or traced.effects.addressed or traced.effects.versioned:
-        return _guarded(traced, Variants(module, traced.effects, compile_graph, refusals), rebuild, uncompiled)
-    function = traced.function
+        function = _guarded(traced, Variants(module, traced.effects, compile_graph, refusals), rebuild, uncompiled)
+    if traced.effects.written or traced.effects.has_ordered_calls:
+        return function
+    return unless_a_fake_is_wrong(function, graph, uncompiled)
+
+
+def _rebuilding(function: Callable[..., Sequence[Any]], rebuild: Rebuild | None) -> Callable[..., Any]:
     return function if rebuild is None else lambda *arguments: rebuild(arguments, function(*arguments))
 
 

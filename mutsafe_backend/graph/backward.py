@@ -12,7 +12,7 @@ from .half import BoxedFunction, Half
 from .ledger import Unrepresentable
 from .mutations import updated_inputs
 from .refusals import LOCK_IS_HELD, Refusals
-from .source import source_line
+from .source import first_line
 from .unused_results import Masked, Tangents, absent_tangents, pruned
 
 MOST_PRUNED = 8
@@ -71,8 +71,7 @@ class LazyBackward:
 
     def _run_uncompiled(self, inputs: list[Any], absent: Tangents) -> Sequence[Any]:
         module = self._half.module
-        first_call = next(node for node in module.graph.nodes if node.op != "placeholder")
-        self._refusals.announce(Unrepresentable(LOCK_IS_HELD, source_line(first_call)))
+        self._refusals.announce(Unrepresentable(LOCK_IS_HELD, first_line(module.graph)))
         graph = pruned(module, absent) if absent else module
         with untracked():
             return graph(*inputs)

@@ -18,7 +18,7 @@ from .footprint import Footprint
 from .layouts import with_layout_of
 from .ledger import Input, Ledger, Unrepresentable, traced_line
 from .misdescribed import call_truly
-from .unobserved import check_body
+from .unobserved import check_body, with_distinct_results
 from .writes import tensors_in, write
 
 aten = torch.ops.aten
@@ -36,6 +36,7 @@ _SCATTERS = (
     aten.diagonal_scatter.default,
     aten.as_strided_scatter.default,
 )
+_QUANTIZING = ("quantize_per_", "_make_per_", "_empty_affine_quantized", "_empty_per_channel_affine_quantized")
 _STORAGE_CHANGES = ("set_", "set_data", "shallow_copy_data_", "resize_", "resize_as_", "resize_storage_bytes_")
 
 
@@ -54,6 +55,8 @@ class Observer(Interposer):
         return with_eager_strides(operator, args, kwargs, result) if self._ledger.in_forward else result
 
     def _call(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if operator.namespace == "aten" and _name(operator).startswith(_QUANTIZING):
+            raise Unrepresentable(f"{operator} makes a quantized tensor, which torch traces as a float tensor")
         if _keeps_the_size(operator, args, kwargs):
             return args[0]
         if functional.written_parameters(operator):
@@ -110,6 +113,8 @@ class Observer(Interposer):
         for body in leaves:
             if isinstance(body, GraphModule):
                 check_body(body)
+        if operator.name() == "scan" and isinstance(args[0], GraphModule):
+            args = (with_distinct_results(args[0]), *args[1:])
         operands = tensors_in(leaves)
         before = [functional.count_writes(operand) for operand in operands]
         result = operator(*args, **kwargs)

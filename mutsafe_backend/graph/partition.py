@@ -23,7 +23,7 @@ from .footprint import Footprint
 from .ledger import Ledger, Unrepresentable
 from .new_nodes import add_call, add_layout_of
 from .recomputation import is_fusible, is_recomputable, is_view
-from .source import source_line
+from .source import first_line
 
 aten = torch.ops.aten
 
@@ -38,8 +38,7 @@ def partition(
 ) -> tuple[GraphModule, GraphModule]:
     graph = joint.graph
     if name := wrapped_function():
-        first_call = next((node for node in graph.nodes if node.op == "call_function"), graph.output_node())
-        raise Unrepresentable(f"other code has wrapped `{name}` of torch's partitioner", source_line(first_call))
+        raise Unrepresentable(f"other code has wrapped `{name}` of torch's partitioner", first_line(graph))
     graph.eliminate_dead_code()
     primals = [node for node in graph.find_nodes(op="placeholder") if not is_tangent(node)]
     parameters = set(static_lifetime_input_indices or ())
@@ -52,13 +51,20 @@ def partition(
     saved_by_eager = _read_by_backward(graph)
     # Copying a write back bumps a version counter after the forward, and views of one base share theirs.
     may_be_bumped = any(storage.copied_back for storage in ledger.inputs)
-    lent = updated_in_backward | {
-        primal
-        for n, primal in enumerate(primals)
-        if _storage(primal) in saved_by_eager
-        and primal not in updated_in_forward
-        and (n in parameters or not may_be_bumped)
-    }
+    # The gradient of a jagged tensor needs that tensor's own offsets, whose identity stands for its size.
+    outputs: Any = graph.output_node().args[0]
+    handed_on = set(primals).intersection(outputs[num_fwd_outputs:]) - updated_in_forward
+    lent = (
+        updated_in_backward
+        | handed_on
+        | {
+            primal
+            for n, primal in enumerate(primals)
+            if _storage(primal) in saved_by_eager
+            and primal not in updated_in_forward
+            and (n in parameters or not may_be_bumped)
+        }
+    )
 
     merge_common_subexpressions(graph)
     prefer_channels_last(graph)

@@ -5,7 +5,7 @@ import os
 import re
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 _FRAME = re.compile(r'File "(?P<file>[^"\n]+)", line (?P<line>\d+)[^\n]*(?:\n(?!\s*File ")[ \t]+(?P<code>[^\n]*))?')
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -25,3 +25,8 @@ def _innermost_line(stack_trace: str) -> str:
     frame = next((frame for frame in reversed(frames) if not frame["file"].startswith(_TORCH_FOLDER)), frames[-1])
     place = f"{frame['file']}:{frame['line']}"
     return f"{place}: {frame['code']}" if frame["code"] else place
+
+
+def first_line(graph: Graph) -> str:
+    """The user's line for the graph's first call, for what concerns the graph as a whole."""
+    return source_line(next(node for node in graph.nodes if node.op not in ("placeholder", "get_attr")))

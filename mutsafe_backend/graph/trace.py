@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 
 from ..compat import aot
 from ..compat.calls import call_name
+from ..compat.schemas import with_effects
 from ..compat.tensor_state import is_autograd_view, is_wrapper, storage_key
 from .backward import LazyBackward
 from .calling import as_eager_runs_it
@@ -44,6 +45,7 @@ class Effects:
     addressed: Mapping[int, str]
     read_outside: Sequence[int]
     differentiates: bool
+    has_ordered_calls: bool  # It calls an operator with a declared effect, such as printing.
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def trace(
     tracing = _Tracing(compile_half, refusals)
     try:
         function = tracing.run(graph, examples)
-    except Unrepresentable:
+    except Exception:
         aot.forget_failed_trace()
         aot.guard_inputs_as_they_arrive(graph, inputs)
         raise
@@ -84,6 +86,7 @@ def trace(
         },
         read_outside=[each.position for each in stored if each.read_outside],
         differentiates=tracing.forward_results is not None or "grad" in calls,
+        has_ordered_calls=tracing.has_ordered_calls,
     )
     return Traced(noting_absent_gradients(function) if len(tracing.tangent_slots) > 1 else function, examples, effects)
 
@@ -114,6 +117,7 @@ class _Tracing:
         self._observer = Observer(self.ledger)
         self.forward_results: int | None = None  # None unless the graph has a backward pass.
         self.tangent_slots: list[int] = []
+        self.has_ordered_calls = False
 
     def run(self, graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Sequence[Any]]:
         try:
@@ -161,6 +165,7 @@ class _Tracing:
             if kind == "inference":
                 check_mutations(module, stage="joint graph")
                 prefer_channels_last(module.graph)
+        self.has_ordered_calls |= bool(module.graph.find_nodes(op="call_function", target=with_effects))
         half = Half(kind, module, donated=donated)
         if kind == "forward":
             self.tangent_slots = aot.tangent_slots()

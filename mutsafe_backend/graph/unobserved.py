@@ -1,11 +1,13 @@
 """The bodies of `cond`, `while_loop` and nested regions, which torch functionalizes out of the observer's sight.
 
-Nothing can be repaired there. A body is refused if it writes a storage that it also reaches by a kind of view
+No write can be repaired there. A body is refused if it writes a storage that it also reaches by a kind of view
 that would have needed repair.
 """
 
+import torch
 from torch.fx import GraphModule, Node, map_arg
 
+from ..compat.aot import editable_copy
 from ..compat.calls import call_name, is_custom_call, written_operands
 from ..compat.tensor_state import StorageKey, storage_keys
 from .ledger import Unrepresentable
@@ -18,6 +20,22 @@ def check_body(body: GraphModule) -> None:
     for module in body.modules():
         if isinstance(module, GraphModule):
             _check_nodes(list(module.graph.nodes))
+
+
+def with_distinct_results(body: GraphModule) -> GraphModule:
+    """A body whose results share no memory. Torch requires that of a `scan`, yet saves a carry uncopied."""
+    copy = editable_copy(body)
+    graph, output = copy.graph, copy.graph.output_node()
+    seen: set[StorageKey | None] = set()
+
+    def distinct(result: Node) -> Node:
+        is_shared = not seen.isdisjoint(_storages(result))
+        seen.update(_storages(result))
+        return graph.call_function(torch.ops.aten.clone.default, (result,)) if is_shared else result
+
+    with graph.inserting_before(output):
+        output.args = map_arg(output.args, distinct)
+    return copy if len(graph.nodes) > len(body.graph.nodes) else body
 
 
 def _check_nodes(nodes: list[Node]) -> None:

@@ -20,7 +20,7 @@ from ..compat.functionalization import FunctionalTensor, holding, is_foreach, va
 from ..compat.operators import Operator
 from ..compat.tensor_state import bump_versions, storage_key
 from .footprint import Footprint, collisions
-from .layouts import same_layout, with_layout_of
+from .layouts import lazy_bits, same_layout, with_bits_of
 from .ledger import Ledger, Storage, Unrepresentable
 from .misdescribed import call_truly
 
@@ -82,7 +82,7 @@ def _call_builtin(
     args, kwargs = _substitute((tuple(args), dict(kwargs)), targets, stand_ins)
     result = call_truly(operator, args, kwargs)
     for region, old, stand_in in zip(regions, before, stand_ins):
-        if stand_in is not region or not same_layout(old, value_of(region)):
+        if stand_in is not region or not _same_form(old, value_of(region)):
             _store(ledger.storage_of(region), region, old, value_of(stand_in))
     return _substitute(result, stand_ins, targets)
 
@@ -133,7 +133,7 @@ def _store(storage: Storage, target: Tensor, old: Tensor, new: Tensor) -> None:
         if functional.writes_reach_base(target):
             functional.assign(target, _laid_out_like(old, new))
             new = value_of(root)
-            if same_layout(old_root, new):
+            if _same_form(old_root, new):
                 return
         else:
             new = _scatter(root, target, holding(new))
@@ -142,14 +142,19 @@ def _store(storage: Storage, target: Tensor, old: Tensor, new: Tensor) -> None:
 
 
 def _laid_out_like(old: Tensor, new: Tensor) -> Tensor:
-    return new if same_layout(old, new) else value_of(with_layout_of(holding(old), holding(new)))
+    return new if _same_form(old, new) else value_of(with_bits_of(holding(old), holding(new)))
+
+
+def _same_form(old: Tensor, new: Tensor) -> bool:
+    """Views are made again from the new value, and `real` and `imag` were chosen by the old one's lazy bits."""
+    return same_layout(old, new) and lazy_bits(old) == lazy_bits(new)
 
 
 def _scatter(root: Tensor, view: Tensor, contents: Tensor) -> Tensor:
     """The value of `root` after a write to one of its views, found from the view's addresses alone."""
     if Footprint.of(view).may_overlap_itself():
         raise Unrepresentable("it writes through a view whose elements overlap each other")
-    if view.element_size() != root.element_size() or (view.is_conj(), view.is_neg()) != (root.is_conj(), root.is_neg()):
+    if view.element_size() != root.element_size() or lazy_bits(view) != lazy_bits(root):
         raise Unrepresentable("it writes through a view that changes both the strides and the encoding of a tensor")
     if view.dtype != root.dtype:
         contents = aten.view.dtype(contents, root.dtype)
@@ -200,7 +205,7 @@ def _is_base(ledger: Ledger, tensor: Tensor) -> bool:
 
 
 def _same_encoding(first: Tensor, second: Tensor) -> bool:
-    return (first.dtype, first.is_conj(), first.is_neg()) == (second.dtype, second.is_conj(), second.is_neg())
+    return first.dtype == second.dtype and lazy_bits(first) == lazy_bits(second)
 
 
 def _is_elementwise(operator: Operator) -> bool:

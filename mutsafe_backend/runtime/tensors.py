@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ..compat.tensors import is_zero_placeholder, toggle_conjugate, toggle_negative
-from ..errors import MutsafeError
+from ..errors import WrongFakeKernel
 from .memory import Use, with_memory
 
 __all__ = ["conform", "copy_elements", "raise_failed", "view", "with_bits_toggled"]
@@ -21,12 +21,12 @@ def conform(
     `device` is where a kernel will look for the tensor, if any does.
     """
     if tensor.shape != sizes or tensor.dtype != dtype:
-        raise MutsafeError(
+        raise WrongFakeKernel(
             f"{source} is a {tensor.dtype} tensor of shape {tuple(tensor.shape)}, but was traced as a {dtype} tensor "
             f"of shape {sizes}. If it comes from a custom operator, its fake implementation is wrong"
         )
     if device and tensor.device != device:
-        raise MutsafeError(
+        raise WrongFakeKernel(
             f"{source} is on the device {tensor.device}, but was traced on {device}. "
             "If it comes from a custom operator, its fake implementation is wrong"
         )
