@@ -2,6 +2,8 @@
 
 import contextlib
 import queue
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -88,3 +90,32 @@ def test_other_threads_keep_torchs_upsampling():
         assert trace() == [torch.ops.aten.upsample_nearest2d.default] != stock
         assert pool.submit(trace).result() == stock
     assert trace() == stock
+
+
+FIRST_LOOKUPS = """
+import threading
+from importlib.metadata import EntryPoint
+from torch._dynamo.backends import registry
+
+registry.list_backends()
+everyone_has_missed = threading.Barrier(3)
+
+class Entry:
+    def load(self):
+        if not found:
+            everyone_has_missed.wait(60)
+        return EntryPoint("mutsafe", "mutsafe_backend.backend:mutsafe", "").load()
+
+registry._BACKENDS["mutsafe"], found = Entry(), []
+threads = [threading.Thread(target=lambda: found.append(registry.lookup_backend("mutsafe"))) for _ in range(3)]
+for thread in threads:
+    thread.start()
+for thread in threads:
+    thread.join()
+assert len(found) == 3 and set(found) == {registry.lookup_backend("mutsafe")}
+"""
+
+
+def test_threads_may_name_the_backend_for_the_first_time_together():
+    done = subprocess.run([sys.executable, "-c", FIRST_LOOKUPS], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
