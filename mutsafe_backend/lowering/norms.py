@@ -14,6 +14,7 @@ from ..ir.layout import Layout, axes, iterations, loops_of
 from ..ir.traversal import Rewriter
 from ..ir.values import View
 from .builder import Builder, Over, arithmetic_type, partition_loops
+from .cuda import multiply_add
 from .table import aten, require, rule
 
 Results = Sequence[Expr | Over | None]
@@ -34,8 +35,14 @@ def _shifted(b: Builder, x: View, dim: int) -> tuple[Expr, Expr, Expr]:
     return element - peak, b.sum(apply("exp", element - peak), keep, over), peak
 
 
+def _widens_softmax(b: Builder, x: View) -> bool:
+    """Whether eager has a kernel that takes `x` and returns float32. Its fake kernel accepts more."""
+    return b.device.type == "cuda" and x.dtype == torch.float16
+
+
 @rule(aten._softmax)
 def _softmax(b: Builder, x: View, dim: int, half_to_float: bool) -> Expr:
+    require(not half_to_float or _widens_softmax(b, x))
     shifted, total, _ = _shifted(b, x, dim)
     return apply("exp", shifted) * (1 / total)
 
@@ -49,6 +56,7 @@ def _safe_softmax(b: Builder, x: View, dim: int, dtype: Any) -> Expr:
 
 @rule(aten._log_softmax)
 def _log_softmax(b: Builder, x: View, dim: int, half_to_float: bool) -> Expr:
+    require(not half_to_float or _widens_softmax(b, x))
     shifted, total, _ = _shifted(b, x, dim)
     # The CPU's kernel for rows keeps the sum and its logarithm in the result's type.
     kept_as = b.out.dtype if b.device.type == "cpu" and dim in (-1, len(b.out.sizes) - 1) else total.dtype
@@ -63,7 +71,7 @@ def _softmax_backward(b: Builder, grad: View, output: View, dim: int, input_dtyp
     if b.device.type != "cuda":
         return y * (g - b.sum(g * y, *loops))
     product = _rounded(g * y, grad.dtype)  # CUDA's kernel is given it as a tensor.
-    return product - y * b.sum(product, *loops)
+    return multiply_add(b, -y, b.sum(product, *loops), product)
 
 
 @rule(aten._log_softmax_backward_data)
@@ -90,6 +98,11 @@ def _statistics(b: Builder, element: Expr, keep: Loops, over: Loops, eps: Expr) 
 def _affine(b: Builder, y: Expr, weight: View | None, bias: View | None, at: Sequence[Index]) -> Expr:
     y = y * b.load(weight, at, y.dtype) if weight else y
     return y + b.load(bias, at, y.dtype) if bias else y
+
+
+def _require_parameters(weight: View | None, bias: View | None, *dtypes: torch.dtype) -> None:
+    """Eager raises on parameters of other types than these, and its fake kernel does not."""
+    require(all(parameter.dtype in dtypes for parameter in (weight, bias) if parameter))
 
 
 def _input_gradient(b: Builder, g: Expr, normalized: Expr, scale: Expr, keep: Loops, over: Loops) -> Expr:
@@ -162,6 +175,7 @@ def _batch_norm(
 ) -> Results:
     at, channel, others = _channels(x)
     element = b.widened(x, at)
+    _require_parameters(weight, bias, x.dtype, element.dtype)
     running = [b.load(statistic, at[1:2], element.dtype) for statistic in (running_mean, running_variance) if statistic]
     if training:
         mean, squares = b.moments(element.to(torch.float64) if _widens_moments(b, x) else element, channel, others)
@@ -241,6 +255,7 @@ def _group_norm(b: Builder, x: View, weight: View | None, bias: View | None, *si
     *_, count, eps = sizes_groups_eps
     groups = _Groups(x, count)
     require(groups.over)
+    _require_parameters(weight, bias, x.dtype)
     element, is_cuda = b.widened(x, groups.grouped), b.device.type == "cuda"
     eps = b.load(eps, (), x.dtype if is_cuda else element.dtype)  # CUDA's kernel takes it in the input's type.
     mean, rstd = _statistics(b, element, groups.keep, groups.over, eps)

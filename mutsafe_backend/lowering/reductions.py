@@ -12,6 +12,7 @@ from ..ir.index import Var
 from ..ir.layout import Layout, axes, iterations
 from ..ir.values import View
 from .builder import Builder, Over, arithmetic_type, partition_loops
+from .casts import cast
 from .pointwise import power
 from .table import Rule, aten, require, rule
 
@@ -24,9 +25,9 @@ def _loops(b: Builder, x: View, dims: Dims) -> tuple[Expr, tuple[Var, ...], tupl
     return b.load(x, at), *partition_loops(at, [dims] if isinstance(dims, int) else dims or range(x.ndim))
 
 
-def _accumulated(element: Expr, dtype: torch.dtype) -> Expr:
+def _accumulated(b: Builder, element: Expr, dtype: torch.dtype) -> Expr:
     wide = torch.int64 if dtype == torch.int64 else torch.int32
-    return element.to(dtype).to(arithmetic_type(dtype) if dtype.is_floating_point else wide)
+    return cast(b, element, dtype).to(arithmetic_type(dtype) if dtype.is_floating_point else wide)
 
 
 def _total(combiner: Combiner) -> Rule:
@@ -35,7 +36,7 @@ def _total(combiner: Combiner) -> Rule:
         element, keep, over = _loops(b, x, dims)
         # The order of the factors decides whether a product of floats overflows on its way, so ATen takes it.
         require(combiner == "add" or not b.out.dtype.is_floating_point or less(iterations(over), 3))
-        return Over(keep, b.reduce(combiner, _accumulated(element, b.out.dtype), keep, over))
+        return Over(keep, b.reduce(combiner, _accumulated(b, element, b.out.dtype), keep, over))
 
     return lower
 
@@ -50,7 +51,7 @@ def _mean(b: Builder, x: View, dims: Dims = None, keepdim: bool = False, *, dtyp
     if b.device.type != "cuda":
         return Over(keep, b.mean(element.to(arithmetic_type(b.out.dtype)), keep, over))
     # CUDA's kernel gets its elements in the result's type, and multiplies their sum by a rounded factor.
-    total = b.sum(_accumulated(element, b.out.dtype), keep, over)
+    total = b.sum(_accumulated(b, element, b.out.dtype), keep, over)
     results, elements = (position(count).to(total.dtype) for count in (iterations(keep), x.layout.numel))
     return Over(keep, total * (results / elements))
 
@@ -72,7 +73,7 @@ def _extremum(combiner: Combiner, *, value: bool, index: bool) -> Rule:
     def lower(b: Builder, x: View, dims: Dims = None, keepdim: bool = False) -> list[Over]:
         element, keep, over = _loops(b, x, dims)
         require(less(0, iterations(over)))  # Eager raises where there is nothing to choose from.
-        element = _accumulated(element, x.dtype)
+        element = _accumulated(b, element, x.dtype)
         best = b.reduce(combiner, element, keep, over)
         results = [best] if value else []
         if index:

@@ -168,3 +168,18 @@ def test_products_overflow_only_where_eagers_do(dtype, compile):
     results = compile(products)(x)
     assert results[0].isfinite()
     torch.testing.assert_close(results, products(x), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, half: F.group_norm(x, 2, half),
+        lambda x, half: F.batch_norm(x, None, None, half, training=True),
+        lambda x, half: torch.ops.aten._softmax(half, 0, True),
+    ],
+    ids=["group norm", "batch norm", "softmax"],
+)
+def test_types_that_eager_refuses_are_refused(call, compile):
+    for function in (call, compile(call)):
+        with pytest.raises(RuntimeError, match=r"mixed dtype|half to float"):
+            function(torch.randn(2, 4, 3), torch.randn(4).half())

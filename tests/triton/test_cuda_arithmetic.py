@@ -189,3 +189,36 @@ def test_floats_beyond_an_integer_type_saturate(check):
     wide = torch.tensor([limits.max, limits.min] * 2 + [-2])
     narrow = torch.tensor([2**31 - 1, -(2**31)] * 2 + [-2], dtype=torch.int32)
     check(lambda x: (x.long(), x.int(), torch.full_like(x, 3e30).long()), [wide, narrow, wide[:1].repeat(5)], x)
+
+
+def test_a_mean_multiplies_by_a_rounded_factor(check):
+    x = torch.randint(4000, (30, 7)).float()
+    narrowed = (x.half().float().sum(1) * _f32(30 / 210)).half()
+    assert not torch.equal(x.sum(1) * _f32(30 / 210), x.mean(1))
+    check(lambda x: (x.mean(1), x.mean(1, dtype=torch.float16)), [x.sum(1) * _f32(30 / 210), narrowed], x)
+
+
+def test_the_backward_of_softmax_rounds_its_products(check):
+    grad, y = torch.randn(40, 2).bfloat16(), torch.randn(40, 2).softmax(1).bfloat16()
+    product = (grad * y).float()
+    expected = _fma(-y.float(), product.sum(1, keepdim=True), product).bfloat16()
+    check(lambda grad, y: aten._softmax_backward_data(grad, y, 1, torch.bfloat16), [expected], grad, y)
+
+
+def test_group_norm_takes_its_epsilon_in_half_precision(check):
+    x = torch.tensor([[[0.0, 1.0]], [[3.0, 3.0]]], dtype=torch.float16)
+    expected = torch.tensor([[[-1.0, 1.0]], [[math.nan, math.nan]]], dtype=torch.float16)
+    check(lambda x: F.group_norm(x, 1, eps=1e-12), [expected], x)
+
+
+def test_group_norm_rounds_its_statistics_before_torch_2_13(check):
+    """The mean of these two lies halfway between two numbers of their type."""
+    x = torch.tensor([[[256.0, 258.0]]], dtype=torch.bfloat16)
+    expected = torch.tensor([[[0.0, 2.0] if torch.__version__ < "2.13" else [-1.0, 1.0]]], dtype=torch.bfloat16)
+    check(lambda x: F.group_norm(x, 1), [expected], x)
+
+
+def test_deviations_accumulate_in_float32(check):
+    x = torch.tensor([[0.7], [1e30], [torch.finfo(torch.float32).min]]).repeat(1, 777)
+    x = torch.cat([x, torch.randn(1, 777) * 1e-26, torch.randn(1, 777) * 1e25])
+    check(lambda x: x.std(1), [torch.tensor([0, 0, 0, 0, math.inf])], x)
