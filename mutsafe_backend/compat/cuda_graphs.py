@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -81,14 +81,14 @@ class Recorder:
         self._pool = torch.cuda.graph_pool_handle()
 
     def record(
-        self, function: Callable[[], Result], *, shares_pool: bool, others: Iterable["Recorder"]
+        self, function: Callable[[], Result], *, shares_pool: bool, drawing: "Recorder | None"
     ) -> tuple[Graph, Result]:
         """Capture the work that `function` enqueues, without doing it. If this raises, drop the recorder.
 
-        Graphs that share the pool overwrite each other's memory. `others` are all the recorders of the device.
+        Graphs that share the pool overwrite each other's memory. `drawing` has the graphs that draw random numbers.
         """
         pool = self._pool if shares_pool else torch.cuda.graph_pool_handle()
-        with _without_collections(), self._on_side_stream([each._stream for each in others]):
+        with _without_collections(), self._on_side_stream([self._stream, (drawing or self)._stream]):
             graph = _begin(pool)
             try:
                 return graph, function()

@@ -81,9 +81,10 @@ class Arena:
         stream = cuda_graphs.current_stream(self._device)
         if stream not in self._recorders:
             self._recorders[stream] = cuda_graphs.Recorder(self._device)
-        recorders, before = list(self._recorders.values()), cuda_graphs.reserved_bytes(self._device)
+        drawing = None if self._drawing_stream is None else self._recorders.get(self._drawing_stream)
+        before = cuda_graphs.reserved_bytes(self._device)
         try:
-            capture = make(functools.partial(self._recorders[stream].record, shares_pool=not lends, others=recorders))
+            capture = make(functools.partial(self._recorders[stream].record, shares_pool=not lends, drawing=drawing))
             size = max(cuda_graphs.reserved_bytes(self._device) - before, capture.staged_bytes)
             if size > self._most_bytes:
                 raise torch.OutOfMemoryError(f"a capture would hold {size >> 20} MiB")

@@ -73,7 +73,7 @@ class _Recorder:
     def __init__(self, driver):
         self._driver, self._pool = driver, {}
 
-    def record(self, function, *, shares_pool, others):
+    def record(self, function, *, shares_pool, drawing):
         driver = self._driver
         graph = driver.thread.graph = _Graph(driver, self._pool if shares_pool else {})
         try:
