@@ -5,14 +5,17 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import special
 from .database import DTYPES, OPERATORS, Reach, Sample, operand_count, samples_of
 from .program import observe
 
-VARIANTS = ("plain", "strided", "in_place", "gradient", "out", "special", "special_gradient", "promotion")
-_ON_SPECIAL_VALUES = VARIANTS[5:]
+# One float of another type than the rest, rows of one number, and floats whose squares underflow or overflow.
+EDGE_VARIANTS = tuple(kind + form for kind in ("mixed", "constant", "tiny", "huge") for form in ("", "_gradient"))
+COMMON_VARIANTS = ("plain", "strided", "in_place", "gradient", "out", "special", "special_gradient", "promotion")
+VARIANTS = COMMON_VARIANTS + EDGE_VARIANTS
+_ON_SPECIAL_VALUES = ("special", "promotion", "constant", "tiny", "huge")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,14 @@ class Case:
         return self.variant.endswith("gradient")
 
     @property
+    def mixed_types(self):
+        return {each.dtype for each in _floats(self.sample)} if self.variant.startswith("mixed") else set()
+
+    @property
+    def is_scaled(self):
+        return self.variant.startswith(("tiny", "huge"))
+
+    @property
     def is_elementwise(self):
         return operand_count(OPERATORS[self.operator]) is not None or self.operator.startswith("_foreach")
 
@@ -52,7 +63,7 @@ def cases_of(operator, settings):
             continue
         for variant in settings.variants:
             # Library routines may hang or crash on special values, and are eager's own anyway.
-            if variant in _ON_SPECIAL_VALUES and not (lowered and all(lowered)):
+            if variant.startswith(_ON_SPECIAL_VALUES) and not (lowered and all(lowered)):
                 continue
             choices = random.Random(f"{settings.seed} {operator} {dtype} {variant}")
             candidates = _candidates(entry, DTYPES[dtype], variant, samples, settings.seed, choices)
@@ -71,11 +82,30 @@ def _candidates(entry, dtype, variant, samples, seed, choices):
             return []
         samples = samples_of(entry, dtype, seed, requires_grad=True)
     samples = choices.sample(samples, len(samples))
+    if variant in EDGE_VARIANTS:
+        samples = [each for each in samples if len(_floats(each)) > variant.startswith("mixed")]
     if variant.startswith("special") and operands:
-        grid = special.grid(dtype, operands)
+        grid = special.grid(dtype, operands, repeats=2 if variant == "special" else 32)
         args = tuple(each.requires_grad_(variant == "special_gradient") for each in grid.args)
         samples.insert(0, _with_keywords(entry, dtype, replace(grid, args=args)))
     return samples
+
+
+def _floats(sample):
+    tensors = (each for each in tree_leaves((sample.args, sample.kwargs)) if isinstance(each, torch.Tensor))
+    return [each for each in tensors if each.is_floating_point() and each.layout == torch.strided and each.numel()]
+
+
+def _at_an_edge(case, tensor, choices):
+    """`tensor` as one of the `EDGE_VARIANTS` has it."""
+    plain = tensor.detach()
+    if case.variant.startswith("mixed"):
+        changed = plain.to(choices.choice([t for t in DTYPES.values() if t.is_floating_point and t != plain.dtype]))
+    elif case.variant.startswith("constant"):
+        changed = special.in_constant_rows(plain)
+    else:
+        changed = special.scaled(plain, is_tiny=case.variant.startswith("tiny"))
+    return changed.requires_grad_(tensor.requires_grad)
 
 
 def _with_keywords(entry, dtype, sample):
@@ -84,7 +114,12 @@ def _with_keywords(entry, dtype, sample):
 
 
 def _varied(case, choices):
+    floats = _floats(case.sample) if case.variant in EDGE_VARIANTS else []
+    chosen = choices.choice(floats) if case.variant.startswith("mixed") else next(iter(floats), None)
+
     def vary(tensor):
+        if tensor is chosen:
+            return _at_an_edge(case, tensor, choices)
         if tensor.layout != torch.strided or tensor.is_complex():
             return tensor
         if case.variant == "strided" or (case.variant in ("in_place", "gradient") and choices.random() < 0.5):

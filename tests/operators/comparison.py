@@ -54,9 +54,7 @@ def _part_differences(case, name, wanted, got, exact, at_nan, *, has_values):
         yield "type", f"eager {_type(wanted)}, compiled {_type(got)}"
         return
     if has_values:
-        yield from _value_differences(
-            wanted, got, exact, at_nan, signs=name.startswith("result") and case.is_elementwise
-        )
+        yield from _value_differences(case, wanted, got, exact, at_nan, is_result=name.startswith("result"))
     # Autograd restrides a gradient as it accumulates it.
     if _has_memory(wanted) and not name.startswith("gradient") and _layout(wanted) != _layout(got):
         yield "strides", f"eager {_layout(wanted)}, compiled {_layout(got)}"
@@ -76,14 +74,15 @@ def _numbers(tensor):
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).flatten()
 
 
-def _value_differences(wanted, got, exact, at_nan, *, signs):
+def _value_differences(case, wanted, got, exact, at_nan, *, is_result):
     wanted, got = _numbers(wanted), _numbers(got)
     if wanted.dtype not in _TOLERANCES:
         yield from _described("values", wanted != got, wanted, got)
         return
-    wrong = _error(got, wanted) > _TOLERANCES[wanted.dtype]
+    unit, signs = _largest(wanted) if case.is_scaled else 1, is_result and case.is_elementwise
+    wrong = _error(got, wanted, unit) > max(_TOLERANCES[dtype] for dtype in (wanted.dtype, *case.mixed_types))
     if wrong.any() and isinstance(exact, torch.Tensor) and (exact := _numbers(exact)).shape == wanted.shape:
-        wrong &= _further_than_eager(wanted, got, exact)
+        wrong &= _further_than_eager(wanted, got, exact, unit)
     yield from _described("gradient at NaN", wrong & at_nan, wanted, got)
     wrong &= ~at_nan
     for aspect, places in {
@@ -96,17 +95,23 @@ def _value_differences(wanted, got, exact, at_nan, *, signs):
         yield from _described(aspect, places, wanted, got)
 
 
-def _further_than_eager(wanted, got, exact):
+def _further_than_eager(wanted, got, exact, unit):
     exact = torch.where(exact.to(wanted.dtype).isinf(), exact * math.inf, exact)
-    eagers = _error(wanted, exact)
+    eagers = _error(wanted, exact, unit)
     # Where eager is infinitely wrong, only the right number is better.
     allowed = torch.where(eagers.isinf(), _TOLERANCES[wanted.dtype], eagers.nan_to_num(posinf=0).max())
-    return _error(got, exact) > allowed
+    return _error(got, exact, unit) > allowed
 
 
-def _error(got, wanted):
+def _largest(numbers):
+    """The largest finite magnitude, or else the least that has full precision."""
+    return max([torch.finfo(numbers.dtype).tiny, *numbers[numbers.isfinite()].double().abs().tolist()])
+
+
+def _error(got, wanted, unit):
+    """Relative, and below `unit` relative to that."""
     got, wanted = got.double(), wanted.double()
-    error = ((got - wanted).abs() / wanted.abs().clamp(min=1)).nan_to_num(math.inf, math.inf)
+    error = ((got - wanted).abs() / wanted.abs().clamp(min=unit)).nan_to_num(math.inf, math.inf)
     return error.masked_fill((got == wanted) | (got.isnan() & wanted.isnan()), 0)
 
 

@@ -33,14 +33,9 @@ EXCEPTIONS = (
         "Eager's vector code gives NaN where the quotient overflows. Its scalar code gives this exact remainder.",
     ),
     Excepted(
-        r"nn\.functional\.(hardswish|hardtanh|relu6|[cs]?elu) ",
+        r"(nn\.functional\.(hardswish|hardtanh|relu6|[cs]?elu)|logit) \w+ special_gradient \[\d",
         "gradient at NaN",
-        "Eager's vector code gives NaN or 0 there. Its scalar code passes the gradient on, as here.",
-    ),
-    Excepted(
-        r"logit ",
-        "gradient at NaN",
-        "Eager's scalar code gives NaN there. Its vector code gives 0, as here.",
+        "Eager's scalar code, which takes a tensor's last few elements, differs there from its vector code.",
     ),
     Excepted(
         r"(var_mean|std_mean|\S*(batch|group|layer|instance)_norm)\S* \w+ special",

@@ -22,12 +22,15 @@ def special_values(dtype):
     return torch.tensor(numbers).to(dtype)
 
 
-def grid(dtype, operands):
-    """Every special value against every other."""
+def grid(dtype, operands, *, repeats):
+    """Every special value against every other.
+
+    Eager computes the last few elements by other code than the rest. Two `repeats` of a lone operand's values reach
+    both, and 32 only the vector code.
+    """
     values = special_values(dtype)
     if operands == 1:
-        # Twice over, since eager computes the last few elements by other code than the rest.
-        return Sample("grid", (values.repeat(2),), {})
+        return Sample("grid", (values.repeat(repeats),), {})
     return Sample("grid", tuple(each.clone() for each in torch.meshgrid(values, _divisors(dtype), indexing="ij")), {})
 
 
@@ -60,3 +63,15 @@ def sprinkled(tensor, choices, *, extremes):
     picks = pool[torch.randint(len(pool), tensor.shape, generator=generator)]
     mixed = torch.where(torch.rand(tensor.shape, generator=generator) < 0.4, picks, tensor.detach())
     return mixed.requires_grad_(tensor.requires_grad)
+
+
+def in_constant_rows(tensor):
+    """`tensor` with one number in each slice along its first dimension."""
+    first = tensor[(slice(None), *[slice(1)] * (tensor.ndim - 1))] if tensor.ndim > 1 else tensor.flatten()[0]
+    return first.expand(tensor.shape).clone()
+
+
+def scaled(tensor, *, is_tiny):
+    """`tensor` at a magnitude that its type holds, although not that of its square."""
+    limits = torch.finfo(tensor.dtype)
+    return tensor * (limits.tiny if is_tiny else limits.max) ** 0.65

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from .cases import cases_of
+from .cases import COMMON_VARIANTS, EDGE_VARIANTS, cases_of
 from .database import DTYPES, OPERATORS
 from .judge import Settings, judge
 
@@ -17,10 +17,10 @@ _LOWERED = """
 _OTHERS = 40
 
 
-def _assert_as_in_eager(operator, target, other_dtypes):
+def _assert_as_in_eager(operator, target, other_dtypes, variants=COMMON_VARIANTS):
     supported = [name for name, dtype in DTYPES.items() if dtype in OPERATORS[operator].supported_dtypes("cpu")]
     dtypes = supported[:1] + random.Random(operator).sample(supported[1:], min(other_dtypes, len(supported[1:])))
-    settings = Settings(target=target, dtypes=tuple(dtypes), limit=1)
+    settings = Settings(target=target, dtypes=tuple(dtypes), variants=variants, limit=1)
     cases = list(cases_of(operator, settings))
     report = judge(cases, settings)
     failures = [f"{each.case} {each.detail}" for each in report.verdicts if each.outcome == "failed"]
@@ -33,6 +33,13 @@ def test_lowered_operator(operator, target):
     cases, report = _assert_as_in_eager(operator, target, other_dtypes=1)
     assert all(each.outcome != "untraceable" for each in report.verdicts)
     assert any(case.differentiates for case in cases) or not OPERATORS[operator].supports_autograd
+    assert report.kernels or target == "aten"
+
+
+@pytest.mark.parametrize("operator", ["lerp", "std", "nn.functional.huber_loss", "nn.functional.layer_norm"])
+def test_mixed_types_constant_rows_and_extreme_magnitudes(operator, target):
+    cases, report = _assert_as_in_eager(operator, target, other_dtypes=0, variants=EDGE_VARIANTS)
+    assert {case.variant for case in cases} >= {"constant", "tiny_gradient", "huge"}
     assert report.kernels or target == "aten"
 
 
