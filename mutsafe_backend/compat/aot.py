@@ -20,8 +20,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
+from .kept_whole import operators_kept_whole
 from .tensor_state import hint_of
-from .upsampling import upsampling_kept_whole
 
 set_grad_enabled = torch._C._set_grad_enabled
 
@@ -67,7 +67,7 @@ def run_aot_autograd(
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    with config.patch(_SETTINGS), upsampling_kept_whole():
+    with config.patch(_SETTINGS), operators_kept_whole():
         return backend(module, inputs)
 
 

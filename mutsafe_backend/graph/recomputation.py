@@ -17,6 +17,7 @@ _FUSED = frozenset(
     for name in """
         copy fill zero masked_fill tril lift_fresh_copy ones_like new_ones new_full
         elu elu_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward
+        hardshrink hardshrink_backward softshrink softshrink_backward
         leaky_relu leaky_relu_backward mish mish_backward softplus_backward native_dropout_backward
         cat stack constant_pad_nd flip repeat slice_backward select_backward slice_scatter select_scatter embedding
         native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward

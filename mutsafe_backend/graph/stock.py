@@ -17,9 +17,9 @@ from .losses import LOSSES
 aten = torch.ops.aten
 
 _ACTIVATIONS = """
-    celu elu glu glu_backward hardshrink hardsigmoid_backward leaky_relu leaky_relu_backward log_sigmoid_backward
+    celu elu glu glu_backward hardsigmoid_backward leaky_relu leaky_relu_backward log_sigmoid_backward
     log_sigmoid_forward logit mish mish_backward _prelu_kernel _prelu_kernel_backward _safe_softmax softplus
-    softplus_backward softshrink threshold_backward native_dropout_backward
+    softplus_backward threshold_backward native_dropout_backward
 """
 _POINTWISE = """
     addcdiv addcmul deg2rad rad2deg frac heaviside isinf isneginf isposinf lerp logaddexp logaddexp2 masked_fill
@@ -47,10 +47,6 @@ def _from_torch(*families: str) -> dict[Operator, Callable[..., Any]]:
         for operator, function in stock_decompositions.items()
         if isinstance(operator, Operator) and operator._schema.name in names and not operator._schema.is_mutable
     }
-
-
-def _shrink_backward(grad: torch.Tensor, x: torch.Tensor, limit: float) -> torch.Tensor:
-    return torch.where(x.abs() > limit, grad, 0)
 
 
 def _roll(x: torch.Tensor, shifts: list[int], dims: Sequence[int] = ()) -> torch.Tensor:
@@ -86,8 +82,6 @@ def _copy_of(view: Operator) -> Callable[..., torch.Tensor]:
 STOCK: dict[Operator, Callable[..., Any]] = {
     **_from_torch(_ACTIVATIONS, _POINTWISE, _REDUCTIONS, _REARRANGEMENTS, _VIEW_COPIES),
     **{operator: _unless_half_on_the_cpu(function) for operator, function in _from_torch(_TIMES_A_LOGARITHM).items()},
-    aten.hardshrink_backward.default: _shrink_backward,
-    aten.softshrink_backward.default: _shrink_backward,
     **_from_torch("binary_cross_entropy_with_logits"),
     **LOSSES,
     aten.roll.default: _roll,

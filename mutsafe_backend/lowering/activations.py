@@ -61,15 +61,33 @@ def _gelu_backward(grad: Expr, x: Expr, approximate: str) -> Expr:
     return grad * (_normal_cdf(x) + x * (apply("exp", x * x * -0.5) * (1 / math.sqrt(2 * math.pi))))
 
 
-def _is_nan_in_vector_code(context: Context, place: int, x: Expr) -> Expr:
-    """Where `x`, the operand at `place`, is a NaN that ATen's CPU vector code sees.
+def _is_in_vector_code(context: Context, place: int) -> bool:
+    """Whether eager gives the operand at `place` to the CPU's vector code.
 
-    That code negates the comparisons of the scalar code and of CUDA, so a NaN takes the other branch. It handles all
-    but the last few elements of each run without gaps, and those few are given its answer too.
+    That code takes all but the last few elements of each run without gaps. Here those few get its answer too.
     """
     runs = context.operands[place].layout.footprint
     is_long = runs.strides[-1:] == (1,) and not less(runs.sizes[-1] * context.dtype.itemsize, _VECTOR_STEP)
-    return x.ne(x) if is_long and context.b.device.type == "cpu" else FALSE
+    return is_long and context.b.device.type == "cpu"
+
+
+def _is_nan_in_vector_code(context: Context, place: int, x: Expr) -> Expr:
+    """The vector code negates the comparisons of the scalar code and of CUDA, so a NaN takes the other branch."""
+    return x.ne(x) if _is_in_vector_code(context, place) else FALSE
+
+
+@elementwise("softshrink", rounds_scalars=True, takes_context=True)
+def _softshrink(context: Context, x: Expr, limit: Expr) -> Expr:
+    is_on_cpu = context.b.device.type == "cpu"
+    # Whether the CPU rounds the limit to half precision depends on torch's version.
+    require(not is_on_cpu or context.b.load(context.operands[1], (), limit.dtype) is limit)
+    keeps_sign = is_on_cpu and not _is_in_vector_code(context, 0)
+    return where(apply("abs", x) <= limit, x * 0 if keeps_sign else 0, x - apply("copysign", limit, x))
+
+
+@elementwise("hardshrink_backward", "softshrink_backward", rounds_scalars=True, takes_context=True)
+def _shrink_backward(context: Context, grad: Expr, x: Expr, limit: Expr) -> Expr:
+    return where((apply("abs", x) <= limit) | _is_nan_in_vector_code(context, 1, x), 0, grad)
 
 
 @elementwise("elu_backward", takes_context=True)
@@ -106,6 +124,7 @@ elementwise("silu")(lambda x: x / (1 + apply("exp", -x)))
 elementwise("leaky_relu")(lambda x, slope: where(x > 0, x, x * slope))
 elementwise("hardsigmoid")(lambda x: clamp(x + 3, 0, 6) / 6)
 elementwise("hardswish")(lambda x: x * clamp(x + 3, 0, 6) / 6)
+elementwise("hardshrink", rounds_scalars=True)(lambda x, limit: where(apply("abs", x) <= limit, 0, x))
 elementwise("threshold")(lambda x, threshold, value: where(x <= threshold, value, x))
 elementwise("threshold_backward")(lambda grad, x, threshold: where(x <= threshold, 0, grad))
 elementwise("hardsigmoid_backward")(lambda grad, x: where((x > -3) & (x < 3), grad * SIXTH, 0))

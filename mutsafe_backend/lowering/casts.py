@@ -25,7 +25,7 @@ def _convert(b: Builder, x: View, *dtype: Any, **options: Any) -> Expr:
 def _convert_element_type(b: Builder, x: View, dtype: torch.dtype) -> Expr:
     """Dynamo passes a float that changes between calls as a float64 CPU tensor, and rounds that with this operator."""
     if x.ndim == 0 and x.dtype == torch.float64:
-        b.history.dynamic_floats[b.out] = x
+        b.history.dynamic_floats[b.out] = b.history.dynamic_floats.get(x, x)
     return _convert(b, x)
 
 

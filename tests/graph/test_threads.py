@@ -15,7 +15,7 @@ from torch._dynamo.convert_frame import compile_lock
 
 from mutsafe_backend import MutsafeWarning
 from mutsafe_backend.compat import compile_lock as locking
-from mutsafe_backend.compat.upsampling import upsampling_kept_whole
+from mutsafe_backend.compat.kept_whole import operators_kept_whole
 from mutsafe_backend.diagnostics.journal import Journal
 
 from ..support import Compiler, assert_same, ramp
@@ -86,7 +86,7 @@ def test_other_threads_keep_torchs_upsampling():
             return operators(traced(lambda x: F.interpolate(x, scale_factor=2.0), ramp(1, 2, 3, 3)))
 
     stock = trace()
-    with upsampling_kept_whole(), ThreadPoolExecutor(1) as pool:
+    with operators_kept_whole(), ThreadPoolExecutor(1) as pool:
         assert trace() == [torch.ops.aten.upsample_nearest2d.default] != stock
         assert pool.submit(trace).result() == stock
     assert trace() == stock

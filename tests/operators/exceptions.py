@@ -23,9 +23,9 @@ EXCEPTIONS = (
         "The power 0.5 is a square root, as it is in eager for every other dtype, and the root of -0 is -0.",
     ),
     Excepted(
-        r"nn\.functional\.softshrink ",
+        r"nn\.functional\.softshrink \w+ (?!special_gradient \[grid)",
         "signed zeros",
-        "For a small negative number, eager's vector code gives 0. Its scalar code gives -0, as here.",
+        "For a small negative number, eager's vector code gives 0. Its scalar code, at a tensor's end, gives -0.",
     ),
     Excepted(
         r"(fmod|remainder|__rmod__) ",
@@ -33,7 +33,7 @@ EXCEPTIONS = (
         "Eager's vector code gives NaN where the quotient overflows. Its scalar code gives this exact remainder.",
     ),
     Excepted(
-        r"(nn\.functional\.(hardswish|hardtanh|relu6|[cs]?elu)|logit) \w+ special_gradient \[\d",
+        r"(nn\.functional\.(hardswish|hardtanh|relu6|\w+shrink|[cs]?elu)|logit) \w+ special_gradient \[\d",
         "gradient at NaN",
         "Eager's scalar code, which takes a tensor's last few elements, differs there from its vector code.",
     ),
@@ -83,11 +83,6 @@ EXCEPTIONS = (
 
 # Simulated PTX computes as a GPU does, and is compared with eager on a CPU.
 WHEN_SIMULATED = (
-    Excepted(
-        r"(byte|char|short|int|long) \w*float\d+ special|masked\.logsumexp int64 special",
-        "values",
-        "A float outside an integer type's range has no defined conversion. A GPU saturates, and x86 does not.",
-    ),
     Excepted(
         r"(pow|__rpow__) float32 special",
         "finite for non-finite",

@@ -11,7 +11,7 @@ from mutsafe_backend.lowering import activations
 
 from ..support import assert_matches_eager, conformance
 
-_ACTIVATIONS = (F.elu, F.celu, F.selu, F.hardswish, F.hardtanh, F.relu6, lambda x: torch.logit(x, 0.1))
+_ACTIVATIONS = (F.elu, F.celu, F.selu, F.hardswish, F.hardtanh, F.hardshrink, F.softshrink, lambda x: x.logit(0.1))
 
 
 @pytest.mark.parametrize("shape", [(64,), (3,), (64, 2)], ids=["vector code", "short", "with gaps"])

@@ -1,7 +1,7 @@
-"""Keeps upsampling whole while AOTAutograd traces.
+"""Keeps upsampling and the shrink activations whole while AOTAutograd traces.
 
-Torch's Python dispatcher turns it into indexing above autograd, whatever the decomposition table says. Backward
-is then a scatter for each corner, and many times slower than eager's kernel.
+Torch's Python dispatcher decomposes them above autograd, whatever the decomposition table says. Upsampling's backward
+is then a scatter for each corner, many times slower than eager's kernel, and a shrunk NaN gets another gradient.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from torch._prims_common import suggest_memory_format
 
 from .operators import Operator
 
-_NAMES = (
+_UPSAMPLING = (
     *(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
 )
@@ -27,7 +27,7 @@ Kernels = dict[DispatchKey, Callable[..., Any]]
 
 
 @contextlib.contextmanager
-def upsampling_kept_whole() -> Iterator[None]:
+def operators_kept_whole() -> Iterator[None]:
     """Have this thread dispatch to our kernels, while every other keeps torch's.
 
     An operator is shared by all threads, so it gets a class whose tables depend on the thread that reads them.
@@ -53,12 +53,14 @@ def _in_this_thread(name: str, table: dict[DispatchKey, Any]) -> property:
 @functools.cache
 def _own_kernels() -> dict[Operator, Kernels]:
     kernels: dict[Operator, Kernels] = {}
-    for name in _NAMES:
+    for name in _UPSAMPLING:
         forward, backward = getattr(torch.ops.aten, name), getattr(torch.ops.aten, f"{name}_backward").default
         by_size = functools.partial(_by_size, forward.default)
         kernels[forward.vec] = forward.vec.py_kernels | dict.fromkeys(_ABOVE_AUTOGRAD, by_size)
         kernels[forward.default] = {DispatchKey.Meta: _fake_result}
         kernels[backward] = {DispatchKey.Meta: _fake_gradient}
+    for operator in (torch.ops.aten.hardshrink.default, torch.ops.aten.softshrink.default):
+        kernels[operator] = {key: kernel for key, kernel in operator.py_kernels.items() if key not in _ABOVE_AUTOGRAD}
     return kernels
 
 
