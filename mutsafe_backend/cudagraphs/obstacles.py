@@ -85,8 +85,8 @@ def _require_scalars_on_the_host(half: Half, plan: Plan, values: list[Value]) ->
     """A capture fixes whatever the host computes, so that may follow only from numbers that each call compares."""
     program = plan.program
     for node, item in zip(half.module.graph.find_nodes(op="placeholder"), program.inputs):
-        if isinstance(item, Host) and not isinstance(example := node.meta.get("val"), _NUMBERS):
-            raise Uncapturable(f"its input {node.name} is a {type(example).__name__}, and no plain tensor or number")
+        if isinstance(item, Host) and not isinstance(node.meta.get("val"), _NUMBERS):
+            raise Uncapturable(f"its input {node.name} is neither a plain tensor nor a number")
     for held, constant in program.constants.items():
         if isinstance(held, Host):
             raise Uncapturable(f"it holds a {type(constant).__name__}, which is no plain tensor")
