@@ -17,7 +17,6 @@ from ..ir.values import Host, Value, View
 aten = torch.ops.aten
 
 _NUMBERS = (int, float, type(None), torch.SymInt, torch.SymFloat, torch.SymBool)
-_KNOWN_NAMESPACES = ("aten", "prims", "mutsafe")  # Our own operators only call ATen.
 _TRANSFERS = (aten._to_copy.default, aten.copy.default, aten.copy_.default)
 # Their seed is a CPU tensor in a plain launch and a GPU tensor in a capture, and each backward reads only its own kind.
 _SEEDED_ON_THE_HOST = (
@@ -66,9 +65,9 @@ def _obstacle_in(call: Call) -> str | None:
         return None
     if not isinstance(function, Operator):  # Arithmetic on numbers is fixed by the numbers.
         return "runs in Python" if _values(call) else None
-    if function.namespace not in _KNOWN_NAMESPACES or not _values(call):
-        is_assertion = function.namespace == "aten" and function is not aten._print.default
-        return None if is_assertion else "may do work on the host, which a replay would leave out"
+    is_builtin = function.namespace in ("aten", "prims") or function.name() == "mutsafe::bernoulli_like"
+    if not is_builtin or function is aten._print.default:
+        return "may do work on the host, which a replay would leave out"
     if any(isinstance(each, torch.Generator) for each in flatten((call.args, call.kwargs))):
         return "draws from a generator of its own"
     if function in _SEEDED_ON_THE_HOST and _dropout(function, call) != 0:
