@@ -18,8 +18,9 @@ from ..ir.program import Output, Path, defined_by
 from ..ir.values import Host, Origin, Value, View
 from ..runtime import tensors
 from ..runtime.donation import take
-from ..runtime.memory import MemoryCheck, Use, memory_check
+from ..runtime.memory import Use, memory_check
 from ..runtime.modules import execute
+from ..runtime.native import MemoryCheck
 from ..runtime.pages import LARGE, empty_on_huge_pages
 from ..runtime.profiling import with_named_launches
 from ..runtime.toolchain import native_runtime

@@ -21,15 +21,18 @@ typedef struct {
   int failed;
 } shares;
 
-static int32_t (*torch_get_num_threads)(uint32_t *threads);
-static int32_t (*torch_parallel_for)(int64_t begin, int64_t end, int64_t grain, void (*)(int64_t, int64_t, void *), void *);
-// Set only in a process that may have inherited a pool without its threads. See forks.py.
-static void (*GOMP_parallel)(void (*)(void *), void *, unsigned threads, unsigned flags);
+// Functions of torch and of Python are looked up by name at run time, so none of their headers is needed.
+#define LINK(name) name = find(#name)
 
-void link_driver(void *(*find)(const char *), int may_have_dead_pool) {
-  torch_get_num_threads = find("torch_get_num_threads");
-  torch_parallel_for = find("torch_parallel_for");
-  if (may_have_dead_pool) GOMP_parallel = find("GOMP_parallel");
+typedef void (*range_function)(int64_t begin, int64_t end, void *context);
+static int32_t (*torch_parallel_for)(int64_t begin, int64_t end, int64_t grain, range_function, void *context);
+static int32_t (*torch_get_num_threads)(uint32_t *threads);
+// Linked only in a process that may have inherited a pool without its threads. See forks.py.
+static void (*GOMP_parallel)(void (*)(void *), void *context, unsigned threads, unsigned flags);
+
+static void link_driver(void *(*find)(const char *), int may_have_dead_pool) {
+  LINK(torch_parallel_for), LINK(torch_get_num_threads);
+  if (may_have_dead_pool) LINK(GOMP_parallel);
 }
 
 // The register in which `torch.set_flush_denormal` keeps its setting. Each thread has its own.
@@ -77,7 +80,7 @@ static void run_on_threads(void *context) {
   if (torch_parallel_for(0, all->count, 1, run_shares, all)) all->failed = -1;
 }
 
-int run_batch(const int64_t *batch) {
+static int run_batch(const int64_t *batch) {
   const job *first = (const job *)(batch + 1), *j = first;
   int64_t jobs = batch[0], work = 0, tasks = 0;
   for (int64_t i = 0; i < jobs; i++, j = next(j)) work += j->work, tasks += j->tasks;

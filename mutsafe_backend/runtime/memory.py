@@ -3,17 +3,14 @@
 No guard notices that a storage was freed or shrunk, as FSDP does to parameters, and a zero tensor never had memory.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from ..compat.tensors import is_zero_placeholder
 from ..errors import MutsafeError
-from .native import Runtime
-
-# Raises if a tensor in the list lacks memory, and puts real zeros in place of a zero tensor.
-MemoryCheck = Callable[[list[Any]], None]
+from .native import MemoryCheck, Runtime
 
 
 class Use(NamedTuple):
@@ -26,14 +23,12 @@ class Use(NamedTuple):
 
 def memory_check(uses: Mapping[int, Use], runtime: Runtime | None) -> MemoryCheck:
     """A check of the tensors at these places in a list. The runtime clears a sound list many times sooner."""
-    all_have_memory = runtime and runtime.memory_test(uses)
 
     def check(tensors: list[Any]) -> None:
-        if not (all_have_memory and all_have_memory(tensors)):
-            for place, use in uses.items():
-                tensors[place] = with_memory(tensors[place], use)
+        for place, use in uses.items():
+            tensors[place] = with_memory(tensors[place], use)
 
-    return check
+    return runtime.memory_check(uses, check) if runtime else check
 
 
 def with_memory(tensor: torch.Tensor, use: Use) -> torch.Tensor:

@@ -120,10 +120,11 @@ def test_a_zero_tensor_is_immutable(compile):
 
 @pytest.mark.parametrize(("kind", "error"), [("meta", "device meta"), ("freed", _FREED), ("wrapper", "_Wrapper")])
 def test_a_custom_operator_returns_no_memory(compile, target, kind, error):
+    """The graph writes its input, so the call cannot be made again uncompiled."""
     if target == "aten" and kind != "freed":
         pytest.skip("ATen takes such a tensor")
     with pytest.raises(MutsafeError, match=f"(?=.*missing_memory.result).*{error}"):
-        compile(lambda x: _operators.result(x, kind).sin() + x)(mixed(7))
+        compile(lambda x: x.add_(_operators.result(x, kind).sin()))(mixed(7))
 
 
 @conformance
@@ -146,20 +147,21 @@ def test_a_custom_operator_allocates_or_frees_its_operand(compile, target):
 
 
 def test_c_and_python_agree_to_the_byte(cc):
-    runtime = toolchain().runtime
-    all_have_memory, check = runtime.memory_test([1]), memory_check({1: Use("it")}, None)
+    in_c, check = toolchain().runtime.memory_check([1], lambda _: "doubt"), memory_check({1: Use("it")}, None)
     views = (lambda x: x, lambda x: x[1:, 2:5].t(), lambda x: x[2, 3], lambda x: x[:1].expand(9, 6), lambda x: x[3:3])
     for dtype in (torch.bool, torch.float16, torch.complex128):
         for view, end in zip(views, (24, 23, 16, 6, 0)):
             for size in range(24 * dtype.itemsize + 1):
                 tensor = view(torch.empty(4, 6, dtype=dtype))
                 tensor.untyped_storage().resize_(size)
-                assert all_have_memory([None, tensor]) == (size >= end * dtype.itemsize)
+                assert (in_c([None, tensor]) is None) == (size >= end * dtype.itemsize)
                 if size >= end * dtype.itemsize:
                     check([None, tensor])
                 else:
                     with pytest.raises(MutsafeError):
                         check([None, tensor])
     others = (_zeros(4)[1:], torch.empty(4, device="meta")[1:], _Wrapper(torch.ones(4)), None)
-    assert not any(all_have_memory([None, each]) for each in others) and not all_have_memory([None])
-    assert all_have_memory([None, torch.nn.Parameter(torch.ones(4))])
+    assert all(in_c([None, each]) == "doubt" for each in others)
+    assert in_c([None, torch.nn.Parameter(torch.ones(4))]) is None
+    with pytest.raises(IndexError):
+        in_c([None])

@@ -67,7 +67,7 @@ def test_fast_math_in_cc_is_turned_off(monkeypatch):
 def test_a_linker_that_hides_every_function(cc, tmp_path, monkeypatch):
     (tmp_path / "script").write_text("{ local: *; };")
     cc.set_prologue(f'set -- "$@" -Wl,--version-script={tmp_path / "script"}')
-    with pytest.raises(ToolchainError):
+    with pytest.raises(ToolchainError, match="exports no functions"):
         toolchain()
 
 
