@@ -18,7 +18,7 @@ from .operators import Operator, OperatorPacket
 
 _MODULES = (
     *("torch", "torch._C._autograd", "torch._C._fft", "torch._C._linalg", "torch._C._nn", "torch._C._special"),
-    *("torch._ops.aten", "torch.functional", "torch.nn.functional", "_operator", "builtins"),
+    *("torch._ops.aten", "torch.functional", "torch.nn.functional", "torch._tensor", "_operator", "builtins"),
 )
 
 _NUMPY_WRAPPERS = (numpy_method_wrapper, numpy_operator_wrapper, numpy_to_tensor_wrapper)

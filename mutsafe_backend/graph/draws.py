@@ -40,6 +40,8 @@ def pin_draws(joint: Graph) -> bool:
     in_backward = [node for node in joint.nodes if traced_in_backward(node) and _is_seeded(node.target)]
     for node in anchors + in_backward:
         keep_in_own_pass(node)
+    for anchor in anchors:
+        anchor.meta["val"] = ()  # Under a memory budget, torch 2.11 asks every node for its size.
     return any(map(traced_in_backward, anchors))
 
 

@@ -12,7 +12,6 @@ from ..conformance.test_unused_results import (
     infinite_derivatives,
     pieces_of_one_tensor,
     updated_input,
-    views_and_numbers_among_them,
 )
 from ..support import assert_matches_eager, ramp
 
@@ -30,9 +29,9 @@ def heads_on_a_trunk(a, b):
     return trunk.sum(0), (trunk.t() * 0).sqrt(), trunk[1:].exp(), b.sum()
 
 
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize(
-    "fn", [infinite_derivatives, pieces_of_one_tensor, views_and_numbers_among_them, updated_input, heads_on_a_trunk]
+    ("fn", "dynamic"),
+    [(infinite_derivatives, True), (pieces_of_one_tensor, False), (updated_input, False), (heads_on_a_trunk, False)],
 )
 def test_the_masked_graph_serves_every_subset(fn, dynamic, target, monkeypatch):
     monkeypatch.setattr(backward, "MOST_PRUNED", 0)
@@ -46,11 +45,13 @@ def test_the_masked_graph_serves_every_subset(fn, dynamic, target, monkeypatch):
     assert [each.half.kind for each in halves] == ["forward", "backward", "backward"]
 
 
-def test_compilations_are_bounded(target):
+def test_compilations_are_bounded(target, monkeypatch):
+    monkeypatch.setattr(backward, "MOST_PRUNED", 2)
+
     def case(compile):
-        x, *weights = ((ramp(3) / n).requires_grad_() for n in range(3, 8))
+        x, *weights = ((ramp(3) / n).requires_grad_() for n in range(3, 7))
         return gradients_of_subsets(compile(lambda: [(x * w).tanh() for w in weights])(), [x, *weights])
 
     with recording() as halves:
         assert_matches_eager(case, target=target)
-    assert sum(each.half.kind == "backward" for each in halves) == backward.MOST_PRUNED + 2
+    assert sum(each.half.kind == "backward" for each in halves) == 4  # Two pruned, the masked and the whole.

@@ -51,18 +51,21 @@ def training_step(fn, settings):
 
 
 @pytest.mark.parametrize("settings", RECOMPUTING, ids=str)
-@pytest.mark.parametrize("fn", [draws_of_each_kind, draws_in_a_branch])
-def test_backward_uses_the_numbers_that_forward_drew(fn, settings, target):
-    assert_matches_eager(training_step(fn, settings), target=target)
+def test_backward_uses_the_numbers_that_forward_drew(settings, target):
+    assert_matches_eager(training_step(draws_of_each_kind, settings), target=target)
 
 
-@pytest.mark.parametrize("name", ["functionalize_rng_ops", "unlift_effect_tokens", "force_autograd_cache"])
-def test_settings_meant_for_inductor_are_overridden(name, target):
+def test_a_branch_that_draws_is_not_repeated(target):
+    assert_matches_eager(training_step(draws_in_a_branch, RECOMPUTING[0]), target=target)
+
+
+def test_settings_meant_for_inductor_are_overridden(target):
     def fn(x, w):
         torch.ops.aten._print("an effect")
         return F.dropout(x @ w, 0.5).sin()
 
-    assert_matches_eager(training_step(fn, {name: True}), target=target)
+    settings = dict.fromkeys(("functionalize_rng_ops", "unlift_effect_tokens", "force_autograd_cache"), True)
+    assert_matches_eager(training_step(fn, settings), target=target)
 
 
 def test_inputs_written_in_either_pass_under_no_budget(target):

@@ -11,7 +11,7 @@ from mutsafe_backend import MutsafeError, UnsupportedError
 from mutsafe_backend.graph import admit, observer
 from mutsafe_backend.lowering import walk
 
-from ..support import Compiler, assert_matches_eager, conformance, ramp, runs_uncompiled
+from ..support import Compiler, assert_matches_eager, broken_in_torch_2_11, conformance, ramp, runs_uncompiled
 
 
 def wave():
@@ -49,6 +49,7 @@ def test_a_write_to_one_part_of_a_row_of_a_conjugate(compile):
     return compile(lambda z: z.conj()[1].imag.mul_(2) + z.real)(z), z
 
 
+@broken_in_torch_2_11("Dynamo breaks the graph there itself")
 @pytest.mark.filterwarnings("ignore:.*quantized tensor creation")
 @pytest.mark.parametrize("in_tensors", [False, True])
 def test_quantizing(in_tensors, target):
@@ -63,6 +64,7 @@ def test_quantizing(in_tensors, target):
     assert_matches_eager(case, target=target, uncompiled="makes a quantized tensor")
 
 
+@broken_in_torch_2_11("the backward of such a scan returns its own inputs, and so runs uncompiled")
 @conformance
 def test_scan_whose_backward_needs_its_carries(compile):
     weight, steps = (ramp(*shape).sin().requires_grad_() for shape in ((3, 3), (4, 2, 3)))
@@ -153,19 +155,19 @@ def test_a_call_that_may_have_written_is_not_made_again(target):
     assert x[0] <= 2
 
 
-def broken(*args, **kwargs):
+def fail(*args, **kwargs):
     raise RuntimeError("a bug of ours")
 
 
 @pytest.mark.parametrize("where", [(observer, "call_truly"), (walk._Walk, "program")], ids=["tracing", "lowering"])
 def test_a_bug_of_ours_is_raised(where, target, monkeypatch):
-    monkeypatch.setattr(*where, broken)
+    monkeypatch.setattr(*where, fail)
     with pytest.raises(BackendCompilerFailed, match="a bug of ours"):
         Compiler(target=target)(lambda x: x + 1)(ramp(3))
 
 
 def test_a_bug_of_ours_is_raised_where_torch_fails_too(target, monkeypatch):
-    monkeypatch.setattr(observer, "call_truly", broken)
+    monkeypatch.setattr(observer, "call_truly", fail)
     with pytest.raises(BackendCompilerFailed, match="a bug of ours"):
         Compiler(target=target)(lambda z: z.conj()[1].imag.mul_(2) + z.real)(wave())
 
@@ -178,3 +180,12 @@ def test_a_mismatch_that_we_cause_is_raised(target, monkeypatch):
     monkeypatch.setattr(admit, "spell_out_certain_dropout", mistyped)
     with pytest.raises(MutsafeError, match="was traced as"):
         Compiler(target=target)(lambda x: x.double() * 2)(ramp(3))
+
+
+def test_a_returned_split_under_a_default_device(target):
+    def case(compile):
+        x = ramp(4)
+        with torch.device(x.device):  # Dynamo then calls the method as a function.
+            return compile(lambda x: x.mul_(2).split(2)[1])(x), x
+
+    assert_matches_eager(case, target=target)
