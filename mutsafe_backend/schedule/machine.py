@@ -16,30 +16,15 @@ class Machine:
     tall_column: int  # Rows from which a column reduction goes by way of partial results.
     partial_runs: int  # How many runs of rows to aim for then.
     held_row: int  # Elements of a row that stay at hand for the passes that its moments take.
-    column_chunk: int  # The same for a column, beside its neighbours.
 
 
 Machines = Callable[[torch.device], Machine]
 
 CPU = Machine(
-    cheap_work=6,
-    repeated_work=4,
-    busy_rows=8,
-    long_row=1 << 17,
-    chunk=1 << 14,
-    tall_column=64,
-    partial_runs=16,
+    cheap_work=6, repeated_work=4, busy_rows=8, long_row=1 << 17, chunk=1 << 14, tall_column=64, partial_runs=16,
     held_row=1 << 17,
-    column_chunk=256,
-)
+)  # fmt: skip
 GPU = Machine(
-    cheap_work=24,
-    repeated_work=24,
-    busy_rows=128,
-    long_row=1 << 15,
-    chunk=1 << 13,
-    tall_column=256,
-    partial_runs=256,
+    cheap_work=24, repeated_work=24, busy_rows=128, long_row=1 << 15, chunk=1 << 13, tall_column=256, partial_runs=256,
     held_row=1 << 13,
-    column_chunk=256,
-)
+)  # fmt: skip

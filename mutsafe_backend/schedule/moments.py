@@ -26,6 +26,7 @@ from ..ir.values import Value
 from .loops import Chunks, all_loops, outermost_first
 from .machine import Machine, Machines
 
+_COLUMN_CHUNK = 256  # Rows that stay in registers or the cache, for a line of adjacent columns.
 _NARROW_GROUP = 128  # Fewer adjacent elements than this are not worth a loop of their own.
 
 # Gives an expression a value of its own, laid out along these loops, and returns the load of that value.
@@ -74,7 +75,7 @@ def _chunk_of(row: _Row, order: list[Var], machine: Machine) -> _Row | None:
     """A piece of the row that stays at hand for three passes, or None if the whole row does."""
     length, innermost = hint(row.count), order[-1]
     if innermost in row.kept:
-        return row.chunk(min(machine.column_chunk, length // 2)) if length >= machine.tall_column else None
+        return row.chunk(min(_COLUMN_CHUNK, length // 2)) if length >= machine.tall_column else None
     if len(order) > 2 and order[-2] in row.kept and hint(innermost.extent) < _NARROW_GROUP:
         # Each channel of a channels-last group is a column of its own, which lies beside those of the other groups.
         column = replace(row, kept=[*row.kept, innermost], over=row.over[:-1], count=iterations(row.over[:-1]))
