@@ -43,6 +43,11 @@ EXCEPTIONS = (
         "Given an infinity, whether a mean or a normalised value is NaN or infinite depends on the order of "
         "operations. Eager updates its means one element at a time, and folds them into the bias.",
     ),
+    Excepted(
+        r"\S*(group|layer)_norm \w+ huge",
+        "finite for non-finite",
+        "The variance overflows float32. Eager's pairwise update then makes NaN of it, and here it stays infinite.",
+    ),
     *(
         Excepted(
             r"torch\.ops\.aten\._scaled_dot_product_flash_attention_for_cpu \w+ (strided|gradient)",
