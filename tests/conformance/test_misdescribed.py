@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from ..support import conformance, mixed, ramp
+from ..support import conformance, mixed, outcome, ramp
 
 
 def _channels_last(*shape):
@@ -22,9 +22,10 @@ def test_a_loss_has_the_type_of_its_prediction(compile):
 
 @conformance
 def test_gradients_of_losses_against_a_wider_target(compile):
+    """Torch 2.11 refuses them."""
     x, target = mixed(6).requires_grad_(), ramp(6).double() / 3
     loss = compile(lambda x, y: F.mse_loss(x, y) + F.smooth_l1_loss(x, y), fullgraph=True)(x, target)
-    return loss, torch.autograd.grad(loss, x)
+    return loss, outcome(lambda: torch.autograd.grad(loss, x))
 
 
 @conformance
