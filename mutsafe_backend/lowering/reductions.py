@@ -99,8 +99,8 @@ rule(aten.argmin)(_extremum("minimum", value=False, index=True))
 def _spread(*, root: bool, with_mean: bool) -> Rule:
     def lower(b: Builder, x: View, dims: Dims, *, correction: Any, keepdim: bool) -> list[Over]:
         element, keep, over = _loops(b, x, dims)
-        # The CPU's kernel accumulates float32 in float64, where no square of one vanishes or overflows.
-        is_widened = x.dtype == torch.float32 and b.device.type == "cpu"
+        # The CPU's kernel accumulates in float64, where no square of a narrower number vanishes or overflows.
+        is_widened = x.dtype in (torch.float32, torch.bfloat16) and b.device.type == "cpu"
         mean, squares = b.moments(element.to(torch.float64 if is_widened else arithmetic_type(x.dtype)), keep, over)
         lost = b.load(1 if correction is None else correction, (), squares.dtype)
         variance = squares / apply("maximum", position(iterations(over)).to(squares.dtype) - lost, 0)

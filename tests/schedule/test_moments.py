@@ -98,6 +98,13 @@ def test_deviations_of_any_magnitude(shape, dim, compile):
     assert kernels(halves) and not library_calls(halves)
 
 
+def test_bfloat16_has_the_range_of_float32(compile):
+    compiled = compile(lambda x: x.std(1))
+    for scale in (1e-26, 1e25):
+        x = (torch.randn(3, 70) * scale).bfloat16()
+        torch.testing.assert_close(compiled(x), x.std(1), rtol=2**-7, atol=0)
+
+
 def test_gradients_of_deviations_and_norms_of_any_magnitude(compile):
     def spreads(x):
         return x.std(1) + x.norm(dim=1)
