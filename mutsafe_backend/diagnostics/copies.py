@@ -8,12 +8,15 @@ from torch import Tensor, UntypedStorage
 
 from ..compat.inspection import rewrapped, with_type_and_bits_of
 from ..compat.tensor_state import StorageKey, autograd_base, inner_tensors, is_wrapper, storage_key
+from ..compat.tensors import is_zero_placeholder
 
 
 def has_memory(item: Any) -> bool:
     """Whether it is a tensor with elements of its own, at addresses that its strides give."""
     is_dense = storage_key(item) is not None and not (is_wrapper(item) or item.is_nested or item.is_quantized)
-    return is_dense and item.numel() > 0 and item.untyped_storage().device.type != "meta"
+    if not is_dense or item.numel() == 0 or is_zero_placeholder(item):
+        return False
+    return item.untyped_storage().device.type != "meta"
 
 
 def gradient_of(tensor: Tensor) -> Tensor | None:

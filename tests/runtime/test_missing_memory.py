@@ -113,6 +113,11 @@ def test_zero_tensors_are_zeros(compile):
     return results, gradient + torch.ones(5)
 
 
+def test_verify_takes_a_zero_tensor(compile):
+    fn = compile(lambda x: x.sin() + 2, options={"verify": True})
+    assert_same(torch.full((5,), 2.0), fn(_zeros(5)))
+
+
 def test_a_zero_tensor_is_immutable(compile):
     with pytest.raises(RuntimeError, match="immutable"):
         compile(lambda x: x.add_(1))(_zeros(5))
