@@ -46,9 +46,11 @@ class Driver:
             yield self
 
     def _launch(self, launcher, args):
-        if graph := getattr(self.thread, "graph", None):
-            graph.add(lambda *args: _assert_passed(_launch(launcher, *args)), args, {}, None)
-        return _launch(launcher, *args)
+        failed = _launch(launcher, *args)
+        if not (graph := getattr(self.thread, "graph", None)):
+            return failed
+        graph.add(lambda *args: _assert_passed(_launch(launcher, *args)), args, {}, None)
+        return 0  # A failed check shows in the replay.
 
     def _without_effect(self, interface, launch, inputs, record):
         """A capture does no work. Here it must, for library calls to return anything, so that work is undone."""

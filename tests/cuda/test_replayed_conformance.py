@@ -31,7 +31,8 @@ def _parameters():
     for number, (name, test) in enumerate(_cases()):
         marks = [mark for mark in getattr(test, "pytestmark", ()) if mark.name == "skipif"]
         marks = [pytest.mark.skipif(*mark.args, **mark.kwargs) for mark in marks]
-        yield pytest.param(test, id=name, marks=marks + [pytest.mark.sweep] * bool(number % IN_EVERY_RUN))
+        is_sweep = number % IN_EVERY_RUN > 0 or name.startswith("models-")  # Those take minutes in the interpreter.
+        yield pytest.param(test, id=name, marks=marks + [pytest.mark.sweep] * is_sweep)
 
 
 @pytest.fixture
