@@ -120,18 +120,20 @@ def _gain_together(convolutions: list[Node]) -> bool:
         return False
     if not forward or any(free_symbols(values_of(node.args[:2])) for node in forward):
         return False
-    filters = [_Filters(*values_of(node.args[1]).shape, groups=values_of(node.args[-1])) for node in forward]
+    filters = [_Filters(values_of(node.args[-1]), *values_of(node.args[1]).shape) for node in forward]
     if len(forward) < len(convolutions):  # In training, one bad kind outweighs the rest.
         return not (any(each.is_grouped or each.narrows for each in filters) or all(each.is_small for each in filters))
     return sum(_products(node) * each.saving for node, each in zip(forward, filters)) >= 0
 
 
 class _Filters(NamedTuple):
-    count: int
+    """A convolution's groups, and the sizes of its weight."""
+
+    groups: int
+    outputs: int
     channels: int
     height: int
     width: int
-    groups: int
 
     @property
     def is_grouped(self) -> bool:
@@ -139,11 +141,11 @@ class _Filters(NamedTuple):
 
     @property
     def is_small(self) -> bool:
-        return max(self.count, self.channels) <= 64
+        return max(self.outputs, self.channels) <= 64
 
     @property
     def narrows(self) -> bool:
-        return 2 * self.count <= self.channels and self.height > 1
+        return 2 * self.outputs <= self.channels and self.height > 1
 
     @property
     def saving(self) -> float:
