@@ -2,6 +2,7 @@
 
 from ..ir.expr import FALSE, Expr, apply, const, where
 from .elementwise import Context, Function, elementwise
+from .pointwise import multiply
 from .table import require
 
 
@@ -53,7 +54,7 @@ def floor_divide(context: Context, x: Expr, y: Expr) -> Expr:
 @elementwise("div", wraps_scalars=True, takes_context=True)
 def divide(context: Context, x: Expr, y: Expr, rounding_mode: str | None = None) -> Expr:
     if rounding_mode is None:
-        return x / y
+        return multiply(x, y) if y is const(1, y.dtype) else x / y
     require(context.dtype == x.dtype)  # In half precision eager rounds the quotient before it truncates.
     if rounding_mode == "floor":
         return floor_divide(context, x, y)

@@ -33,7 +33,6 @@ for _name in ("and", "or", "xor", "not"):
     elementwise(f"bitwise_{_name}", is_logical=True)(functools.partial(apply, _name))
     elementwise(f"logical_{_name}", conditions=(0, 1))(functools.partial(apply, _name))
 
-elementwise("mul", wraps_scalars=True)(operator.mul)
 elementwise("reciprocal")(lambda x: 1 / x)
 elementwise("rsqrt")(lambda x: 1 / apply("sqrt", x))
 elementwise("frac")(lambda x: x - apply("trunc", x))
@@ -51,6 +50,12 @@ elementwise("sub", rounds_scalars=True, wraps_scalars=True)(lambda x, y, alpha=1
 elementwise("rsub", rounds_scalars=True)(lambda x, y, alpha=1: y - x * alpha)
 elementwise("clamp_min")(lambda x, low: clamp(x, low, None))
 elementwise("clamp_max")(lambda x, high: clamp(x, None, high))
+
+
+@elementwise("mul", wraps_scalars=True)
+def multiply(x: Expr, y: Expr) -> Expr:
+    """The IR folds `x * 1` but not `1 * x`. Under `torch.set_flush_denormal` the product flushes, so it must stay."""
+    return y * x if y.dtype.is_floating_point and y is const(1, y.dtype) else x * y
 
 
 @elementwise("clamp")

@@ -98,7 +98,8 @@ def test_parallel_map_where_no_thread_can_start(monkeypatch):
 
 def _flushing_case(compile):
     def arithmetic(x, wide):
-        return (x * 2 + x).neg() * 3 / 7, wide * 0.5, x * 1e30, x.clone(), x != 0
+        neutral = x * 1, x / 1.0, x * -1, x - 0, wide * 1
+        return (x * 2 + x).neg() * 3 / 7, wide * 0.5, x * 1e30, x.clone(), x != 0, *neutral
 
     def bits(results):
         return [each.view(torch.uint8) for each in results]

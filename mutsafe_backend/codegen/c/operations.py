@@ -25,6 +25,7 @@ _FORMS = {
     **{"minimum": "minimum({}, {})", "maximum": "maximum({}, {})", "abs": "{0} < 0 ? -{0} : {0}"},
 }
 _BUILTINS = {**{name: name for name in EXACT_FUNCTIONS}, "abs": "fabs", "fmod": "fmod", "fma": "fma"}
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}  # Up to sign. See `unknown_one` in the prelude.
 _INLINE_FUNCTIONS = ("exp", "erf", "tanh")
 
 
@@ -60,6 +61,9 @@ def operation(node: Op, operands: list[str]) -> str:
     if node.name == "bitcast":
         bits = f"BITS({MEMORY_TYPE[source]}, {MEMORY_TYPE[node.dtype]}, {to_memory(operands[0], source)})"
         return from_memory(bits, node.dtype)
+    if node.dtype.is_floating_point and node.name in _NEUTRAL:
+        is_neutral = (isinstance(arg, Const) and abs(arg.number) == _NEUTRAL[node.name] for arg in node.args)
+        operands = [f"({text} * unknown_one)" if hide else text for text, hide in zip(operands, is_neutral)]
     if function := _function(node):
         return f"{function}({', '.join(operands)})"
     return f"{operands[0]} ^ 1" if node.name == "not" and source == torch.bool else _FORMS[node.name].format(*operands)

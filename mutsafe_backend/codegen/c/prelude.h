@@ -21,7 +21,7 @@ typedef double f64;
 #endif
 
 // A one that the compiler cannot see through. It would fold `x * 1` and `x - 0`, which flush a denormal in eager.
-__attribute__((weak)) const f32 unknown_one = 1;
+#define unknown_one ((f32)(1 + (begin >> 60)))  // `begin` is a kernel's first task.
 
 // Combiners, for scalars of any type. A NaN wins.
 #define add(a, b) ((a) + (b))
