@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ..compat.functionalization import by_name
 from ..compat.operators import Operator
@@ -122,6 +123,15 @@ def _roll(operator: Operator, named: dict[str, Any]) -> Any:
     return x
 
 
+def _shrink_backward(operator: Operator, named: dict[str, Any]) -> Any:
+    """Its fake kernel refuses symbolic sizes. The backward of `hardtanh` treats a NaN alike, and takes them."""
+    grad, x, limit = named.values()
+    if not free_symbols((grad, x)):
+        return NotImplemented
+    passed = aten.hardtanh_backward(grad, aten.clamp(x, -1, 1), -2, 2)
+    return aten.masked_fill(passed, aten.le(aten.abs(x), limit), 0)
+
+
 def _copy_(operator: Operator, named: dict[str, Any]) -> Any:
     """Its source may be a number, although the schema says a tensor."""
     x, source = named["self"], named["src"]
@@ -160,6 +170,8 @@ _SPELLINGS: dict[Operator, Callable[[Operator, dict[str, Any]], Any]] = {
     aten.bernoulli_.float: _bernoulli_,
     aten.normal.Tensor_Tensor: _normal,
     aten.roll.default: _roll,
+    aten.hardshrink_backward.default: _shrink_backward,
+    aten.softshrink_backward.default: _shrink_backward,
     aten.copy_.default: _copy_,
     aten.polygamma_.default: _polygamma_,
     aten._foreach_pow.Scalar: _powers,

@@ -14,11 +14,18 @@ from ..support import assert_matches_eager, conformance
 _ACTIVATIONS = (F.elu, F.celu, F.selu, F.hardswish, F.hardtanh, F.hardshrink, F.softshrink, lambda x: x.logit(0.1))
 
 
-@pytest.mark.parametrize("shape", [(64,), (3,), (64, 2)], ids=["vector code", "short", "with gaps"])
-def test_gradients_at_nan(target, shape):
+@pytest.mark.parametrize(
+    ("shape", "dynamic"),
+    [((64,), False), ((64,), True), ((3,), False), ((64, 2), False)],
+    ids=["vector code", "dynamic", "short", "with gaps"],
+)
+def test_gradients_at_nan(target, shape, dynamic):
+    def activate(inputs):
+        return [f(x) for f, x in zip(_ACTIVATIONS, inputs)]
+
     def case(compile):
         inputs = [torch.full(shape, math.nan).view(shape[0], -1)[:, 0].requires_grad_() for _ in _ACTIVATIONS]
-        results = compile(lambda inputs: [f(x) for f, x in zip(_ACTIVATIONS, inputs)], fullgraph=True)(inputs)
+        results = compile(activate, fullgraph=True, dynamic=dynamic)(inputs)
         return torch.autograd.grad(results, inputs, [torch.ones(shape[0]) for _ in results])
 
     assert_matches_eager(case, target=target)
