@@ -43,7 +43,8 @@ def call_name(node: Node) -> str:
     if node.op == "call_method":
         return str(node.target)
     if _is_numpy_call(node):
-        return "getattr" if node.target is numpy_attr_wrapper else node.target.__name__.removeprefix("wrapped_")
+        name: str = getattr(node.target, "__name__", "")
+        return "getattr" if node.target is numpy_attr_wrapper else name.removeprefix("wrapped_")
     target = node.target.overloadpacket if isinstance(node.target, Operator) else node.target
     return getattr(target, "__name__", "") if node.op == "call_function" else ""
 

@@ -10,7 +10,8 @@ from torch.fx import GraphModule, Node, map_arg
 
 from ..compat.aot import editable_copy, fake_of, forget_sources, on_own_storage
 from ..compat.compile_lock import WouldDeadlock, compiling_during_a_call
-from ..compat.tensor_state import inner_tensors
+from ..compat.tensor_state import autograd_base, inner_tensors
+from .footprint import Footprint
 from .ledger import Unrepresentable
 from .merging import Merger, plan_mergers
 from .refusals import LOCK_IS_HELD, Refusals
@@ -36,6 +37,12 @@ class Variants:
             return refusal
         offsets = tuple(arguments[position].storage_offset() for position in effects.addressed)
         room = tuple(arguments[position].untyped_storage().nbytes() for position in effects.read_outside)
+        for position, size in zip(effects.read_outside, room):
+            # A trace takes the size of a view's storage from its base, and would not see that it has been resized.
+            if not Footprint.of(autograd_base(arguments[position])).ends_within(size):
+                return Unrepresentable(
+                    "as_strided addresses a storage that has shrunk", effects.addressed.get(position)
+                )
         key = (mergers, offsets, room, tuple(map(_static_part, arguments)))
         if key not in self._known:
             line = effects.written[overlaps[0][0]] if overlaps else next(iter(effects.addressed.values()))

@@ -21,6 +21,7 @@ def unless_a_fake_is_wrong(
     compiled: Function, graph: GraphModule, uncompiled: Callable[[Unrepresentable], Function]
 ) -> Function:
     """The graph must write no input and have no effect, so that a call that failed halfway can be made again."""
+    function: Function
 
     def first_call(*arguments: Any) -> Sequence[Any]:
         nonlocal function
@@ -40,7 +41,7 @@ def unless_a_fake_is_wrong(
             function = compiled
         return results
 
-    function: Function = first_call
+    function = first_call
     return lambda *arguments: function(*arguments)
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._higher_order_ops import scan
 
-from mutsafe_backend import MutsafeError, UnsupportedError
+from mutsafe_backend import MutsafeError, MutsafeWarning, UnsupportedError
 from mutsafe_backend.graph import admit, observer
 from mutsafe_backend.lowering import walk
 
@@ -189,3 +189,12 @@ def test_a_returned_split_under_a_default_device(target):
             return compile(lambda x: x.mul_(2).split(2)[1])(x), x
 
     assert_matches_eager(case, target=target)
+
+
+def test_as_strided_on_a_storage_that_has_shrunk(target):
+    compiled, base = Compiler(target=target)(lambda x: x.as_strided((6,), (1,), 0).sin()), ramp(8)
+    head = base[:2]
+    compiled(head)
+    base.untyped_storage().resize_(head.nbytes)
+    with pytest.warns(MutsafeWarning, match="has shrunk"), pytest.raises(RuntimeError, match="out of bounds"):
+        compiled(head)
