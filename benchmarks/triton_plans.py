@@ -1,4 +1,4 @@
-"""The plans that a workload compiles to for a GPU, found on fake tensors, so that no kernel runs."""
+"""The plans that a workload compiles to for a GPU, found without launching any generated kernel."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,12 +8,10 @@ from unittest import mock
 import torch
 
 from mutsafe_backend import backend
-from mutsafe_backend.compat.fakes import FakeTensorMode
 from mutsafe_backend.diagnostics.record import Compilation, recording
-from mutsafe_backend.graph import channels_last
 from mutsafe_backend.graph.half import BoxedFunction, Half
 
-from .workloads import MODELS, Case, Setting, Workload
+from .workloads import Case, Setting, Workload
 
 _OPTIONS: dict[str, Any] = {"target": "triton", "strict": True}
 
@@ -32,16 +30,12 @@ def without_running() -> Iterator[None]:
         yield
 
 
-def compile_on_fakes(workload: Workload, dtype: torch.dtype) -> tuple[Case, list[Compilation]]:
-    """The fakes are on the CPU, because autograd and the optimizers ask a real driver about fake GPU tensors."""
+def compile_for_cuda(workload: Workload, dtype: torch.dtype) -> tuple[Case, list[Compilation]]:
+    """The tensors are real, on a GPU or its stub: autograd, attention and the optimizers ask a driver about them."""
     torch.compiler.reset()
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
-    # A network's weights are real, since initialising and converting them needs values.
-    with contextlib.nullcontext() if workload.group == MODELS else mode:
-        case = workload.case(Setting("cpu", dtype, "gpu"))
+    case = workload.case(Setting("cuda", dtype, "gpu"))
     function = torch.compile(case.function, backend="mutsafe", dynamic=False, options=_OPTIONS)
-    gpu_layouts = mock.patch.object(channels_last, "_gains_on_cpu", channels_last._gains_on_gpu)
-    with mode, without_running(), gpu_layouts, recording() as halves:
+    with without_running(), recording() as halves:
         results = case.forward(function)
         if case.trained:
             torch.autograd.grad(results, case.trained, [torch.empty_like(result) for result in results])

@@ -1,4 +1,6 @@
-"""Compile the workloads' Triton kernels at their GPU sizes, and say what the binaries show. It needs no GPU.
+"""Compile the workloads' Triton kernels at their GPU sizes, and say what the binaries show.
+
+The graphs are those of CUDA tensors. Where there is no GPU, the report runs on the tests' stub of CUDA.
 
 The exit status is 1 if a kernel fails to compile, spills on sm_90 or has a narrow access to contiguous
 aligned memory, or if a memory-bound block moves more than 1.1 times the bytes that it must.
@@ -7,6 +9,7 @@ aligned memory, or if a memory-bound block moves more than 1.1 times the bytes t
 import argparse
 import os
 import re
+import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,10 +25,11 @@ from mutsafe_backend.codegen.triton.kernel import TritonKernel
 from mutsafe_backend.errors import ToolchainError
 from mutsafe_backend.ir.plan import Invoke, Plan
 from mutsafe_backend.runtime.triton_devices import Gpu, Variant
+from tests.cuda import stub
 
 from .counts import bytes_moved
 from .triton_binaries import Facts, inspect
-from .triton_plans import compile_on_fakes
+from .triton_plans import compile_for_cuda
 from .workloads import MEMORY_BOUND, WORKLOADS, Workload
 
 ARCHITECTURES = ("sm_80", "sm_90", "sm_100", "gfx942")
@@ -73,7 +77,7 @@ class Entry:
 
 
 def examine(workload: Workload, dtype: str, architectures: Sequence[str]) -> Entry:
-    case, halves = compile_on_fakes(workload, getattr(torch, dtype))
+    case, halves = compile_for_cuda(workload, getattr(torch, dtype))
     launches = [launch for half in halves for launch in _launches(half.plan)]
     steps = [step for half in halves for step in half.plan.steps]
     kernels = dict(launches)
@@ -147,6 +151,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     chosen = [w for w in WORKLOADS.values() if re.search(arguments.only, w.name) or arguments.only == w.group]
     if not chosen:
         parser.error(f"--only {arguments.only!r} matches no group and none of {', '.join(WORKLOADS)}")
+    if not torch.cuda.is_available():
+        if problem := "torch does not find the stub's GPU" if stub.is_active() else stub.obstacle():
+            parser.error(f"there is no GPU, and {problem}")
+        command = [sys.executable, "-m", "benchmarks.triton_report", *(sys.argv[1:] if argv is None else argv)]
+        with stub.environment() as variables:
+            return subprocess.call(command, env=variables)
     print("For each kernel: registers / spilled bytes / bits in its narrowest contiguous, aligned access.")
     entries = []
     for workload in chosen:
