@@ -8,9 +8,9 @@ import torch
 from mutsafe_backend.options import TARGETS
 
 from .support import Compiler
-from .support.devices import turn_off_tf32
+from .support.devices import default_device, turn_off_tf32
 from .support.haste import hasten_dynamo
-from .support.no_values import equal_by_shape, ignoring_values
+from .support.no_values import ignoring_values, ignoring_values_untraced
 from .support.placement import NEEDS_VALUES, ON_CPU, reason_in
 
 pytest_plugins = ["tests.triton.plugin"]
@@ -44,9 +44,11 @@ def pytest_report_header(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if config.option.no_values and (reason := reason_in(NEEDS_VALUES, item.nodeid)):
+    for item in items if config.option.no_values else ():
+        if reason := reason_in(NEEDS_VALUES, item.nodeid):
             item.add_marker(pytest.mark.skip(reason=f"needs values: {reason}"))
+        elif "bench" in item.fixturenames:  # A hand-built kernel fills given tensors, so only values can differ.
+            item.add_marker(pytest.mark.xfail(raises=AssertionError, reason="it ran until it asserted a value itself"))
 
 
 def pytest_collection_finish():
@@ -68,7 +70,7 @@ def device(request):
     if chosen == "cpu" or "target" not in request.fixturenames or reason_in(ON_CPU, request.node.nodeid):
         yield "cpu"
         return
-    with torch.device(chosen):
+    with default_device(chosen):
         yield chosen
     if chosen.startswith("cuda"):
         torch.cuda.synchronize()  # Or a kernel's fault would be blamed on a later test.
@@ -78,7 +80,7 @@ def device(request):
 def kernel_values(request):
     """Extends `--no-values` to the tests of hand-built kernels, which also compare with `torch.equal`."""
     is_ignored = request.config.option.no_values and "bench" in request.fixturenames
-    with equal_by_shape() if is_ignored else contextlib.nullcontext():
+    with ignoring_values_untraced() if is_ignored else contextlib.nullcontext():
         yield
 
 

@@ -9,6 +9,11 @@ from tests.support import conformance
 from tests.support.training import adamw, mlp, state, train
 
 
+def _adamw(model, **keywords):
+    """On a GPU, Dynamo makes the optimizer capturable, which moves its count of steps there. Eager's must match."""
+    return adamw(model, capturable=next(model.parameters()).is_cuda, **keywords)
+
+
 def optimizer_steps(compile, make):
     model = mlp()
     optimizer = make(model)
@@ -23,7 +28,7 @@ def optimizer_steps(compile, make):
 @conformance
 def test_optimizer_step_foreach(compile):
     """A compiled foreach AdamW step updates parameters and state in place."""
-    return optimizer_steps(compile, lambda model: adamw(model, foreach=True))
+    return optimizer_steps(compile, lambda model: _adamw(model, foreach=True))
 
 
 @conformance
@@ -31,7 +36,7 @@ def test_optimizer_step_single_tensor(compile):
     """Compiled per-tensor steps of AdamW with amsgrad and of Nesterov SGD."""
     sgd = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9, nesterov=True, foreach=False)
     return (
-        optimizer_steps(compile, lambda model: adamw(model, foreach=False, amsgrad=True)),
+        optimizer_steps(compile, lambda model: _adamw(model, foreach=False, amsgrad=True)),
         optimizer_steps(compile, lambda model: sgd(model.parameters())),
     )
 

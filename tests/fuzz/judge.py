@@ -1,6 +1,5 @@
 """Runs one program eagerly and compiled, and shrinks it if they differ."""
 
-import contextlib
 import traceback
 import warnings
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from mutsafe_backend import MutsafeWarning
-from tests.support.devices import device_fault
+from tests.support.devices import default_device, device_fault
 
 from .generate import is_defined
 from .prelude import compare, observe
@@ -29,7 +28,7 @@ class Verdict:
 
 
 def judge(program, backend, options):
-    with contextlib.nullcontext() if program.device == "cpu" else torch.device(program.device):
+    with default_device(program.device):
         verdict = _run(program, backend, options)
         if fault := device_fault(program.device):
             return Verdict("crash", _summary(fault))

@@ -5,6 +5,8 @@ import contextlib
 from unittest import mock
 
 import torch
+from torch._dynamo.variables.torch import get_overridable_functions
+from torch.utils._device import _device_constructors
 
 
 def add_options(add):
@@ -22,6 +24,15 @@ def _available(device):
 def turn_off_tf32():
     """cuDNN rounds float32 operands to 10 bits by default, which no tolerance here allows for."""
     torch._C._set_cudnn_allow_tf32(False)  # Importing the operator samples makes the public setter raise.
+
+
+def default_device(device):
+    """A context in which new tensors are made on `device`, inside compiled functions too."""
+    if device == "cpu":
+        return contextlib.nullcontext()
+    # In torch 2.11, Dynamo applies the default device to only a few of the functions that make tensors.
+    get_overridable_functions().update(_device_constructors())
+    return torch.device(device)
 
 
 def device_fault(device):

@@ -1,5 +1,6 @@
 """Comparing everything but the values in tensors, for a stub of CUDA whose kernels compute nothing."""
 
+import contextlib
 from unittest import mock
 
 import torch
@@ -11,9 +12,12 @@ def ignoring_values():
     return mock.patch.object(torch.testing, "assert_close", _assert_same_types)
 
 
-def equal_by_shape():
-    """A patch of `torch.equal`, for tests that call it themselves and trace nothing."""
-    return mock.patch.object(torch, "equal", lambda first, second: first.shape == second.shape)
+@contextlib.contextmanager
+def ignoring_values_untraced():
+    """For tests that trace nothing: patches of `torch.equal`, and of `repr`, which garbage can keep busy for ever."""
+    equal = mock.patch.object(torch, "equal", lambda first, second: first.shape == second.shape)
+    with equal, mock.patch.object(torch.Tensor, "__repr__", lambda tensor: str(_type(tensor))):
+        yield
 
 
 def _assert_same_types(actual, expected, **_):

@@ -1,6 +1,10 @@
 """The tests that some runs cannot serve, by the start of their names, each with the reason."""
 
 _FATAL = "it passes a bad index or a zero divisor; on a GPU the first ends the process and the second does not raise"
+_BRANCH = "it branches on a kernel's result"
+_INDEX = "it takes a view at a position that a kernel computes"
+_NO_CUDA_KERNEL = "eager has no CUDA kernel for one of its operators"
+_SOLVER = "torch acts on the status that cuSOLVER computes"
 _SWEEP = "`python -m {} --device cuda` does that, in processes that a device assert may end"
 
 # Tests of whole programs that keep CPU tensors whatever `--device` says.
@@ -9,16 +13,32 @@ ON_CPU = {
     "tests/conformance/test_numerics.py::test_integer_division": _FATAL,
     "tests/conformance/test_distributed.py": "its ranks talk through gloo",
     "tests/conformance/test_higher_order.py::test_flex_attention": "it builds its mask on the CPU",
+    "tests/conformance/test_metadata_writes.py::test_out_arguments_are_resized": _NO_CUDA_KERNEL,
+    "tests/conformance/test_operator_schemas.py::test_a_list_given_as_out": "on CUDA, eager forgets the versions",
     "tests/fuzz/": _SWEEP.format("tests.fuzz"),
     "tests/operators/": _SWEEP.format("tests.operators"),
+    "tests/triton/test_programs.py::test_scattered_extrema_keep_a_nan_of_either_sign[torch.bool": _NO_CUDA_KERNEL,
     "tests/runtime/": "it is about the host's memory and threads, and a default device holds for one thread only",
 }
 
 # Tests that `--no-values` skips.
 NEEDS_VALUES = {
+    "tests/conformance/test_dynamic_shapes.py::test_data_dependent_shapes": "a mask decides a size",
+    "tests/conformance/test_dynamic_shapes.py::test_moe_index_add": "a mask decides a size",
+    "tests/conformance/test_higher_order.py::test_cond": _BRANCH,
+    "tests/conformance/test_higher_order.py::test_while_loop": _BRANCH,
+    "tests/conformance/test_returned_views.py::test_graph_breaks": _BRANCH,
+    "tests/conformance/test_returned_views.py::test_view_at_a_position_that": _INDEX,
+    "tests/conformance/test_layouts.py::test_operators_whose_fake_results": "`isin` counts the distinct elements",
+    "tests/conformance/test_metadata_writes.py::test_out_arguments_of_composite": _SOLVER,
+    "tests/conformance/test_metadata_writes.py::test_an_out_argument_that_torch": _SOLVER,
+    "tests/conformance/test_models.py::test_generate_static_cache": _BRANCH,
+    "tests/conformance/test_numerics.py::test_complex": "the stub has no cuFFT",
+    "tests/conformance/test_returned_views.py::test_views_at_a_local_counter": _INDEX,
     "tests/triton/test_gpu.py::test_a_call_uses_the_current_stream": "a kernel must keep the stream busy",
     "tests/triton/test_gpu.py::test_a_tensor_of_more_elements": "it reads single elements",
     "tests/triton/test_gpu.py::test_a_bad_index": "a kernel must read the index",
+    "tests/triton/test_programs.py::test_a_size_from_data": "a mask decides a size",
 }
 
 

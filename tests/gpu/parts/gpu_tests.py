@@ -8,6 +8,5 @@ def serve(connection):
 
 
 def _uses_the_gpu(item):
-    from tests.triton.conftest import NO_GPU  # Only after pytest has imported it, and rewritten its assertions.
-
-    return NO_GPU.mark in item.iter_markers() or "target" in item.fixturenames
+    reasons = (mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
+    return "target" in item.fixturenames or any(reason.startswith("needs a GPU") for reason in reasons)

@@ -14,7 +14,7 @@ from ..worker import failure
 from ..workloads import BACKENDS, INDUCTOR, OURS, OURS_GRAPHED, TARGETS
 from .torch_worker import TorchWorker
 
-_CHECKED_STEP = 4  # By then a CUDA graph is being replayed.
+_CHECKED_STEP = 6  # By then a CUDA graph is being replayed.
 _ROUNDS, _LEAST_SECONDS = 10, 3
 
 
