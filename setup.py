@@ -37,7 +37,7 @@ setup(
     extras_require={
         # Unpinned, so that the version torch asks for always wins.
         "triton": ["triton"],
-        "test": ["pytest", "pytest-xdist", "hypothesis", "expecttest", "accelerate", "timm", *MODEL_LIBRARIES],
+        "test": ["pytest", "pytest-xdist", "hypothesis", "accelerate", "timm", *MODEL_LIBRARIES],
         "benchmark": ["matplotlib", *MODEL_LIBRARIES],
         "lint": ["ruff", "mypy"],
     },

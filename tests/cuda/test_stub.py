@@ -10,7 +10,7 @@ from . import stub
 
 
 @pytest.mark.skipif(stub.is_active() or bool(stub.obstacle()), reason=stub.obstacle() or "this is that run")
-@pytest.mark.parametrize("name", ["test_dispatch.py", "test_captures.py"])
+@pytest.mark.parametrize("name", ["test_dispatch.py", "test_captures.py", "test_report.py"])
 def test_under_the_stub(name):
     command = [sys.executable, "-m", "pytest", "-q", "--no-values", "--tb=short", Path(__file__).with_name(name)]
     with stub.environment() as variables:
