@@ -123,6 +123,14 @@ def _roll(operator: Operator, named: dict[str, Any]) -> Any:
     return x
 
 
+def _channel_shuffle(operator: Operator, named: dict[str, Any]) -> Any:
+    """On CUDA it permutes and calls `contiguous`, which copies nothing if no channel moves."""
+    x = named["self"]
+    if x.is_cuda and x.ndim > 2 and named["groups"] in (1, x.shape[1]) and x.is_contiguous():
+        raise Unrepresentable(f"{operator} moves no channel, and on CUDA then returns its input's memory undeclared")
+    return NotImplemented
+
+
 def _shrink_backward(operator: Operator, named: dict[str, Any]) -> Any:
     """Its fake kernel refuses symbolic sizes. The backward of `hardtanh` treats a NaN alike, and takes them."""
     grad, x, limit = named.values()
@@ -170,6 +178,7 @@ _SPELLINGS: dict[Operator, Callable[[Operator, dict[str, Any]], Any]] = {
     aten.bernoulli_.float: _bernoulli_,
     aten.normal.Tensor_Tensor: _normal,
     aten.roll.default: _roll,
+    aten.channel_shuffle.default: _channel_shuffle,
     aten.hardshrink_backward.default: _shrink_backward,
     aten.softshrink_backward.default: _shrink_backward,
     aten.copy_.default: _copy_,

@@ -87,6 +87,15 @@ def test_what_eager_refuses_on_cuda_is_refused(fn, dtype):
             each(torch.ones(4, device="cuda", dtype=dtype), torch.ones(4))
 
 
+@pytest.mark.parametrize("groups", [1, 4])
+def test_a_shuffle_that_moves_nothing_shares_its_inputs_memory(groups):
+    def case(compile):
+        x = torch.randn(1, 4, 3, 3, device="cuda")
+        return x, compile(lambda x: torch.channel_shuffle(x, groups))(x)
+
+    assert_matches_eager(case, target="auto", uncompiled="moves no channel")
+
+
 def test_each_launcher_is_built_once_beside_its_kernel_and_outside_the_lock(monkeypatch):
     built, build = [], triton_compiler.build_launcher
 
