@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from mutsafe_backend.bufferize import assign_storage
 from mutsafe_backend.checker import check_plan
-from mutsafe_backend.graph.source import source_line
+from mutsafe_backend.frontend.source import source_line
+from mutsafe_backend.fusion import fuse
 from mutsafe_backend.lowering import lower
-from mutsafe_backend.schedule import CPU, assign_storage, fuse
+from mutsafe_backend.machine import CPU
 
 from .workloads import Setting
 

@@ -9,7 +9,7 @@ import torch
 
 from mutsafe_backend import backend
 from mutsafe_backend.diagnostics.record import Compilation, recording
-from mutsafe_backend.graph.half import BoxedFunction, Half
+from mutsafe_backend.frontend.aot_graph import BoxedFunction, Half
 
 from .workloads import Case, Setting, Workload
 

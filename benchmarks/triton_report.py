@@ -18,7 +18,7 @@ from dataclasses import dataclass
 
 import torch
 
-from mutsafe_backend.codegen.batches import batched
+from mutsafe_backend.bufferize.batches import batched
 from mutsafe_backend.codegen.triton.batch import BatchLauncher
 from mutsafe_backend.codegen.triton.blocks import VECTOR_BYTES
 from mutsafe_backend.codegen.triton.kernel import TritonKernel

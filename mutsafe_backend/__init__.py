@@ -21,7 +21,7 @@ from .errors import (
 
 if TYPE_CHECKING:
     from .diagnostics.audit import audit
-    from .diagnostics.explain import explain
+    from .diagnostics.explain.report import explain
 
 __version__ = "0.1.0"
 
@@ -48,8 +48,8 @@ with contextlib.suppress(ImportError):
 
 def __getattr__(name: str) -> Any:
     """`audit` and `explain` need Dynamo, which takes seconds to import."""
-    if name in ("audit", "explain"):
-        return getattr(importlib.import_module(f".diagnostics.{name}", __name__), name)
+    if module := {"audit": ".diagnostics.audit", "explain": ".diagnostics.explain.report"}.get(name):
+        return getattr(importlib.import_module(module, __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

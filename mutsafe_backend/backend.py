@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule
 
+from .bufferize import assign_storage
 from .checker import check_plan
 from .codegen.launcher import build_launcher
 from .codegen.targets import Targets
@@ -16,20 +17,21 @@ from .compat.registry import allow_repeated_registration
 from .cudagraphs import Replayer
 from .diagnostics.journal import Journal
 from .diagnostics.record import Compilation
-from .diagnostics.verify import Verifier
+from .diagnostics.verify.verifier import Verifier
 from .errors import PlanError, warn
-from .graph.admit import admit
-from .graph.calling import unless_batched
-from .graph.decompose import decompose
-from .graph.half import BoxedFunction, Half
-from .graph.mutations import check_mutations, updated_inputs
-from .graph.refusals import Refusals
-from .graph.source import source_line
-from .graph.trace import trace
+from .frontend.aot_graph import BoxedFunction, Half
+from .frontend.capture.admit import admit
+from .frontend.capture.trace import trace
+from .frontend.decompose.driver import decompose
+from .frontend.guards.calls import unless_batched
+from .frontend.passes.mutation_check import check_mutations, updated_inputs
+from .frontend.refusals import Refusals
+from .frontend.source import source_line
+from .fusion import Fused, fuse
 from .ir.plan import Plan
 from .lowering import fuses, lower
+from .machine import CPU, GPU
 from .options import Options, parse_options
-from .schedule import CPU, GPU, Fused, assign_storage, fuse
 
 allow_repeated_registration("mutsafe")
 

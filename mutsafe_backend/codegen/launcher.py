@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..bufferize.batches import batched, buffers_of
 from ..compat.operators import direct_callable
 from ..compat.profiler import IS_PROFILING, profiler
 from ..compat.tensors import alias, empty_on_cpu, is_zero_placeholder
@@ -24,7 +25,6 @@ from ..runtime.native import MemoryCheck
 from ..runtime.pages import LARGE, empty_on_huge_pages
 from ..runtime.profiling import with_named_launches
 from ..runtime.toolchain import native_runtime
-from .batches import batched, buffers_of
 from .emitter import PYTHON, Emitter
 from .memory_checks import buffers_in_kernels, is_all_of, place_memory_checks, taken_inputs
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import torch
 
+from ..bufferize.batches import buffers_of, written_by
 from ..compat.operators import Operator
 from ..ir.plan import Buffer, Copy, Invoke, Launch, Plan, Step
 from ..ir.program import Call
 from ..ir.values import Origin, Value, View
 from ..runtime.memory import Use
-from .batches import buffers_of, written_by
 
 
 @dataclass(frozen=True)

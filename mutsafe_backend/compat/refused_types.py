@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from .miniatures import Miniature, Unanswerable, real_results
+from .kernel_probe import Miniature, Unanswerable, real_results
 from .operators import Operator
 from .pure_trace import tree_leaves
 from .tensor_state import hint_of

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..codegen.batches import batched
+from ..bufferize.batches import batched
 from ..compat import cuda_graphs
 from ..compat.calls import call_name
 from ..compat.higher_order import triton_kernel_mutation
 from ..compat.tensor_state import storage_key
-from ..graph.half import Half
-from ..graph.separation import picker
+from ..frontend.aot_graph import Half
+from ..frontend.guards.overlap import picker
 from ..ir.plan import Invoke, Plan
 from ..ir.program import Output, Path
 from ..ir.values import Value, View
-from ..lowering.survey import COPYING_STORAGE
+from ..lowering.use_analysis import COPYING_STORAGE
 from .obstacles import calls_of, draws_random_numbers, gpu_of
 
 

@@ -8,7 +8,7 @@ import torch
 from ..compat import cuda_graphs
 from ..compat.higher_order import triton_kernel_mutation
 from ..compat.operators import Operator, bind_arguments
-from ..graph.half import Half
+from ..frontend.aot_graph import Half
 from ..ir.index import Symbol
 from ..ir.plan import Invoke, Plan
 from ..ir.program import Call, Output, flatten

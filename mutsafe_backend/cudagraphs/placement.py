@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..graph.footprint import Footprint
-from ..graph.separation import picker
+from ..frontend.guards.footprint import Footprint
+from ..frontend.guards.overlap import picker
 from .interface import Interface
 
 _RECENT_CALLS = 8  # An input that moves twice within so many calls is moving. A new request's cache moves once.

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..codegen.launcher import Launcher
 from ..compat import cuda_graphs
 from ..compat.tensor_state import FakeTensor
-from ..graph.half import Half
+from ..frontend.aot_graph import Half
 from ..ir.plan import Plan
 from .arena import arena_of
 from .capture import Capture

@@ -8,8 +8,8 @@ import torch
 
 from ..compat.inspection import captured_graphs
 from ..options import parse_options
-from .comparison import Comparison, compare, summary_of
-from .invocation import Invocation, fresh_dynamo, require_callable
+from .sandbox.comparison import Comparison, compare, summary_of
+from .sandbox.invocation import Invocation, fresh_dynamo, require_callable
 from .wording import counted
 
 

@@ -10,13 +10,13 @@ from torch.fx import GraphModule
 from ..codegen.launcher import Launcher
 from ..codegen.targets import Targets
 from ..errors import OptionError
-from ..graph.half import Half
+from ..frontend.aot_graph import Half
+from ..fusion import Fused
 from ..ir.kernel import Kernel
 from ..ir.plan import Plan
 from ..ir.printer import format_kernel, format_plan, format_program
 from ..ir.program import Program
 from ..options import Options
-from ..schedule import Fused
 
 
 class Dump:

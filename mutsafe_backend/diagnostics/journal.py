@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch.fx import GraphModule
 
 from ..compat.inspection import input_names
-from ..graph.half import Half
+from ..frontend.aot_graph import Half
 from ..ir.plan import Copy, Invoke, Launch
 from ..options import Options
 from .dump import Dump

@@ -9,10 +9,10 @@ from torch.fx import GraphModule
 
 from ..codegen.launcher import Launcher
 from ..cudagraphs import Replayer
-from ..graph.half import BoxedFunction, Half
+from ..frontend.aot_graph import BoxedFunction, Half
+from ..fusion import Fused
 from ..ir.plan import Plan
 from ..ir.program import Program
-from ..schedule import Fused
 
 
 @dataclass(frozen=True, eq=False)

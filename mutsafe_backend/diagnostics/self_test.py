@@ -15,8 +15,8 @@ from ..runtime import triton_devices
 from ..runtime.cache import configured_directory
 from ..runtime.toolchain import toolchain
 from .audit import audit
-from .comparison import summary_of
 from .record import recording
+from .sandbox.comparison import summary_of
 from .wording import counted
 
 

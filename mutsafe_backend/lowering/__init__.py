@@ -1,26 +1,6 @@
-"""Stage 6: from a checked FX graph to a program in the loop IR."""
+"""Stage 6: from a checked FX graph to a program of loops over immutable values."""
 
-# Importing a family of operators enters its rules in the table.
-from . import (  # noqa: F401
-    activations,
-    casts,
-    convolution,
-    cuda,
-    division,
-    dropout,
-    factories,
-    foreach,
-    gathers,
-    losses,
-    movement,
-    norms,
-    pointwise,
-    pooling,
-    products,
-    reductions,
-    scatters,
-    upsampling,
-)
+from . import ops  # noqa: F401
 from .table import EmitterChoice, fuses
 from .walk import lower
 

@@ -17,8 +17,8 @@ from ..ir.values import Host, Value, View
 from .builder import Builder
 from .control_flow import RUNNERS
 from .sizes import Sizes
-from .survey import COPYING_STORAGE
 from .table import aten, tensors_in, traced
+from .use_analysis import COPYING_STORAGE
 
 _COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor")
 _ON_COPIES = (auto_functionalized, auto_functionalized_v2)

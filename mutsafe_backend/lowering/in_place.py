@@ -17,7 +17,7 @@ from ..ir.layout import Layout
 from ..ir.values import Host, Value, View
 from .builder import Builder
 from .calls import call, whole_view
-from .scatters import slice_region
+from .ops.scatters import slice_region
 from .sizes import Sizes
 from .table import aten, require, traced
 from .transfers import crosses_devices

@@ -15,10 +15,10 @@ from ..ir.arithmetic import exact_quotient, nonnegative
 from ..ir.layout import Layout
 from ..ir.values import View
 from .builder import Builder
-from .scatters import diagonal_region, normalized_index, select_region, sliced
+from .ops.scatters import diagonal_region, normalized_index, select_region, sliced
 from .sizes import Sizes
-from .survey import VIEW_SCATTERS
 from .table import aten, is_view, require, traced
+from .use_analysis import VIEW_SCATTERS
 from .writes import assign, destination_for, is_same_order
 
 

@@ -18,14 +18,14 @@ from ..ir.values import Host, Origin, Value, View
 from .builder import Builder, Number, Over
 from .calls import call, is_plain, whole_view
 from .control_flow import RUNNERS, Body
-from .factories import literal
 from .in_place import lower_in_place
 from .offsets import with_real_offsets
+from .ops.factories import literal
 from .outputs import Boundary
 from .sizes import Sizes, UnknownSize
-from .survey import VIEW_SCATTERS, observed_storages, read_by_kernels, written_back_nodes
 from .table import RULES, Decline, EmitterChoice, aten, is_view, kernel_device, require, tensors_in, traced
 from .transfers import made_safe
+from .use_analysis import VIEW_SCATTERS, observed_storages, read_by_kernels, written_back_nodes
 from .views import scatter_to_view, view_of
 from .writes import as_traced
 

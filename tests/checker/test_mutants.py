@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from mutsafe_backend import backend
+from mutsafe_backend.bufferize import assign_storage
 from mutsafe_backend.checker import check_plan
 from mutsafe_backend.ir.printer import format_plan
-from mutsafe_backend.schedule import assign_storage
 
 from ..support import Compiler
 from .corpus import CORPUS, arguments

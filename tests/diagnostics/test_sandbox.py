@@ -12,8 +12,8 @@ import torch
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
-from mutsafe_backend.diagnostics.observation import observe
-from mutsafe_backend.diagnostics.sandbox import sandbox
+from mutsafe_backend.diagnostics.sandbox.isolation import sandbox
+from mutsafe_backend.diagnostics.sandbox.observation import observe
 
 from ..support import assert_same, ramp
 

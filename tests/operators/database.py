@@ -10,9 +10,9 @@ import torch
 from torch.testing._internal import common_methods_invocations as opinfo
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mutsafe_backend.graph.stock import STOCK
-from mutsafe_backend.lowering.survey import VIEW_SCATTERS
+from mutsafe_backend.frontend.decompose.stock import STOCK
 from mutsafe_backend.lowering.table import RULES
+from mutsafe_backend.lowering.use_analysis import VIEW_SCATTERS
 
 DTYPES = {name: getattr(torch, name) for name in ("float32", "float64", "bfloat16", "float16", "int64", "bool")}
 _FOREACH = [

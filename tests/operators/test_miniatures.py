@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from mutsafe_backend.graph import eager_strides
+from mutsafe_backend.frontend.quirks import eager_strides
 
 aten = torch.ops.aten
 

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from mutsafe_backend.ir.expr import const
-from mutsafe_backend.lowering import activations
+from mutsafe_backend.lowering.ops import activations
 
 from ..support import assert_matches_eager, conformance
 

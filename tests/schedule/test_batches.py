@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mutsafe_backend.codegen.batches import batched
+from mutsafe_backend.bufferize.batches import batched
 from mutsafe_backend.diagnostics.record import recording
 from tests.support import assert_same
 

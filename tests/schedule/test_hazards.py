@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from mutsafe_backend import MutsafeWarning, PlanError, backend
+from mutsafe_backend.bufferize import storage
 from mutsafe_backend.diagnostics.record import recording
-from mutsafe_backend.schedule import storage
 from tests.support import assert_same, ramp
 from tests.support.plans import copies, kernels
 
@@ -85,7 +85,7 @@ def test_a_write_that_autograd_tracks_is_recorded_as_copied_back(compile):
 def reckless_planner(monkeypatch):
     """Stages 7 and 8 without their notion of a race."""
     monkeypatch.setattr(storage, "races", lambda *_: False)
-    monkeypatch.setattr("mutsafe_backend.schedule.hazards.races", lambda *_: False)
+    monkeypatch.setattr("mutsafe_backend.fusion.hazards.races", lambda *_: False)
 
 
 def test_a_rejected_plan_gives_way_to_copying_everything(reckless_planner, compile):

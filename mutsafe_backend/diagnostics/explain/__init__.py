@@ -1,0 +1,1 @@
+"""`explain`: a report on what one call compiles to."""

@@ -1,0 +1,207 @@
+"""Reading one compiled half for what a user asks about: its steps, writes, copies and buffers."""
+
+import math
+import operator
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ...compat.min_cut import is_tangent
+from ...compat.tensor_state import hint_of, storage_key
+from ...frontend.source import source_line
+from ...ir import plan as ir
+from ...ir.program import Output, flatten, subject, updates_of
+from ...ir.statements import Define
+from ...ir.values import Origin, Value, View
+from ..record import Compilation
+from ..wording import short_place
+from .findings import Copied, CudaGraph, HalfFindings, Lifetime, Role, Saved, Step, Unfused, Write
+
+_COPY_BACK = "autograd tracks the write, so AOTAutograd copies the whole tensor back after the graph"
+_SAVED_COPY = "backward reads it, and it may be overwritten before then"
+
+# Each tensor that forward saves, with its position among the outputs and its first reader in backward.
+_SavedNodes = Mapping[Node, tuple[int, Node]]
+
+
+def survey(
+    compilation: Compilation, graph: int, names: Mapping[str, str], backward: Compilation | None
+) -> HalfFindings:
+    """`names` gives the user's names for placeholders. `backward` is the other half of a forward."""
+    half = _Survey(compilation, names, _saved_for(backward, compilation) if backward else {})
+    return HalfFindings(
+        graph=graph,
+        kind=compilation.half.kind,
+        steps=[half.step(step) for step in compilation.plan.steps],
+        in_place=list(dict.fromkeys(half.writes_in_place())),
+        copies=[*half.copies(), *half.saved_copies(), *half.copies_back()],
+        saved=list(half.saved()),
+        unfused=list(dict.fromkeys(half.unfused())),
+        buffers=half.lifetimes(),
+        cuda_graph=half.cuda_graph(),
+    )
+
+
+class _Survey:
+    def __init__(self, compilation: Compilation, names: Mapping[str, str], saved: _SavedNodes) -> None:
+        self._compilation, self._plan, self._names, self._saved = compilation, compilation.plan, names, saved
+        sources = {origin.source for step in self._plan.steps for origin in _origins(step)}
+        self._rewording = {source: short_place(source) for source in sources} | dict(names)
+        copies = (step for step in self._plan.steps if isinstance(step, ir.Copy))
+        self._copy_of = {step.target: step.source for step in copies if step.target not in self._plan.entry.values()}
+
+    def step(self, step: ir.Step) -> Step:
+        operators = list(dict.fromkeys(origin.operator for origin in _origins(step)))
+        sources = list(dict.fromkeys(origin.source for origin in _origins(step)))
+        if isinstance(step, ir.Launch):
+            code = self._compilation.launcher.kernel_sources[step.kernel]
+            return Step("kernel", step.kernel.name, operators, sources, code)
+        if isinstance(step, ir.Invoke):
+            return Step("call", step.call.origin.operator, operators, sources, "")
+        return Step("copy", f"{self._label(step.source)} to {self._label(step.target)}", [], sources, "")
+
+    def writes_in_place(self) -> Iterator[Write]:
+        inputs, copies = {self._plan.entry[value] for value in self._plan.program.obligations}, set()
+        for number, step in enumerate(self._plan.steps):
+            if isinstance(step, ir.Copy):
+                copies.add((step.value, step.target))
+                continue
+            for node in step.kernel.stores if isinstance(step, ir.Launch) else [step.call]:
+                updates = ((old, step.memory[new]) for new, old in updates_of(node).items())
+                targets = [buffer for old, buffer in updates if (old, buffer) not in copies]
+                if isinstance(node, Define) and step.memory[node.result] in inputs:
+                    targets.append(step.memory[node.result])
+                yield from (Write(self._label(target), number, node.origin.source) for target in targets)
+
+    def copies(self) -> Iterator[Copied]:
+        for number, step in enumerate(self._plan.steps):
+            if isinstance(step, ir.Copy):
+                tensor, reason = self._label(self._copy_of.get(step.target, step.target)), self._reworded(step.reason)
+                yield Copied("copy", tensor, step.value.bytes_hint, number, reason, step.origin.source)
+            elif isinstance(step, ir.Launch):
+                yield from self._staged(step, number)
+
+    def copies_back(self) -> Iterator[Copied]:
+        placeholders = self._compilation.half.module.graph.find_nodes(op="placeholder")
+        for position, source in self._compilation.half.copied_back:
+            node = placeholders[position]
+            yield Copied("copy-back", self._name(node.name), _bytes(node.meta.get("val")), None, _COPY_BACK, source)
+
+    def saved(self) -> Iterator[Saved]:
+        graph = self._compilation.half.module.graph
+        inputs = {storage_key(_example(node)) for node in graph.find_nodes(op="placeholder")}
+        for node, (_, reader) in self._saved.items():
+            example = _example(node)
+            dtype, shape = str(example.dtype).removeprefix("torch."), list(map(hint_of, example.shape))
+            source = source_line(node if node.meta.get("stack_trace") else reader)
+            yield Saved(self._node_name(node), dtype, shape, _bytes(example), storage_key(example) in inputs, source)
+
+    def saved_copies(self) -> Iterator[Copied]:
+        steps = {buffer: number for number, step in enumerate(self._plan.steps) for buffer in _accesses(step)[1]}
+        for node, (position, reader) in self._saved.items():
+            if (original := _original_of(node)) and isinstance(output := self._plan.program.outputs[position], Output):
+                name, step = self._node_name(original), steps.get(self._plan.exit[output.view.value])
+                yield Copied("saved", name, _bytes(_example(node)), step, _SAVED_COPY, source_line(reader))
+
+    def unfused(self) -> Iterator[Unfused]:
+        for producer, consumer, reason in self._compilation.fused.refusals:
+            yield Unfused(producer.operator, consumer.operator, self._reworded(reason), consumer.source)
+
+    def lifetimes(self) -> list[Lifetime]:
+        inputs, outputs = set(self._plan.entry.values()), set(self._plan.exit.values())
+        found: dict[ir.Buffer, Lifetime] = {}
+        for number, step in enumerate(self._plan.steps):
+            read, written = _accesses(step)
+            for buffer in dict.fromkeys((*read, *written)):
+                if buffer not in found:
+                    role: Role = "input" if buffer in inputs else "output" if buffer in outputs else "temporary"
+                    found[buffer] = Lifetime(self._label(buffer), role, buffer.first.bytes_hint, [], [])
+                found[buffer].reads.extend([number] * (buffer in read))
+                found[buffer].writes.extend([number] * (buffer in written))
+        return list(found.values())
+
+    def cuda_graph(self) -> CudaGraph | None:
+        if (replayer := self._compilation.replayer) is None:
+            return None
+        return CudaGraph(replayer.obstacle is None, self._reworded(replayer.obstacle or ""))
+
+    def _staged(self, step: ir.Launch, number: int) -> Iterator[Copied]:
+        for store in step.kernel.stores:
+            if isinstance(store, Define) and store.reason:
+                read = ", ".join(dict.fromkeys(self._label(step.memory[load.value]) for load in store.loads))
+                reason = self._reworded(store.reason)
+                yield Copied("staged", read, store.result.bytes_hint, number, reason, store.origin.source)
+
+    def _label(self, buffer: ir.Buffer) -> str:
+        original = buffer
+        while original in self._copy_of:
+            original = self._copy_of[original]
+        return "copy of " * (original is not buffer) + self._name(original.first.name)
+
+    def _name(self, name: str) -> str:
+        return self._names.get(name, name)
+
+    def _node_name(self, node: Node) -> str:
+        if original := _original_of(node):
+            return f"copy of {self._node_name(original)}"
+        if node.target is operator.getitem:
+            return f"{node.all_input_nodes[0].name}[{node.args[1]}]"
+        return self._name(node.name)
+
+    def _reworded(self, reason: str) -> str:
+        """With the user's names for inputs, and with places but not their code."""
+        known = sorted((text for text in self._rewording if text in reason), key=len, reverse=True)
+        pattern = "|".join(rf"{re.escape(text)}(?!\w)" for text in known)
+        return re.sub(pattern, lambda found: self._rewording[found[0]], reason) if known else reason
+
+
+def _saved_for(backward: Compilation, forward: Compilation) -> _SavedNodes:
+    """Forward returns what it saves after its results, in the order in which backward takes it."""
+    placeholders = backward.half.module.graph.find_nodes(op="placeholder")
+    taken = [node for node in placeholders if not is_tangent(node) and isinstance(_example(node), Tensor)]
+    outputs = enumerate(flatten(forward.half.module.graph.output_node().args))
+    given = [(position, node) for position, node in outputs if isinstance(_example(node), Tensor)]
+    pairs = zip(given[len(given) - len(taken) :], taken)
+    return {node: (position, next(iter(placeholder.users), node)) for (position, node), placeholder in pairs}
+
+
+def _original_of(node: Node) -> Node | None:
+    """The tensor that stage 3 has copied, if this is such a copy. A clone that was traced has a sequence number."""
+    clone = node.all_input_nodes[0] if node.target is torch.ops.aten.as_strided.default else node
+    if clone.target is not torch.ops.aten.clone.default or clone.kwargs or "seq_nr" in clone.meta:
+        return None
+    (copied,) = clone.all_input_nodes
+    return copied.all_input_nodes[0] if copied.target is torch.ops.aten.as_strided.default else copied
+
+
+def _origins(step: ir.Step) -> list[Origin]:
+    if isinstance(step, ir.Launch):
+        return step.kernel.origins
+    return [step.call.origin if isinstance(step, ir.Invoke) else step.origin]
+
+
+def _accesses(step: ir.Step) -> tuple[list[ir.Buffer], list[ir.Buffer]]:
+    """The buffers that a step reads, and those that it writes."""
+    if isinstance(step, ir.Copy):
+        return [step.source], [step.target]
+    if isinstance(step, ir.Launch):
+        read, written = [load.value for load in step.kernel.loads], [store.result for store in step.kernel.stores]
+    else:
+        read = [item for item in map(subject, step.call.operands) if isinstance(item, Value)]
+        written = [*step.call.updates, *(each.item.value for each in step.call.returns if isinstance(each.item, View))]
+    return [step.memory[value] for value in read], [step.memory[value] for value in written]
+
+
+def _example(node: object) -> Any:
+    return node.meta.get("val") if isinstance(node, Node) else None
+
+
+def _bytes(example: object) -> int:
+    """0 if it depends on data."""
+    if not isinstance(example, Tensor):
+        return 0
+    return math.prod(hint_of(size) or 0 for size in example.shape) * example.itemsize

@@ -1,0 +1,115 @@
+"""`explain`'s findings as tables of words, which the text and the page both show."""
+
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..wording import counted, place_of, short_operator, short_place, size_of
+from .findings import Findings, HalfFindings, Step
+
+_WIDEST = 48  # One longer cell does not widen its whole column.
+
+
+class Row(NamedTuple):
+    cells: tuple[str, ...]
+    sources: list[str]
+
+
+class Table(NamedTuple):
+    title: str
+    header: tuple[str, ...]
+    rows: list[Row]
+
+
+def headline(findings: Findings) -> str:
+    graphs = {half.graph for half in findings.halves}
+    return f"{findings.function}: {counted(len(graphs), 'compiled graph')}, {_totals(findings.halves)}"
+
+
+def half_title(half: HalfFindings) -> str:
+    return f"graph {half.graph}, {half.kind}: {_totals([half])}"
+
+
+def half_notes(half: HalfFindings) -> list[str]:
+    if half.cuda_graph is None:
+        return []
+    if half.cuda_graph.captured:
+        return ["replayed as a CUDA graph"]
+    return [f"launched without a CUDA graph, because {half.cuda_graph.reason}"]
+
+
+def step_table(half: HalfFindings) -> Table:
+    rows = [
+        Row((places(step.sources), str(number), step.kind, what_runs(step)), step.sources)
+        for number, step in enumerate(half.steps)
+    ]
+    return Table("steps", ("where", "step", "kind", "what"), rows)
+
+
+def what_runs(step: Step) -> str:
+    return ", ".join(dict.fromkeys(map(short_operator, step.operators))) or step.name
+
+
+def detail_tables(half: HalfFindings) -> list[Table]:
+    writes = [_row(each.source, str(each.step), each.target) for each in half.in_place]
+    copies = [
+        _row(c.source, "after" if c.step is None else str(c.step), c.kind, c.tensor, size_of(c.bytes), c.reason)
+        for c in half.copies
+    ]
+    own = [each for each in half.saved if not each.is_input]
+    saved = [_row(each.source, each.name, f"{each.dtype}{each.shape}", size_of(each.bytes)) for each in own]
+    if inputs := [each for each in half.saved if each.is_input]:
+        saved.append(_row("", counted(len(inputs), "input"), "", "no new memory"))
+    unfused = [
+        _row(each.source, short_operator(each.producer), short_operator(each.consumer), each.reason)
+        for each in half.unfused
+    ]
+    total = size_of(sum(each.bytes for each in own))
+    tables = [
+        Table("written in place", ("where", "step", "tensor"), writes),
+        Table("copies", ("where", "step", "kind", "tensor", "size", "reason"), copies),
+        Table(f"saved for backward: {total}", ("where", "tensor", "type", "size"), saved),
+        Table("not fused", ("where", "producer", "consumer", "reason"), unfused),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def uncompiled_table(findings: Findings) -> Table:
+    rows = [_row(each.source, each.kind, each.reason) for each in findings.uncompiled]
+    return Table("ran uncompiled", ("where", "kind", "reason"), rows)
+
+
+def places(sources: Iterable[str]) -> str:
+    """Such as `model.py:12,14 utils.py:3`."""
+    lines: dict[str, set[int]] = {}
+    for file, line, _ in filter(None, map(place_of, sources)):
+        lines.setdefault(file, set()).add(line)
+    return " ".join(f"{os.path.basename(file)}:{','.join(map(str, sorted(each)))}" for file, each in lines.items())
+
+
+def as_text(findings: Findings) -> str:
+    lines = [headline(findings), *findings.notes]
+    for half in findings.halves:
+        lines += ["", half_title(half), *(f"  {note}" for note in half_notes(half)), *_aligned(step_table(half), "  ")]
+        for table in detail_tables(half):
+            lines += [f"  {table.title}", *_aligned(table, "    ")]
+    if (table := uncompiled_table(findings)).rows:
+        lines += ["", table.title, *_aligned(table, "  ")]
+    return "\n".join(lines)
+
+
+def _row(source: str, *cells: str) -> Row:
+    return Row((short_place(source), *cells), [source])
+
+
+def _totals(halves: list[HalfFindings]) -> str:
+    kinds = [step.kind for half in halves for step in half.steps]
+    copies = [copy.bytes for half in halves for copy in half.copies]
+    counts = [counted(kinds.count(kind), kind) for kind in ("kernel", "call")]
+    return ", ".join([*counts, counted(len(copies), "copy") + f" ({size_of(sum(copies))})" * bool(copies)])
+
+
+def _aligned(table: Table, indent: str) -> list[str]:
+    rows = [table.header, *(row.cells for row in table.rows)] if table.rows else []
+    widths = [min(max(map(len, column)), _WIDEST) for column in zip(*rows)]
+    return [indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]

@@ -1,0 +1,1 @@
+"""Running a call on copies, and comparing all that its caller could see."""

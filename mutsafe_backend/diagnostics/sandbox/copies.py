@@ -1,0 +1,123 @@
+"""Copies of tensors that keep their strides, offsets, aliasing and place in autograd."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ...compat.inspection import rewrapped, with_type_and_bits_of
+from ...compat.tensor_state import StorageKey, autograd_base, inner_tensors, is_wrapper, storage_key
+from ...compat.tensors import is_zero_placeholder
+
+
+def has_memory(item: Any) -> bool:
+    """Whether it is a tensor with elements of its own, at addresses that its strides give."""
+    is_dense = storage_key(item) is not None and not (is_wrapper(item) or item.is_nested or item.is_quantized)
+    if not is_dense or item.numel() == 0 or is_zero_placeholder(item):
+        return False
+    return item.untyped_storage().device.type != "meta"
+
+
+def gradient_of(tensor: Tensor) -> Tensor | None:
+    return tensor.grad if tensor.is_leaf else None
+
+
+def whole_storage(tensor: Tensor) -> Tensor:
+    """All the memory that the tensor lies in, unseen by autograd."""
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
+
+
+class Copies:
+    """Makes each copy once. The copies of `tensors` share memory exactly where the originals do."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._storages = _copy_storages(inner for inner in inner_tensors(list(tensors)) if has_memory(inner))
+        self._made: dict[int, tuple[Tensor, Tensor]] = {}  # With the original, whose id must stay taken.
+        self._leaves: dict[int, Tensor] = {}
+
+    def of(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._made:
+            with torch.inference_mode(tensor.is_inference()), torch.enable_grad():
+                copy = self._view(tensor) if _is_view(tensor) else self._root(tensor)
+            vars(copy).update({name: value for name, value in vars(tensor).items() if name not in vars(copy)})
+            self._made[id(tensor)] = tensor, copy
+            if (gradient := gradient_of(tensor)) is not None:
+                copy.grad = self.of(gradient)
+        return self._made[id(tensor)][1]
+
+    def leaf_behind(self, tensor: Tensor) -> Tensor | None:
+        """Where the gradient of the copy of `tensor` arrives."""
+        is_own = id(tensor) in self._leaves or not _is_view(tensor)
+        return self._leaves.get(id(tensor if is_own else autograd_base(tensor)))
+
+    def _view(self, tensor: Tensor) -> Tensor:
+        copy = self.of(autograd_base(tensor)).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        if tensor.requires_grad and not copy.requires_grad:
+            self._leaves[id(tensor)] = copy.requires_grad_()
+        return copy
+
+    def _root(self, tensor: Tensor) -> Tensor:
+        if is_wrapper(tensor):
+            copy = rewrapped(tensor, lambda inner: self.of(inner).detach() if isinstance(inner, Tensor) else inner)
+        elif has_memory(tensor):
+            storage = self._storages.get(storage_key(tensor)) or tensor.untyped_storage().clone()
+            copy = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+            copy = with_type_and_bits_of(
+                tensor, copy.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+            )
+        else:
+            copy = tensor.detach().clone()
+            copy = torch.nn.Parameter(copy, False) if type(tensor) is torch.nn.Parameter else copy
+        if not tensor.requires_grad:
+            return copy
+        self._leaves[id(tensor)] = copy.requires_grad_()
+        return copy if tensor.is_leaf else _Computed.apply(copy)
+
+
+class _Computed(torch.autograd.Function):
+    """The same memory as a leaf, but with a history, so that it may be written in place."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        return gradients[0]
+
+
+def _is_view(tensor: Tensor) -> bool:
+    """Whether `as_strided` on its base gives a tensor that autograd treats alike."""
+    base = autograd_base(tensor)
+    return (
+        base is not tensor
+        and has_memory(tensor)
+        and storage_key(tensor) == storage_key(base)
+        and type(tensor) is Tensor
+        and (tensor.dtype, tensor.is_conj(), tensor.is_neg()) == (base.dtype, base.is_conj(), base.is_neg())
+        and not (tensor.is_leaf and base.requires_grad)
+    )
+
+
+def _copy_storages(tensors: Iterable[Tensor]) -> dict[StorageKey | None, UntypedStorage]:
+    """Two storages can share memory, as those of `torch.from_numpy` do. They are cut from one block."""
+    storages = {storage_key(tensor): tensor.untyped_storage() for tensor in tensors}
+    blocks: list[dict[StorageKey | None, UntypedStorage]] = []
+    device, end = None, 0
+    for key, storage in sorted(storages.items(), key=lambda item: (str(item[1].device), item[1].data_ptr())):
+        if storage.device != device or storage.data_ptr() >= end:
+            blocks.append({})
+            device, end = storage.device, 0
+        blocks[-1][key] = storage
+        end = max(end, storage.data_ptr() + storage.nbytes())
+    return {key: copy for block in blocks for key, copy in zip(block, _copy_block(list(block.values())))}
+
+
+def _copy_block(storages: list[UntypedStorage]) -> list[UntypedStorage]:
+    if len(storages) == 1:
+        return [storages[0].clone()]
+    start = storages[0].data_ptr() // 64 * 64  # Each keeps its alignment.
+    spans = [slice(each.data_ptr() - start, each.data_ptr() - start + each.nbytes()) for each in storages]
+    block = UntypedStorage(max(span.stop for span in spans), device=storages[0].device)
+    return [block[span].copy_(storage) for span, storage in zip(spans, storages)]

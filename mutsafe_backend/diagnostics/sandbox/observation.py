@@ -1,0 +1,119 @@
+"""One run of a call on copies, and everything that its caller could see afterwards."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from ...compat.tensor_state import storage_key, version_of
+from .copies import gradient_of, has_memory, whole_storage
+from .isolation import Sandbox, generators_among, sandbox
+from .reachable import leaves_in
+from .rounding import other_rounding
+
+RESULT = "result"
+
+
+@dataclass
+class Observation:
+    error: Exception | None = None
+    backward_error: Exception | None = None
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # Arguments, state and results, after the call.
+    plain_results: dict[str, Any] = field(default_factory=dict)
+    surroundings: dict[str, Tensor] = field(default_factory=dict)  # Storages of which the inputs are only a part.
+    gradients: dict[str, Tensor] = field(default_factory=dict)
+    written: list[str] = field(default_factory=list)  # The inputs whose version counters have moved.
+    overwritten: dict[str, Tensor] = field(default_factory=dict)  # What the updated tensors held before.
+    random_state: list[Tensor] = field(default_factory=list)
+
+    @property
+    def values(self) -> dict[str, Tensor]:
+        return self.tensors | self.surroundings | self.gradients
+
+
+def observe(
+    function: Callable[..., Any], inputs: Mapping[str, Any], *, backward: bool = True, seed: int | None = None
+) -> Observation:
+    """Call `function` on copies of the named inputs, in order. With a seed, operators round at random."""
+    seen = Observation()
+    with sandbox(inputs) as box:
+        storages = _storages(box.tensors)
+        before = {name: (version_of(tensor), tensor.grad_fn) for name, tensor in box.tensors.items()}
+        with contextlib.nullcontext() if seed is None else other_rounding(seed, storages.values()):
+            try:
+                result = function(*box.roots.values())
+            except Exception as error:
+                return Observation(error)
+            found = leaves_in({**box.roots, RESULT + "'" * (RESULT in inputs): result})
+            _sort_into(seen, found)
+            if backward:
+                _differentiate(seen, box, [history for _, history in before.values()])
+        seen.written = [name for name, tensor in box.tensors.items() if version_of(tensor) != before[name][0]]
+        old = {id(box.tensors[name]): box.originals[name] for name in seen.written if has_memory(box.tensors[name])}
+        seen.overwritten = {name: old[id(each)].detach() for name, each in seen.tensors.items() if id(each) in old}
+        seen.surroundings = {
+            f"the storage around {name}": storage
+            for name, storage in storages.items()
+            if storage.numel() > box.tensors[name].numel()
+        }
+        seen.random_state = [generator.get_state() for generator in generators_among(found)]
+    return seen
+
+
+def _storages(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each storage that holds one type of element, under the name of a tensor in it."""
+    tenants = collections.defaultdict(list)
+    for name, tensor in tensors.items():
+        if has_memory(tensor):
+            tenants[storage_key(tensor)].append(name)
+    uniform = (names[0] for names in tenants.values() if len({tensors[name].dtype for name in names}) == 1)
+    return {name: whole_storage(tensors[name]) for name in uniform}
+
+
+def _sort_into(seen: Observation, found: Mapping[str, Any]) -> None:
+    for name, leaf in found.items():
+        if isinstance(leaf, Tensor):
+            seen.tensors[name] = leaf
+            if (gradient := gradient_of(leaf)) is not None:
+                seen.gradients[f"{name}.grad"] = gradient
+        elif isinstance(leaf, numpy.ndarray) and leaf.dtype.kind in "biufc":
+            seen.tensors[name] = torch.from_numpy(leaf.copy())
+        elif name.startswith(RESULT) and not isinstance(leaf, numpy.ndarray | torch.Generator):
+            seen.plain_results[name] = leaf
+
+
+def _differentiate(seen: Observation, box: Sandbox, old_histories: Sequence[Any]) -> None:
+    """Gradients are linear in what is sent back, so one random choice of that stands for all."""
+    old = {id(history) for history in old_histories} | {id(None)}
+    try:
+        ends = [
+            tensor
+            for name, tensor in seen.tensors.items()
+            if id(tensor.grad_fn) not in old or (tensor.grad_fn and name.startswith(RESULT))
+        ]
+        if not ends or not box.leaves:
+            return
+        generator = torch.Generator().manual_seed(0)
+        with contextlib.ExitStack() as stack:
+            for device in {"cpu", *(end.device.type for end in ends)} - {"meta"}:
+                stack.enter_context(torch.autocast(device, enabled=False))
+            cotangents = list(map(functools.partial(_random_like, generator), ends))
+            gradients = torch.autograd.grad(ends, list(box.leaves.values()), cotangents, allow_unused=True)
+    except Exception as error:
+        seen.backward_error = error
+        return
+    for (name, leaf), gradient in zip(box.leaves.items(), gradients):
+        seen.gradients[f"the gradient of {name}"] = torch.zeros_like(leaf) if gradient is None else gradient
+
+
+def _random_like(generator: torch.Generator, tensor: Tensor) -> Tensor:
+    if not has_memory(tensor):
+        return torch.ones_like(tensor)
+    dtype = torch.complex64 if tensor.is_complex() else torch.float32
+    return torch.randn(tensor.shape, generator=generator, dtype=dtype, device="cpu").to(tensor.device, tensor.dtype)

@@ -1,0 +1,1 @@
+"""The `verify` option: comparing compiled calls with eager while the program runs."""

@@ -1,0 +1,137 @@
+"""Stage 1: compile only what AOTAutograd models faithfully, and check each call for the aliasing that was assumed."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from torch.fx import GraphModule, Node
+
+from ...compat.aot import (
+    editable_copy,
+    enters_inference_mode,
+    plain_function,
+    spell_out_certain_dropout,
+    spell_out_long_shifts,
+    trace_inference_mode_as_no_grad,
+)
+from ...compat.calls import call_name, is_mistraced_with_out
+from ...compat.dynamo_faults import function_with_ignored_jvp, guard_absent_hooks, makes_dual_tensor
+from ...compat.streams import is_on_another_stream, run_frame_in_python, synchronises
+from ...compat.tensor_state import bump_versions, hint_of, storage_key
+from ..guards.overlap import Overlap, SeparationCheck, picker
+from ..guards.variants import Variant, Variants
+from ..refusals import Refusals
+from ..source import source_line
+from .mutation_analysis import Unrepresentable
+from .returned_views import Rebuild, split_off_views
+from .torch_limits import limit_behind
+from .trace import CompileGraph, Traced
+from .wrong_fakes import unless_a_fake_is_wrong
+
+
+def admit(
+    graph: GraphModule, inputs: Sequence[Any], compile_graph: CompileGraph, refusals: Refusals
+) -> Callable[..., Any]:
+    def uncompiled(refusal: Unrepresentable) -> Callable[..., Any]:
+        """Dynamo's graph as it came, which does what eager does."""
+        refusals.announce(refusal)
+        return plain_function(graph)
+
+    def in_python(refusal: Unrepresentable) -> NoReturn:
+        """The user's own function, for what even Dynamo's graph gets wrong."""
+        refusals.announce(refusal)
+        run_frame_in_python(refusal.description)
+
+    guard_absent_hooks()
+    if switched := _first(graph, is_on_another_stream):
+        in_python(Unrepresentable("it switches streams", source_line(switched)))
+    if (dual := _first(graph, makes_dual_tensor)) and (name := function_with_ignored_jvp()):
+        in_python(Unrepresentable(f"Dynamo ignores the `jvp` of the autograd function {name}", source_line(dual)))
+    if call := _first(graph, is_mistraced_with_out):
+        return uncompiled(Unrepresentable(f"torch loses a write of {call_name(call)} given `out`", source_line(call)))
+    module = editable_copy(graph)
+    spell_out_certain_dropout(module)
+    spell_out_long_shifts(module)
+    trace_inference_mode_as_no_grad(module)
+    if entry := _first(module, enters_inference_mode):
+        return uncompiled(Unrepresentable("a nested body enters inference mode", source_line(entry)))
+    rebuild = split_off_views(module)
+    try:
+        traced = compile_graph(module, inputs, refusals)
+    except Unrepresentable as refusal:
+        return uncompiled(refusal)
+    except Exception as error:
+        if limit := limit_behind(error, graph, inputs):
+            return uncompiled(limit)
+        raise
+    if traced.effects.written and (wait := _first(graph, synchronises)):
+        # Updates of inputs come last in a pure graph, and so after the event that was to cover them.
+        return uncompiled(Unrepresentable("it writes an input and synchronises a stream", source_line(wait)))
+    function = _rebuilding(traced.function, rebuild)
+    if traced.effects.written or traced.effects.addressed or traced.effects.versioned:
+        function = _guarded(traced, Variants(module, traced.effects, compile_graph, refusals), rebuild, uncompiled)
+    if traced.effects.written or traced.effects.has_ordered_calls:
+        return function
+    return unless_a_fake_is_wrong(function, graph, uncompiled)
+
+
+def _rebuilding(function: Callable[..., Sequence[Any]], rebuild: Rebuild | None) -> Callable[..., Any]:
+    return function if rebuild is None else lambda *arguments: rebuild(arguments, function(*arguments))
+
+
+def _first(module: GraphModule, test: Callable[[Node], bool]) -> Node | None:
+    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+    return next((node for graph in graphs for node in graph.nodes if test(node)), None)
+
+
+def _guarded(
+    traced: Traced,
+    variants: Variants,
+    rebuild: Rebuild | None,
+    uncompiled: Callable[[Unrepresentable], Callable[..., Any]],
+) -> Callable[..., Any]:
+    effects = traced.effects
+    separation = SeparationCheck(traced.examples, effects.written)
+    placement = _PlacementCheck(traced) if effects.addressed else None
+    may_overlap, versioned = separation.can_fail, picker(effects.versioned)
+
+    def call(*arguments: Any) -> Any:
+        function: Variant = traced.function
+        overlaps = separation.overlaps(arguments) if may_overlap else ()
+        if placement is not None:
+            overlaps = [*overlaps, *placement.overlaps(arguments)]
+        if overlaps or (placement is not None and placement.has_changed(arguments)):
+            function = variants.variant_for(arguments, overlaps)
+        if isinstance(function, Unrepresentable):
+            return uncompiled(function)(*arguments)
+        # Before the call, so that what it saves for backward is saved at the new versions.
+        bump_versions(versioned(arguments))
+        results = function(*arguments)
+        return results if rebuild is None else rebuild(arguments, results)
+
+    return call
+
+
+class _PlacementCheck:
+    """What the trace assumed about the inputs whose storage the graph addresses directly."""
+
+    def __init__(self, traced: Traced) -> None:
+        effects, examples = traced.effects, traced.examples
+        offsets = {position: examples[position].storage_offset() for position in effects.addressed}
+        # A symbolic offset is one of the graph's inputs.
+        self._offsets = {position: offset for position, offset in offsets.items() if isinstance(offset, int)}
+        self._room = {n: hint_of(examples[n].untyped_storage().nbytes()) for n in effects.read_outside}
+        self._written = effects.written
+
+    def has_changed(self, arguments: Sequence[Any]) -> bool:
+        return any(arguments[n].storage_offset() != offset for n, offset in self._offsets.items()) or any(
+            arguments[n].untyped_storage().nbytes() != size for n, size in self._room.items()
+        )
+
+    def overlaps(self, arguments: Sequence[Any]) -> list[Overlap]:
+        """An input that is read outside its own elements counts as overlapping all of its storage."""
+        return [
+            (written, read)
+            for read in self._room
+            for written in self._written
+            if storage_key(arguments[written]) == storage_key(arguments[read])
+        ]

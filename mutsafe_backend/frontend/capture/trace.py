@@ -1,0 +1,183 @@
+"""Stage 2: trace forward and backward into one pure graph, with nothing decomposed, and compile its halves."""
+
+import traceback
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ...compat import aot
+from ...compat.calls import call_name
+from ...compat.schemas import with_effects
+from ...compat.tensor_state import is_autograd_view, is_wrapper, storage_key
+from ..aot_graph import BoxedFunction, Half
+from ..guards.calls import as_eager_runs_it
+from ..partition.cut import partition
+from ..passes.channels_last import prefer_channels_last
+from ..passes.mutation_check import check_mutations
+from ..passes.rng_ordering import remove_anchors
+from ..refusals import Refusals
+from .backward import LazyBackward
+from .mutation_analysis import Ledger, Unrepresentable
+from .observer import Observer
+from .unused_results import noting_absent_gradients
+
+# Calls whose results can depend on where in its storage a tensor starts.
+_ADDRESSING = ("as_strided", "storage_offset", "slice_scatter", "select_scatter", "diagonal_scatter")
+
+# Eager raises these only if backward runs. AOTAutograd raises them at once.
+_BACKWARD_FAILURES = {
+    "modified by an inplace operation": "it overwrites a tensor that its backward pass needs",
+    "is not implemented": "one of its operators has no derivative",
+}
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What a graph does to its inputs, by position. The strings are source lines."""
+
+    written: Mapping[int, str]
+    copied_back: Mapping[int, str]
+    versioned: Sequence[int]  # The caller must bump these version counters.
+    addressed: Mapping[int, str]
+    read_outside: Sequence[int]
+    differentiates: bool
+    has_ordered_calls: bool  # It calls an operator with a declared effect, such as printing.
+
+
+@dataclass(frozen=True)
+class Traced:
+    """Right for calls in which no written input overlaps another, and no addressed input has moved."""
+
+    function: Callable[..., Sequence[Any]]
+    examples: Sequence[Any]  # The inputs as traced, with Dynamo's symbols.
+    effects: Effects
+
+
+CompileGraph = Callable[[GraphModule, Sequence[Any], Refusals], Traced]
+
+
+def trace(
+    graph: GraphModule, inputs: Sequence[Any], refusals: Refusals, *, compile_half: Callable[[Half], BoxedFunction]
+) -> Traced:
+    """Raises Unrepresentable before anything is compiled, if at all."""
+    calls = {call_name(node) for each in graph.modules() if isinstance(each, GraphModule) for node in each.graph.nodes}
+    addresses_storage = any(word in name for name in calls for word in _ADDRESSING)
+    examples = _separate_examples(graph, inputs, keep_places=addresses_storage)
+    tracing = _Tracing(compile_half, refusals)
+    try:
+        function = tracing.run(graph, examples)
+    except Exception:
+        aot.forget_failed_trace()
+        aot.guard_inputs_as_they_arrive(graph, inputs)
+        raise
+    stored = tracing.ledger.inputs
+    effects = Effects(
+        written={each.position: each.written_at for each in stored if each.written_at},
+        copied_back=dict(tracing.copied_back()),
+        versioned=tracing.ledger.versioned,
+        addressed={
+            each.position: each.addressed_at
+            for each in stored
+            if each.addressed_at and addresses_storage and not each.wrapped
+        },
+        read_outside=[each.position for each in stored if each.read_outside],
+        differentiates=tracing.forward_results is not None or "grad" in calls,
+        has_ordered_calls=tracing.has_ordered_calls,
+    )
+    return Traced(noting_absent_gradients(function) if len(tracing.tangent_slots) > 1 else function, examples, effects)
+
+
+def _separate_examples(graph: GraphModule, inputs: Sequence[Any], *, keep_places: bool) -> list[Any]:
+    """Each input on a storage of its own. AOTAutograd would merge inputs that share one, and not guard that."""
+    sharing = Counter(map(storage_key, inputs))
+
+    def example(value: Any, placeholder: Node) -> Any:
+        if storage_key(value) is None or is_wrapper(value):
+            return value
+        fake = aot.fake_of(value)
+        layout = aot.with_dynamos_symbols(fake, placeholder)
+        starts_at_zero = isinstance(fake.storage_offset(), int) and fake.storage_offset() == 0
+        if layout is fake and starts_at_zero and sharing[storage_key(value)] == 1 and not is_autograd_view(fake):
+            return fake
+        return aot.on_own_storage(fake, keep_place=keep_places, layout=layout)
+
+    return list(map(example, inputs, graph.graph.find_nodes(op="placeholder")))
+
+
+class _Tracing:
+    """One run of AOTAutograd, and the calls that it makes back to us."""
+
+    def __init__(self, compile_half: Callable[[Half], BoxedFunction], refusals: Refusals) -> None:
+        self._compile_half, self._refusals = compile_half, refusals
+        self.ledger = Ledger()
+        self._observer = Observer(self.ledger)
+        self.forward_results: int | None = None  # None unless the graph has a backward pass.
+        self.tangent_slots: list[int] = []
+        self.has_ordered_calls = False
+
+    def run(self, graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Sequence[Any]]:
+        try:
+            with self._observer.installed():
+                return aot.run_aot_autograd(
+                    self._announcing(graph), examples, partition=self._partition, compile_module=self._compile
+                )
+        except RuntimeError as error:
+            reason = next((reason for words, reason in _BACKWARD_FAILURES.items() if words in str(error)), None)
+            if reason is None or not _came_from_backward(error):
+                raise
+            raise Unrepresentable(reason, self.ledger.last_write) from error
+
+    def copied_back(self) -> tuple[tuple[int, str], ...]:
+        inputs = self.ledger.inputs
+        return tuple((each.position, each.written_at) for each in inputs if each.copied_back and each.written_at)
+
+    def _announcing(self, module: GraphModule) -> GraphModule:
+        """A copy that tells the analysis where its forward pass begins and ends."""
+        ledger, module = self.ledger, aot.editable_copy(module)
+        graph = module.graph
+
+        def begin_forward(arguments: Sequence[Any]) -> None:
+            ledger.begin_forward(arguments)
+
+        def end_forward(results: Sequence[Any]) -> None:
+            ledger.end_forward(results)
+
+        placeholders = graph.find_nodes(op="placeholder")
+        with graph.inserting_after(placeholders[-1]) if placeholders else graph.inserting_before(None):
+            graph.call_function(begin_forward, (placeholders,))
+        with graph.inserting_before(graph.output_node()):
+            graph.call_function(end_forward, graph.output_node().args)
+        return module
+
+    def _partition(self, joint: GraphModule, joint_inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
+        self.forward_results = settings["num_fwd_outputs"]
+        with self._observer.suspended():
+            check_mutations(joint, stage="joint graph")
+            return partition(joint, joint_inputs, self.ledger, **settings)
+
+    def _compile(self, kind: Any, module: GraphModule, donated: frozenset[int]) -> BoxedFunction:
+        with self._observer.suspended():
+            remove_anchors(module)
+            if kind == "inference":
+                check_mutations(module, stage="joint graph")
+                prefer_channels_last(module.graph)
+        self.has_ordered_calls |= bool(module.graph.find_nodes(op="call_function", target=with_effects))
+        half = Half(kind, module, donated=donated)
+        if kind == "forward":
+            self.tangent_slots = aot.tangent_slots()
+            half = replace(half, copied_back=self.copied_back(), results=self.forward_results)
+        if kind == "backward":
+            return LazyBackward(half, self.tangent_slots, self._callable, self._refusals)
+        return self._callable(half)
+
+    def _callable(self, half: Half) -> BoxedFunction:
+        with self._observer.suspended():
+            return as_eager_runs_it(half, self._compile_half(half), self.ledger.versioned_in_backward())
+
+
+def _came_from_backward(error: BaseException) -> bool:
+    return any(frame.f_code is torch.autograd.grad.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))

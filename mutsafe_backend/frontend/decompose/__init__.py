@@ -1,0 +1,1 @@
+"""Stage 4: decompose one AOT graph, after the cut."""

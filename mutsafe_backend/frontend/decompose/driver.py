@@ -1,0 +1,181 @@
+"""Stage 4: decompose one half, after the cut.
+
+Nodes are copied one by one into a new graph. Where a decomposition applies, the pieces of its
+template are added in the same way, so that they are decomposed in turn, and then replace the node.
+"""
+
+import contextlib
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from ...compat import fakes
+from ...compat.pure_trace import LazyGraphModule, tree_leaves
+from ...compat.refused_types import eager_refuses_types
+from ...errors import DecompositionError, warn
+from ...options import Decompositions
+from ..fake_storages import correct_aliasing, follow_replaced_inputs, values_of
+from .output_metadata import Mismatch, StandIn
+from .stock import STOCK
+from .traced import Decomposition, signature, trace_template
+
+# What a node says about its own value. The rest of its metadata says where it came from, and passes to its pieces.
+_ABOUT_THE_VALUE = ("val", "tensor_meta", "unbacked_bindings", "eager_input_vals")
+
+
+def decompose(module: GraphModule, user_table: Decompositions, *, fuses: Callable[[Node], bool]) -> GraphModule:
+    """A copy of `module` with the user's decompositions applied, and the stock ones whose pieces all fuse."""
+    return _Decomposer(module, user_table, fuses).run()
+
+
+class _Decomposer:
+    def __init__(self, module: GraphModule, user_table: Decompositions, fuses: Callable[[Node], bool]) -> None:
+        self.module, self.user_table, self.fuses = module, user_table, fuses
+        self.mode = fakes.fake_mode_of(module.graph)
+        self.graph = Graph()
+        self.attributes: dict[str, Any] = {}
+        self.templates: dict[Hashable, GraphModule | None] = {}  # None where the operator stays.
+        # Those being expanded. One may yield its own operator, as `index_put_` made functional does.
+        self.active: list[Decomposition] = []
+
+    def run(self) -> GraphModule:
+        results: dict[Node, Any] = {}
+        for old in self.module.graph.nodes:
+            if _picks_from_pieces(old, results):
+                results[old] = results[old.args[0]][old.args[1]]
+                continue
+            node = self.graph.node_copy(old, results.__getitem__)
+            if node.op == "get_attr":
+                self._keep_attribute(node, operator.attrgetter(old.target)(self.module))
+            elif node.op == "call_function":
+                follow_replaced_inputs(node, old, results)
+            results[old] = self._decompose(node)
+        self.graph.set_codegen(self.module.graph._codegen)
+        decomposed = LazyGraphModule(self.attributes, self.graph)
+        decomposed.meta.update(self.module.meta)
+        return decomposed
+
+    def _decompose(self, node: Node) -> Any:
+        """What stands for the graph's last node: itself, or the results of the pieces that have replaced it."""
+        if node.op != "call_function":
+            return node
+        traced_target = node.target
+        correct_aliasing(node)
+        for target in (traced_target, node.target):
+            if (decomposition := self._look_up(self.user_table, target)) is not None:
+                return self._apply_users(decomposition, node)
+        decomposition = self._look_up(STOCK, node.target)
+        return node if decomposition is None or self.fuses(node) else self._apply_stock(decomposition, node)
+
+    def _look_up(self, table: Decompositions, target: Any) -> Decomposition | None:
+        decomposition = Decomposition(target, table[target]) if target in table else None
+        return None if decomposition in self.active else decomposition
+
+    def _apply_users(self, decomposition: Decomposition, node: Node) -> Any:
+        try:
+            with fakes.guards_allowed(self.mode, True):
+                result = self._expand(decomposition, node)
+        except fakes.GuardNeeded as error:
+            question = str(error).splitlines()[0]
+            warn(str(decomposition.refusal(node, f"is not used, as no guard can check its sizes ({question})")))
+            result = None
+        return self._replace(node, result)
+
+    def _apply_stock(self, decomposition: Decomposition, node: Node) -> Any:
+        """Only ever for speed, so it may not add a guard: those of a backward half are never checked."""
+        values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
+        result = None
+        if all(map(_suits_stock, tree_leaves(values))) and not eager_refuses_types(node):
+            with contextlib.suppress(DecompositionError, fakes.GuardNeeded), fakes.guards_allowed(self.mode, False):
+                result = self._expand(decomposition, node)
+            if result is None or not all(piece.op == "get_attr" or self.fuses(piece) for piece in _after(node)):
+                result = self.templates[decomposition, signature(node)] = None
+        return self._replace(node, result)
+
+    def _expand(self, decomposition: Decomposition, node: Node) -> list[Any] | None:
+        """Add the pieces after `node`. Returns a list of their one result, or None if the operator stays."""
+        provenance = {key: value for key, value in node.meta.items() if key not in _ABOUT_THE_VALUE}
+        if not self.active:
+            provenance["original_aten"] = decomposition.operator
+        call = functools.partial(self._call, provenance)
+        key = decomposition, signature(node)
+        if key not in self.templates:
+            with fakes.fake_execution(self.mode):
+                self.templates[key] = trace_template(decomposition, node)
+        if (template := self.templates[key]) is None:
+            return None
+        self.active.append(decomposition)
+        try:
+            result = self._instantiate(template, node.all_input_nodes, call)
+        finally:
+            self.active.pop()
+        if node.meta.get("unbacked_bindings"):
+            fakes.adopt_unbacked_symbols(self.mode, node, values_of(result), _after(node))
+        try:
+            return [StandIn(node, _after(node), call).fit(result, node.meta.get("val"))]
+        except Mismatch as mismatch:
+            raise decomposition.refusal(node, str(mismatch)) from None
+
+    def _instantiate(self, template: GraphModule, inputs: list[Node], call: Callable[..., Node]) -> Any:
+        results: dict[Node, Any] = dict(zip(template.graph.find_nodes(op="placeholder"), inputs))
+        for old in template.graph.nodes:
+            if old.op == "get_attr":
+                results[old] = self.graph.get_attr(self._spare_name())
+                self._keep_attribute(results[old], getattr(template, old.target))
+            elif _picks_from_pieces(old, results):
+                results[old] = results[old.args[0]][old.args[1]]
+            elif old.op == "call_function":
+                args, kwargs = map_arg((old.args, old.kwargs), results.__getitem__)
+                results[old] = self._decompose(call(old.target, *args, **kwargs))
+        return map_arg(template.graph.output_node().args[0], results.__getitem__)
+
+    def _call(self, provenance: dict[str, Any], target: Any, /, *args: Any, **kwargs: Any) -> Node:
+        """Add a piece. Running it gives it a fake storage of its own, or its argument's if it is a view."""
+        piece = self.graph.call_function(target, args, kwargs)
+        with fakes.fake_execution(self.mode):
+            value = target(*values_of(args), **values_of(kwargs))
+        piece.meta.update(provenance, val=value)
+        if bindings := fakes.new_unbacked_bindings(self.mode, value):
+            piece.meta["unbacked_bindings"] = bindings
+        return piece
+
+    def _replace(self, node: Node, result: list[Any] | None) -> Any:
+        """Keep either `node` or the pieces after it."""
+        for discarded in reversed(_after(node)) if result is None else [node]:
+            self.graph.erase_node(discarded)
+        return node if result is None else result[0]
+
+    def _keep_attribute(self, node: Node, attribute: Any) -> None:
+        name = str(node.target)
+        if isinstance(attribute, torch.Tensor):
+            node.meta["val"] = fakes.as_fake(self.mode, node.meta.get("val", attribute))
+        elif isinstance(attribute, GraphModule) and name not in self.attributes:
+            # A subgraph runs operator by operator, where stock decompositions would only slow it down.
+            attribute = decompose(attribute, self.user_table, fuses=lambda _: True)
+        self.attributes.setdefault(name, attribute)
+
+    def _spare_name(self) -> str:
+        names = (f"_decomposition_constant{number}" for number in itertools.count())
+        return next(name for name in names if name not in self.attributes and not hasattr(self.module, name))
+
+
+def _picks_from_pieces(node: Node, results: dict[Node, Any]) -> bool:
+    return node.target is operator.getitem and isinstance(results[node.all_input_nodes[0]], list | tuple)
+
+
+def _after(node: Node) -> list[Node]:
+    """The nodes added since `node`."""
+    return list(itertools.takewhile(lambda later: later is not node, reversed(node.graph.nodes)))[::-1]
+
+
+def _suits_stock(value: Any) -> bool:
+    """Stock decompositions assert things about data-dependent sizes, which would then be assumed unchecked."""
+    if isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat) and free_unbacked_symbols(value):
+        return False
+    return not isinstance(value, torch.Tensor) or (fakes.is_strided(value) and not value.is_complex())

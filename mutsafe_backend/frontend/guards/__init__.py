@@ -1,0 +1,1 @@
+"""The checks that run on every call, and the recompilation that follows when one fails."""

@@ -1,0 +1,73 @@
+"""What has to happen around each call of a compiled half."""
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ...compat.tensor_state import StorageKey, bump_versions, storage_key, untracked
+from ..aot_graph import BoxedFunction, Half
+from ..capture.mutation_analysis import Unrepresentable
+from ..passes.mutation_check import updated_inputs
+from ..refusals import Refusals
+from ..source import source_line
+from .footprint import Footprint
+from .overlap import SeparationCheck, picker
+
+
+def as_eager_runs_it(half: Half, function: BoxedFunction, versioned: Container[StorageKey | None]) -> BoxedFunction:
+    """Hide from autograd how the half gets its results. `versioned` is what eager's backward is seen to write."""
+    updated = updated_inputs(half.module)
+    if half.kind == "forward" or updated:
+        function = _untracked(function)
+    if half.kind == "backward" and updated:
+        examples = [node.meta.get("val") for node in half.module.graph.find_nodes(op="placeholder")]
+        function = _guarded(function, examples, updated, [n for n in updated if storage_key(examples[n]) in versioned])
+    return function
+
+
+def unless_batched(half: Half, function: BoxedFunction, refusals: Refusals) -> BoxedFunction:
+    """Under `is_grads_batched`, backward gets gradients that have no memory for a kernel to read."""
+    tangents = {n: node for n, node in half.tangents.items() if storage_key(node.meta.get("val"))}
+
+    def call(inputs: list[Any]) -> Sequence[Any]:
+        for n, node in tangents.items():
+            if inputs[n] is not None and not storage_key(inputs[n]):  # An effect's token is None.
+                line = source_line(next(iter(node.users), node))
+                refusals.announce(Unrepresentable("its backward pass gets batched or sparse gradients", line))
+                return half.module(*inputs)
+        return function(inputs)
+
+    return call if tangents else function
+
+
+def _untracked(function: BoxedFunction) -> BoxedFunction:
+    """Else an update bumps a version that eager leaves, and a result made as a view may not be written to."""
+
+    def call(inputs: list[Any]) -> Sequence[Any]:
+        with untracked():
+            return function(inputs)
+
+    return call
+
+
+def _guarded(
+    function: BoxedFunction, examples: Sequence[Any], updated: frozenset[int], versioned: Sequence[int]
+) -> BoxedFunction:
+    """Forward's inputs were checked when it was called, but autograd may pass one gradient for two results."""
+    check, pick_versioned = SeparationCheck(examples, updated), picker(versioned)
+
+    def call(inputs: list[Any]) -> Sequence[Any]:
+        bump_versions(pick_versioned(inputs))
+        if check.can_fail:
+            for written, other in check.overlaps(inputs):
+                if other not in updated or other > written:
+                    inputs[other] = _copy_with_strides(inputs[other])
+        return function(inputs)
+
+    return call
+
+
+def _copy_with_strides(tensor: Tensor) -> Tensor:
+    length = Footprint.of(tensor).length // tensor.itemsize
+    return tensor.as_strided((length,), (1,)).clone().as_strided(tensor.shape, tensor.stride())

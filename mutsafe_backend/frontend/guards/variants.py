@@ -1,0 +1,100 @@
+"""Compiles a graph again, during a call whose inputs do not lie in memory as was assumed.
+
+Dynamo can take no more guards by now, so a variant is traced with static shapes and serves one arrangement.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule, Node, map_arg
+
+from ...compat.aot import editable_copy, fake_of, forget_sources, on_own_storage
+from ...compat.compile_lock import WouldDeadlock, compiling_during_a_call
+from ...compat.tensor_state import autograd_base, inner_tensors
+from ..capture.mutation_analysis import Unrepresentable
+from ..capture.trace import CompileGraph, Effects
+from ..refusals import LOCK_IS_HELD, Refusals
+from .footprint import Footprint
+from .overlap import Overlap
+from .synthetic_base import Merger, plan_mergers
+
+MOST_VARIANTS = 16
+
+Variant = Callable[..., Sequence[Any]] | Unrepresentable
+
+
+class Variants:
+    def __init__(self, module: GraphModule, effects: Effects, compile_graph: CompileGraph, refusals: Refusals) -> None:
+        self._module, self._effects, self._compile_graph, self._refusals = module, effects, compile_graph, refusals
+        self._known: dict[Hashable, Variant] = {}
+
+    def variant_for(self, arguments: Sequence[Any], overlaps: Sequence[Overlap]) -> Variant:
+        """A function for this call, or the reason why it can have none."""
+        effects = self._effects
+        try:
+            mergers = plan_mergers(arguments, overlaps, effects)
+        except Unrepresentable as refusal:
+            return refusal
+        offsets = tuple(arguments[position].storage_offset() for position in effects.addressed)
+        room = tuple(arguments[position].untyped_storage().nbytes() for position in effects.read_outside)
+        for position, size in zip(effects.read_outside, room):
+            # A trace takes the size of a view's storage from its base, and would not see that it has been resized.
+            if not Footprint.of(autograd_base(arguments[position])).ends_within(size):
+                return Unrepresentable(
+                    "as_strided addresses a storage that has shrunk", effects.addressed.get(position)
+                )
+        key = (mergers, offsets, room, tuple(map(_static_part, arguments)))
+        if key not in self._known:
+            line = effects.written[overlaps[0][0]] if overlaps else next(iter(effects.addressed.values()))
+            if len(self._known) >= MOST_VARIANTS:
+                return Unrepresentable(f"its inputs have lain in memory in more than {MOST_VARIANTS} ways", line)
+            try:
+                self._known[key] = self._compile(arguments, mergers, line)
+            except Unrepresentable as refusal:
+                self._known[key] = Unrepresentable(refusal.reason, refusal.line)  # Without the frames of the trace.
+            except WouldDeadlock:
+                return Unrepresentable(LOCK_IS_HELD, line)
+        return self._known[key]
+
+    def _compile(self, arguments: Sequence[Any], mergers: Sequence[Merger], line: str) -> Callable[..., Sequence[Any]]:
+        if any(node.meta.get("unbacked_bindings") for node in self._module.graph.nodes):
+            raise Unrepresentable("its inputs overlap or have moved, and it takes numbers out of tensors", line)
+        merged = {position for merger in mergers for position in merger.members}
+        kept = [n for n, argument in enumerate(arguments) if n not in merged and not isinstance(argument, int | float)]
+        module = _specialised(self._module, arguments, mergers, set(kept))
+        with compiling_during_a_call():
+            # The graph counts its offsets from the start of each whole, wherever that lies.
+            wholes = [on_own_storage(fake_of(merger.whole(arguments)), keep_place=False) for merger in mergers]
+            function = self._compile_graph(module, [*wholes, *(arguments[n] for n in kept)], self._refusals).function
+
+        def call(*arguments: Any) -> Sequence[Any]:
+            return function(*(merger.whole(arguments) for merger in mergers), *(arguments[n] for n in kept))
+
+        return call
+
+
+def _static_part(argument: Any) -> Hashable:
+    if isinstance(argument, int | float):
+        return argument
+    return tuple((tensor.shape, tensor.stride()) for tensor in inner_tensors(argument))
+
+
+def _specialised(
+    module: GraphModule, arguments: Sequence[Any], mergers: Sequence[Merger], kept: Collection[int]
+) -> GraphModule:
+    """A graph that takes the merged and then the kept inputs, and has the numbers of this call built in."""
+    module = editable_copy(module)
+    forget_sources(module)
+    graph = module.graph
+    placeholders = graph.find_nodes(op="placeholder")
+    with graph.inserting_before(placeholders[0]):
+        wholes = [graph.placeholder(f"merged_{n}") for n in range(len(mergers))]
+    replacements: dict[Node, Any] = {node: arguments[n] for n, node in enumerate(placeholders) if n not in kept}
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        for merger, whole in zip(mergers, wholes):
+            replacements |= {placeholders[n]: view for n, view in merger.cut(graph, whole, arguments).items()}
+    for placeholder in replacements:
+        for user in list(placeholder.users):
+            user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda node: replacements.get(node, node))
+        graph.erase_node(placeholder)
+    return module

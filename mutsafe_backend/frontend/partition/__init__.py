@@ -1,0 +1,1 @@
+"""Stage 3: cut the joint graph into forward and backward."""

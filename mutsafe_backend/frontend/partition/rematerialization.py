@@ -1,0 +1,85 @@
+"""Shows min-cut the savings that it would have found by itself among decomposed operators."""
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ...compat.min_cut import is_checkpointed, traced_in_backward
+from ..new_nodes import add_call, add_layout_of
+
+aten = torch.ops.aten
+
+# By the number of dimensions that they pool over.
+_MAX_POOLS: dict[Any, int] = {
+    aten.max_pool2d_with_indices_backward.default: 2,
+    aten.max_pool3d_with_indices_backward.default: 3,
+}
+_POOLS = (*_MAX_POOLS, aten.avg_pool2d_backward.default, aten._adaptive_avg_pool2d_backward.default)
+_BATCH_NORM = aten._native_batch_norm_legit_functional.default
+_STANDS_FOR = "mutsafe_stands_for"
+
+
+def offer_savings(joint: Graph) -> None:
+    for node in list(joint.nodes):
+        if node.target in _MAX_POOLS:
+            _narrow_indices(node)
+        if node.target in _POOLS:
+            _pass_layout_only(node)
+        if node.target is _BATCH_NORM and not is_checkpointed(node) and not traced_in_backward(node):
+            _normalise_from_statistics(node)
+
+
+def restore_forward(forward: Graph) -> None:
+    """Forward has a batch norm's own result at hand, and needs no second way to it."""
+    by_name = {node.name: node for node in forward.nodes}
+    for node in list(forward.nodes):
+        if norm := by_name.get(node.meta.get(_STANDS_FOR, "")):
+            node.update_arg(0, norm)
+    forward.eliminate_dead_code()
+
+
+def _pass_layout_only(backward: Node) -> None:
+    """The backward of a pooling takes the pooled tensor, but reads none of its elements."""
+    graph, pooled = backward.graph, backward.args[1]
+    assert isinstance(pooled, Node)
+    with graph.inserting_before(backward):
+        layout = add_layout_of(pooled)
+        backward.update_arg(1, add_call(graph, aten.new_empty_strided.default, backward.args[0], *layout))
+
+
+def _narrow_indices(backward: Node) -> None:
+    """Indices into one plane seldom need 64 bits."""
+    graph, pooled, indices = backward.graph, backward.args[1], backward.args[-1]
+    assert isinstance(pooled, Node) and isinstance(indices, Node)
+    plane = math.prod(pooled.meta["val"].shape[-_MAX_POOLS[backward.target] :])
+    fitting = [dtype for dtype in (torch.int16, torch.int32) if statically_known_true(plane <= torch.iinfo(dtype).max)]
+    if fitting and not is_checkpointed(indices):
+        with graph.inserting_before(backward):
+            narrow = add_call(graph, aten._to_copy.default, indices, dtype=fitting[0])
+            backward.update_arg(
+                len(backward.args) - 1, add_call(graph, aten._to_copy.default, narrow, dtype=torch.int64)
+            )
+
+
+def _normalise_from_statistics(norm: Node) -> None:
+    """Backward has the batch's statistics anyway, and with them the norm's result is a pointwise function."""
+    graph, items = norm.graph, {user.args[1]: user for user in norm.users}
+    is_training = norm.args[5]
+    if not is_training or not {0, 1, 2} <= items.keys() or items[2].meta["val"].itemsize < 4:
+        return
+    result, mean, inverse_deviation = items[0], items[1], items[2]
+    norm.append(inverse_deviation)
+    norm.append(mean)
+    with graph.inserting_before(result):
+        # The inverse deviation goes into the weight. The variance that it came from may be out of range.
+        x, weight, bias = norm.args[:3]
+        scale = inverse_deviation if weight is None else add_call(graph, aten.mul.Tensor, inverse_deviation, weight)
+        if isinstance(bias, Node) and bias.meta["val"].dtype != mean.meta["val"].dtype:
+            bias = add_call(graph, aten._to_copy.default, bias, dtype=mean.meta["val"].dtype)
+        unit = add_call(graph, aten.ones_like.default, mean)
+        frozen = aten._native_batch_norm_legit_no_training.default
+        result.update_arg(0, add_call(graph, frozen, x, scale, bias, mean, unit, 0.0, 0.0))
+    result.meta[_STANDS_FOR] = norm.name

@@ -1,0 +1,1 @@
+"""Rewrites and checks of whole FX graphs. Stage 5, the mutation check, is one."""

@@ -1,0 +1,62 @@
+"""Keeps every draw of random numbers in its own pass, even one whose result is never used.
+
+AOTAutograd takes random operators for pure. One that it drops or moves changes every number drawn after it.
+So while it works, each has an anchor: a user that counts as an effect and does nothing.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from ...compat.functionalization import by_name
+from ...compat.min_cut import keep_in_own_pass, traced_in_backward
+from ...compat.operators import HigherOrderOperator, Operator
+from ..capture.writes import tensors_in
+
+_ANCHOR = torch.ops.aten._assert_tensor_metadata.default
+
+
+def anchor_if_drawn(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
+    if _is_seeded(operator) and by_name(operator, args, kwargs).get("dropout_p") != 0:
+        for tensor in tensors_in([result])[:1]:
+            _ANCHOR(tensor)
+
+
+def may_draw(node: Node) -> bool:
+    """Whether a call may give other results when repeated. Custom operators seldom declare that they draw."""
+    if not isinstance(node.target, Operator):
+        return isinstance(node.target, HigherOrderOperator)
+    if _is_seeded(node.target):
+        return by_name(node.target, node.args, node.kwargs).get("dropout_p") != 0
+    return node.target.namespace not in ("aten", "prims")
+
+
+def pin_draws(joint: Graph) -> bool:
+    """Tell the partitioner where they belong. Returns whether backward draws numbers of its own."""
+    anchors = _anchors(joint)
+    in_backward = [node for node in joint.nodes if traced_in_backward(node) and _is_seeded(node.target)]
+    for node in anchors + in_backward:
+        keep_in_own_pass(node)
+    for anchor in anchors:
+        anchor.meta["val"] = ()  # Under a memory budget, torch 2.11 asks every node for its size.
+    return any(map(traced_in_backward, anchors))
+
+
+def remove_anchors(half: GraphModule) -> None:
+    if anchors := _anchors(half.graph):
+        for anchor in anchors:
+            half.graph.erase_node(anchor)
+        half.recompile()
+
+
+def _anchors(graph: Graph) -> list[Node]:
+    asserts = graph.find_nodes(op="call_function", target=_ANCHOR)
+    return [node for node in asserts if len(node.args) == 1 and not node.kwargs]
+
+
+@functools.cache
+def _is_seeded(target: Any) -> bool:
+    return isinstance(target, Operator) and torch.Tag.nondeterministic_seeded in target.tags

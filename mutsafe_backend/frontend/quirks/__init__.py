@@ -1,0 +1,1 @@
+"""Where torch's tracing differs from eager, by operator."""

@@ -1,0 +1,25 @@
+"""The last resort: running a graph uncompiled."""
+
+from collections.abc import Callable
+
+from ..errors import UnsupportedError, warn
+from .capture.mutation_analysis import Unrepresentable
+
+LOCK_IS_HELD = "another thread holds Dynamo's lock while it waits for autograd"
+
+
+class Refusals:
+    """The announcements that one graph runs uncompiled. `report` is told each reason once, with its source line."""
+
+    def __init__(self, report: Callable[[str, str], None], *, strict: bool) -> None:
+        self._report, self._strict = report, strict
+        self._announced: set[str] = set()
+
+    def announce(self, refusal: Unrepresentable) -> None:
+        """Call this before anything runs uncompiled. Under `strict` it raises."""
+        if self._strict:
+            raise UnsupportedError(f"under `strict`, a graph may not run uncompiled: {refusal.description}") from None
+        if refusal.description not in self._announced:
+            self._announced.add(refusal.description)
+            self._report(refusal.reason, refusal.line)
+            warn(f"a graph runs uncompiled because {refusal.description}")

@@ -1,0 +1,169 @@
+"""Stage 7: grouping statements into kernels.
+
+Statements are taken in order. Each joins the groups that produce its operands, and nearby groups
+that read the same data, if one of the two can move to the other without overtaking anything it must
+follow. So the order stays valid at every step, and no cycle can form.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+
+from ..ir.kernel import Kernel
+from ..ir.program import Call, Node, Program, defined_by, used_by
+from ..ir.statements import Check, Statement, Store
+from ..ir.values import Host, Origin, Value
+from ..machine import Machines
+from .hazards import Ordering, order_writes
+from .hoist_invariants import factor
+from .inline import inline
+from .loops import variables
+from .moments import expand_moments
+from .nest import Nest, Refusal
+from .postpone import postpone_calls
+from .split_reductions import spread
+
+# Groups that only share an operand join if they are this near; moving further would keep tensors alive.
+_NEARBY_CALLS, _SIBLINGS_TRIED, _PRODUCERS_TRIED = 4, 3, 12
+
+
+@dataclass(frozen=True)
+class Fused:
+    program: Program  # After inlining, splitting and reordering.
+    steps: tuple[Kernel | Call, ...]
+    refusals: tuple[tuple[Origin, Origin, str], ...]  # A producer, its consumer, and why they stay apart.
+
+
+def fuse(program: Program, machines: Machines) -> Fused:
+    for rewrite in (inline, expand_moments, factor, spread):
+        program = rewrite(program, machines)
+    return _Fuser(order_writes(program)).run()
+
+
+@dataclass(eq=False)
+class _Group:
+    content: Nest | Call
+    members: list[Node]
+    device: torch.device | None
+    position: int
+    before: set[_Group]
+    after: set[_Group] = field(default_factory=set)
+
+    def step(self, needed: set[Value | Host]) -> Kernel | Call:
+        if isinstance(self.content, Call):
+            return self.content
+        assert self.device
+        return self.content.kernel(needed, self.device)
+
+
+class _Fuser:
+    def __init__(self, ordering: Ordering) -> None:
+        self._ordering, self._program = ordering, ordering.program
+        self._group_of: dict[Node, _Group] = {}
+        self._producer: dict[Value | Host, Node] = {}
+        self._readers: dict[Value, list[Node]] = defaultdict(list)
+        self._calls_before = list(itertools.accumulate(isinstance(node, Call) for node in self._program.nodes))
+        self._names = (f"k{number}" for number in itertools.count())
+        self._refusals: list[tuple[Origin, Origin, str]] = []
+
+    def run(self) -> Fused:
+        for position, node in enumerate(self._program.nodes):
+            before = {self._group_of[earlier] for earlier in self._ordering.after[node]}
+            content = node if isinstance(node, Call) else Nest.of(node)
+            group = self._group_of[node] = _Group(content, [node], self._device(node), position, before)
+            for earlier in before:
+                earlier.after.add(group)
+            if isinstance(node, Statement):
+                self._join_others(node, position)
+            self._producer.update(dict.fromkeys(defined_by(node), node))
+        return Fused(self._program, self._steps(), tuple(self._refusals))
+
+    def _device(self, node: Node) -> torch.device | None:
+        if isinstance(node, Store):
+            return node.result.device
+        return (
+            next((load.value.device for load in node.loads), torch.device("cpu")) if isinstance(node, Check) else None
+        )
+
+    def _join_others(self, statement: Statement, position: int) -> None:
+        producers = [self._producer[load.value] for load in statement.loads if load.value in self._producer]
+        producers = [node for node in dict.fromkeys(producers) if isinstance(node, Statement)]
+        producers.sort(key=lambda node: -self._group_of[node].position)
+        for producer in producers[:_PRODUCERS_TRIED]:
+            if refusal := self._join(producer, statement):
+                self._refusals.append((producer.origin, statement.origin, refusal))
+        for sibling in self._siblings(statement, position):
+            distance = self._calls_before[position] - self._calls_before[self._group_of[sibling].position]
+            if distance <= _NEARBY_CALLS:
+                self._join(sibling, statement)
+
+    def _siblings(self, statement: Statement, position: int) -> list[Node]:
+        """Recent statements that stream through a value that this one reads too."""
+        found: list[Node] = []
+        loops = {*statement.loops, *statement.reduced}
+        for load in statement.loads:
+            readers = self._readers[load.value]
+            is_stream = bool(loops) and loops == set(variables(load.address))
+            found += [node for node in readers[: -_SIBLINGS_TRIED - 1 : -1] if is_stream or isinstance(node, Check)]
+            if is_stream and statement not in readers[-1:]:
+                readers.append(statement)
+        # The second halves of split reductions are too small for a launch each.
+        previous = [
+            node for node in self._program.nodes[max(position - 4, 0) : position] if isinstance(node, Statement)
+        ]
+        found += [
+            node
+            for node in previous
+            if statement.reduced and (node.loops, node.reduced) == (statement.loops, statement.reduced)
+        ]
+        return list(dict.fromkeys(found))
+
+    def _join(self, one: Node, other: Node) -> str | None:
+        """Put two statements in one group, or say why not."""
+        first, second = sorted((self._group_of[one], self._group_of[other]), key=lambda group: group.position)
+        if first is second:
+            return None
+        assert isinstance(first.content, Nest) and isinstance(second.content, Nest)
+        if first.device != second.device:
+            return "they are on different devices"
+        if all(earlier.position <= first.position for earlier in second.before):
+            position = first.position
+        elif all(later.position >= second.position for later in first.after):
+            position = second.position
+        else:
+            return "another step has to run between them"
+        try:
+            nest = first.content.joined(second.content, self._names, self._ordering.home, self._program.obligations)
+        except Refusal as refusal:
+            return str(refusal)
+        self._absorb(first, second, nest, position)
+        return None
+
+    def _absorb(self, group: _Group, other: _Group, nest: Nest, position: int) -> None:
+        group.content, group.position = nest, position
+        group.members += other.members
+        self._group_of.update(dict.fromkeys(other.members, group))
+        for earlier in other.before:
+            earlier.after.discard(other)
+            earlier.after.add(group)
+        for later in other.after:
+            later.before.discard(other)
+            later.before.add(group)
+        group.before |= other.before
+        group.after |= other.after
+        group.before.discard(group)
+        group.after.discard(group)
+
+    def _steps(self) -> tuple[Kernel | Call, ...]:
+        groups = sorted(set(self._group_of.values()), key=lambda group: group.position)
+        needed: set[Value | Host] = {*self._program.results, *self._program.obligations.values()}
+        for group in groups:
+            parts = group.content.statements if isinstance(group.content, Nest) else [group.content]
+            needed.update(item for part in parts for item in used_by(part))
+        steps = {group: group.step(needed) for group in groups}
+        followers = {step: [steps[later] for later in group.after] for group, step in steps.items()}
+        return tuple(postpone_calls(list(steps.values()), followers, self._program))

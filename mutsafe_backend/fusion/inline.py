@@ -1,0 +1,177 @@
+"""Deciding which pointwise values are computed where they are used, and simplifying the result."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..ir.arithmetic import in_range
+from ..ir.expr import TRUE, Expr, Load, Op, work_of
+from ..ir.index import hint, is_wrapped
+from ..ir.layout import iterations
+from ..ir.program import Call, Node, Program, defined_by, updates_of, used_by
+from ..ir.statements import Check, Define, Statement, Store, Update
+from ..ir.traversal import Rewriter, guarded
+from ..ir.values import Host, Origin, Value
+from ..machine import Machines
+from .accesses import borrows_in
+from .loops import address_order, all_loops, coalescing, outermost_first, size_of, substituted, without_divisions
+
+# Beyond these an expression becomes a statement of its own, which bounds kernels, lifetimes and recursion.
+_MOST_WORK, _MOST_STREAMS, _MOST_DEPTH = 400, 8, 32
+_MOST_RESHAPES = 3  # Each multiplies the length of an address.
+
+
+@dataclass(frozen=True)
+class _Cost:
+    """Of one element of a value, with all that is inlined into it."""
+
+    work: int
+    streams: frozenset[Value]  # The values of about its own size that it reads.
+    reads: bool
+    depth: int
+    reshapes: int
+
+
+def inline(program: Program, machines: Machines) -> Program:
+    nodes = _live(program.nodes, program)
+    expander = _Expander(_choose(nodes, program, machines))
+    kept: list[Node] = []
+    conditions: set[Expr] = {TRUE}
+    for node in nodes:
+        if isinstance(node, Call):
+            kept.append(node)
+        elif not (isinstance(node, Define) and node.result in expander.gone):
+            statement = expander.statement(node)
+            if not isinstance(statement, Check) or statement.body not in conditions:
+                kept.append(statement)
+            if isinstance(statement, Check):
+                conditions.add(statement.body)
+    kept = [_simplified(node, program) if isinstance(node, Statement) else node for node in _live(kept, program)]
+    return replace(program, nodes=tuple(kept))
+
+
+def _live(nodes: tuple[Node, ...] | list[Node], program: Program) -> list[Node]:
+    needed = {*program.results, *program.obligations.values()}
+    live = []
+    for node in reversed(nodes):
+        has_effect = isinstance(node, Check) or (isinstance(node, Call) and node.ordered)
+        if has_effect or not needed.isdisjoint(defined_by(node)):
+            needed.update(used_by(node))
+            live.append(node)
+    return live[::-1]
+
+
+def _choose(nodes: list[Node], program: Program, machines: Machines) -> tuple[dict[Value, Define], set[Value]]:
+    """The values to inline, and those among them that are needed in memory all the same."""
+    in_memory: set[Value | Host] = {*program.results, *program.obligations.values()}
+    in_memory.update(value for borrowed in borrows_in(program).values() for value in borrowed)
+    evaluations: dict[Value, list[int]] = defaultdict(list)
+    for node in nodes:
+        in_memory.update(used_by(node) if isinstance(node, Call) else updates_of(node).values())
+        if isinstance(node, Statement):
+            for load in node.loads:
+                if load.dtype != load.value.dtype and not _is_bitcast(load):
+                    in_memory.add(load.value)
+                elif not isinstance(node, Check):
+                    evaluations[load.value].append(hint(iterations(all_loops([node]))))
+    inlined: dict[Value, Define] = {}
+    costs: dict[Value, _Cost] = {}
+    for node in nodes:
+        if not isinstance(node, Define) or node.reduced or not node.result.layout.is_nested:
+            continue
+        value, cost = node.result, _cost(node, costs)
+        # A scalar is computed once for each kernel, however long it takes.
+        is_cheap = (cost.work <= machines(value.device).cheap_work and len(cost.streams) <= 1) or not node.loops
+        is_used_once = len(evaluations[value]) <= 1 and sum(evaluations[value]) <= hint(value.layout.numel)
+        is_bounded = cost.work <= _MOST_WORK and len(cost.streams) <= _MOST_STREAMS and cost.depth <= _MOST_DEPTH
+        is_bounded &= cost.reshapes < _MOST_RESHAPES
+        if is_bounded and (is_cheap and not cost.reads if value in in_memory else is_cheap or is_used_once):
+            inlined[value], costs[value] = node, cost
+    return inlined, {value for value in inlined if value in in_memory}
+
+
+def _is_bitcast(load: Load) -> bool:
+    return load.dtype.itemsize == load.value.dtype.itemsize and torch.bool not in (load.dtype, load.value.dtype)
+
+
+def _cost(node: Define, costs: dict[Value, _Cost]) -> _Cost:
+    work = work_of(each for each in node.nodes if each.loops or not node.loops)
+    streams: set[Value] = set()
+    reads, depth, reshapes = False, 0, 0
+    for load in node.loads:
+        inner = costs.get(load.value) or _Cost(0, frozenset([load.value]), True, 0, 0)
+        work += inner.work if load.loops or not node.loops else 0
+        reads, depth = reads or inner.reads, max(depth, inner.depth + 1)
+        if load.value in costs:
+            reshapes = max(reshapes, inner.reshapes + _divides(load))
+        if load.loops and 4 * size_of(load) > hint(node.result.layout.numel):
+            streams |= inner.streams
+    return _Cost(work, frozenset(streams), reads, depth, reshapes)
+
+
+def _divides(load: Load) -> bool:
+    """Whether it takes a division to find which element is loaded."""
+    return any(address_order(coordinate) is None for coordinate in load.value.layout.coordinates(load.address))
+
+
+class _Expander:
+    """Expands from the consumer down, so that each body is visited once for each place it is read at."""
+
+    def __init__(self, choice: tuple[dict[Value, Define], set[Value]]) -> None:
+        self._inlined, in_memory = choice
+        self.gone = self._inlined.keys() - in_memory
+        self._expanded: dict[Load, tuple[Expr, dict[Origin, None]]] = {}
+
+    def statement(self, statement: Statement) -> Statement:
+        origins: dict[Origin, None] = {}
+        expanded = statement.rewritten(Rewriter(on_load=lambda load: self._load(load, origins)))
+        origins.pop(statement.origin, None)
+        return replace(expanded, origins=(*origins, statement.origin))
+
+    def _load(self, load: Load, origins: dict[Origin, None]) -> Expr:
+        define = self._inlined.get(load.value)
+        if define is None or not (load.dtype == load.value.dtype or _is_bitcast(load)):
+            return load
+        if load not in self._expanded:
+            layout, own = load.value.layout, dict.fromkeys(define.origins)
+            found = layout.coordinates(load.address) if load.address != define.address else ()
+            loops = dict(zip(define.loops, (c for c, size in zip(found, layout.sizes) if size != 1)))
+            inner: dict[Origin, None] = {}
+            body = Rewriter(loops, on_load=lambda each: self._load(each, inner)).expr(define.body)
+            body = body if load.dtype == body.dtype else Op("bitcast", (body,), load.dtype)
+            self._expanded[load] = guarded(body, load.mask), inner | own
+        body, own = self._expanded[load]
+        origins.update(own)
+        return body
+
+
+def _simplified(statement: Statement, program: Program) -> Statement:
+    has_ranges = any(is_wrapped(index) for node in statement.nodes for index in node.indices())
+    if has_ranges or any(load.mask is not TRUE for load in statement.loads):
+        statement = statement.rewritten(Rewriter(unwrap=True, on_load=_unmasked_if_safe))
+    statement = _with_mask(without_divisions(statement), program)
+    nests = [("i", statement.loops), ("r", statement.reduced)]
+    merging = coalescing([statement], *((prefix, outermost_first(loops, [statement])) for prefix, loops in nests))
+    return substituted([statement], merging)[0] if 0 in merging.values() else statement
+
+
+def _unmasked_if_safe(load: Load) -> Load:
+    is_inside = load.dtype == load.value.dtype and in_range(load.address, load.value.layout.end)
+    return Load(load.value, load.address, TRUE, load.dtype) if is_inside else load
+
+
+def _with_mask(statement: Statement, program: Program) -> Statement:
+    """`x[i] = where(c, v, x[i])` only has to write where `c` holds."""
+    body = statement.body
+    if not (isinstance(statement, Store) and isinstance(body, Op) and body.name == "where"):
+        return statement
+    condition, new, old = body.args
+    if not isinstance(old, Load) or old.address != statement.address or old.dtype != old.value.dtype:
+        return statement
+    if isinstance(statement, Update) and old.value is statement.destination and not statement.scatters:
+        return replace(statement, body=new, mask=statement.mask & condition)
+    if isinstance(statement, Define) and program.obligations.get(old.value) is statement.result:
+        shared = {name: getattr(statement, name) for name in ("result", "loops", "address", "origins")}
+        return Update(body=new, mask=condition, destination=old.value, **shared)
+    return statement

@@ -1,0 +1,79 @@
+"""Splitting reductions that have too few results to keep the machine busy, or that run down columns."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..ir.arithmetic import ceildiv
+from ..ir.expr import TRUE, Load, Reduce, identity, where
+from ..ir.index import Index, Var, hint
+from ..ir.layout import Layout, axes, iterations, loops_of
+from ..ir.program import Node, Program
+from ..ir.statements import Define, Partial
+from ..ir.values import Value
+from ..machine import Machine, Machines
+from .loops import Chunks, all_loops, outermost_first
+
+# The rows of a run are added one after another, so a long run would lose precision.
+_SHORTEST_RUN, _LONGEST_RUN = 8, 256
+
+
+def spread(program: Program, machines: Machines) -> Program:
+    return replace(program, nodes=tuple(part for node in program.nodes for part in _spread(node, machines)))
+
+
+def _spread(node: Node, machines: Machines) -> list[Node]:
+    if not isinstance(node, Define) or not isinstance(node.body, Reduce):
+        return [node]
+    machine = machines(node.result.device)
+    order = outermost_first(all_loops([node]), [node])
+    kept, over = ([var for var in order if var in loops] for loops in (node.loops, node.body.over))
+    results, length = hint(iterations(kept)), hint(iterations(over))
+    if kept and order == over + kept and any(load.loops.issuperset((over[-1], kept[-1])) for load in node.loads):
+        return _by_partials(node, node.body, kept, machine) if length >= machine.tall_column else [node]
+    if results < machine.busy_rows and length >= machine.long_row:
+        return _by_chunks(node, node.body, kept, over, machine)
+    return [node]
+
+
+def _by_partials(node: Define, reduction: Reduce, kept: list[Var], machine: Machine) -> list[Node]:
+    rows = iterations(reduction.over)
+    run = min(max(hint(rows) // machine.partial_runs, _SHORTEST_RUN), _LONGEST_RUN)
+    value = _intermediate(node, [ceildiv(rows, run), *(var.extent for var in kept)])
+    first = Partial(
+        result=value,
+        loops=(*reduction.over, *kept),
+        over=reduction.over,
+        address=value.layout.address([0, *kept]),
+        body=reduction.body,
+        combiner=reduction.combiner,
+        run=run,
+        origins=node.origins,
+    )
+    runs = axes(value.layout.sizes[:1], "run")
+    return [first, _finish(node, reduction, value, runs, [*runs, *kept])]
+
+
+def _by_chunks(node: Define, reduction: Reduce, kept: list[Var], over: list[Var], machine: Machine) -> list[Node]:
+    outer, *inner = over
+    cut = Chunks(outer, max(machine.chunk // max(hint(iterations(inner)), 1), 1))
+    chunk, within = cut.number, cut.within
+    body = where(cut.exists, cut.element(reduction.body), identity(reduction.combiner, reduction.dtype))
+    value = _intermediate(node, [*(var.extent for var in kept), cut.count])
+    first = Define(
+        result=value,
+        loops=loops_of([*kept, chunk]),
+        address=value.layout.address([*kept, chunk]),
+        body=Reduce(reduction.combiner, tuple(sorted(loops_of([within, *inner]), key=repr)), body),
+        origins=node.origins,
+    )
+    return [first, _finish(node, reduction, value, [chunk], [*kept, chunk])]
+
+
+def _intermediate(node: Define, sizes: list[Index]) -> Value:
+    return Value(f"{node.result}.partial", node.result.dtype, node.result.device, Layout.contiguous(sizes))
+
+
+def _finish(node: Define, reduction: Reduce, parts: Value, over: Sequence[Index], at: list[Index]) -> Define:
+    part = Load(parts, parts.layout.address(at), TRUE, parts.dtype)
+    body = Reduce(reduction.combiner, loops_of(over), part) if loops_of(over) else part
+    return replace(node, body=body, origins=(node.origin,))

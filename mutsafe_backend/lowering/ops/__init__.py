@@ -1,0 +1,22 @@
+"""The lowering rules, by family of operators. Importing a family enters its rules in the table."""
+
+from . import (  # noqa: F401
+    activations,
+    casts,
+    convolution,
+    cuda,
+    division,
+    dropout,
+    factories,
+    foreach,
+    gathers,
+    losses,
+    movement,
+    norms,
+    pointwise,
+    pooling,
+    products,
+    reductions,
+    scatters,
+    upsampling,
+)

@@ -1,0 +1,80 @@
+"""Operators that rearrange elements in ways that a view cannot."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ...ir.arithmetic import divide, floordiv, within
+from ...ir.expr import TRUE, Expr, all_of, below, const, where
+from ...ir.index import Index
+from ...ir.layout import axes
+from ...ir.traversal import guarded
+from ...ir.values import View
+from ..builder import Builder, replaced
+from ..table import aten, require, rule
+from ..writes import assign
+from .scatters import normalized_index, sliced
+
+# With more pieces than this, a chain of tests in every element costs more than a loop for each piece.
+_MOST_SELECTED_PIECES = 4
+
+
+def placed(b: Builder, x: View, coordinates: Sequence[Index], otherwise: Expr, also: Sequence[Expr] = ()) -> Expr:
+    """The element of `x` at `coordinates` if they lie inside it and the conditions `also` hold."""
+    tests = [test for c, size in zip(coordinates, x.sizes) for test in (~below(c, 0), below(c, size))]
+    inside = all_of([*tests, *also])
+    element = b.load(x, [within(c, size) for c, size in zip(coordinates, x.sizes)], otherwise.dtype)
+    return where(inside, guarded(element, inside), otherwise)
+
+
+@rule(aten.cat)
+def _cat(b: Builder, tensors: list[View], dim: int) -> Expr | View:
+    pieces = [x for x in tensors if x.layout.numel != 0]
+    at, dim = axes(b.out.sizes), dim % b.out.ndim
+    starts: list[Index] = [0]
+    for x in pieces:
+        starts.append(starts[-1] + x.sizes[dim])
+    if len(pieces) > _MOST_SELECTED_PIECES:
+        result = b.allocate(b.temporary(b.out.dtype, b.out.layout)).whole()
+        for x, start in zip(pieces, starts):
+            result = assign(b, result, replace(sliced(result.layout, dim, start, x.sizes[dim]), sizes=x.sizes), x)
+        return result
+    element = None
+    for x, start, end in reversed(list(zip(pieces, starts, starts[1:]))):
+        piece = b.load(x, replaced(at, dim, within(at[dim] - start, x.sizes[dim])), b.out.dtype)
+        piece = guarded(piece, ~below(at[dim], start) & (below(at[dim], end) if element else TRUE))
+        element = where(below(at[dim], end), piece, element) if element else piece
+    assert element
+    return element
+
+
+@rule(aten.constant_pad_nd)
+def _pad(b: Builder, x: View, padding: list[Index], value: Any) -> Expr:
+    at = list(axes(b.out.sizes))
+    for distance, before in enumerate(padding[::2]):
+        at[-1 - distance] -= before
+    return placed(b, x, at, b.load(value, (), b.out.dtype))
+
+
+@rule(aten.slice_backward)
+def _slice_backward(b: Builder, grad: View, sizes: Any, dim: int, start: Index, end: Index, step: Index) -> Expr:
+    require(isinstance(step, int))
+    at = axes(b.out.sizes)
+    distance = at[dim] - normalized_index(start, b.out.sizes[dim])
+    is_hit = below(divide(distance, step)[1], 1)
+    return placed(b, grad, replaced(at, dim, floordiv(distance, step)), const(0, b.out.dtype), [is_hit])
+
+
+@rule(aten.select_backward)
+def _select_backward(b: Builder, grad: View, sizes: Any, dim: int, index: Index) -> Expr:
+    at = axes(b.out.sizes)
+    chosen = normalized_index(index, b.out.sizes[dim])
+    is_chosen = ~below(at[dim], chosen) & below(at[dim], chosen + 1)
+    return where(is_chosen, b.load(grad, replaced(at, dim)), 0)
+
+
+@rule(aten.flip)
+def _flip(b: Builder, x: View, dims: list[int]) -> Expr:
+    flipped = {dim % max(x.ndim, 1) for dim in dims}
+    at = [size - 1 - i if dim in flipped else i for dim, (i, size) in enumerate(zip(axes(b.out.sizes), x.sizes))]
+    return b.load(x, at)

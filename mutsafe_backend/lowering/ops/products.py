@@ -1,0 +1,28 @@
+"""Matrix products. They stay library calls, but leave to kernels what those do at no cost."""
+
+from typing import Any
+
+import torch
+
+from ...ir.expr import Expr
+from ...ir.layout import Layout, axes
+from ...ir.program import Call, Returned
+from ...ir.values import View
+from ..builder import Builder
+from ..table import aten, require, rule
+
+
+@rule(aten.addmm)
+def _addmm(b: Builder, bias: View, left: View, right: View, *, beta: Any, alpha: Any) -> Expr:
+    """On a CPU the library makes a pass of its own for the bias. In half precision it rounds only once."""
+    require(b.is_read_by_kernels and b.emitter_for(b.device) == "c" and beta == alpha == 1)
+    require(b.out.dtype in (torch.float32, torch.float64) and bias.dtype == left.dtype == right.dtype)
+    at = axes(b.out.sizes)
+    return b.load(matrix_product(b, left, right), at) + b.load(bias, at)
+
+
+def matrix_product(b: Builder, left: View, right: View, bias: View | None = None) -> View:
+    matrix = b.temporary(left.dtype, Layout.contiguous((left.sizes[0], right.sizes[1]))).whole()
+    function, arguments = (aten.addmm.default, (bias, left, right)) if bias else (aten.mm.default, (left, right))
+    b.nodes.append(Call(function=function, args=arguments, returns=(Returned(matrix, ()),), origin=b.origin))
+    return matrix

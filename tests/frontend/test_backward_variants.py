@@ -1,0 +1,57 @@
+"""However many patterns of unused results occur, backward is compiled a bounded number of times."""
+
+import itertools
+
+import pytest
+import torch
+
+from mutsafe_backend.diagnostics.record import recording
+from mutsafe_backend.frontend.capture import backward
+
+from ..conformance.test_unused_results import (
+    infinite_derivatives,
+    pieces_of_one_tensor,
+    updated_input,
+)
+from ..support import assert_matches_eager, ramp
+
+
+def gradients_of_subsets(results, inputs):
+    results = [each for each in results if each is not None and each.requires_grad]
+    subsets = (chosen for count in range(len(results)) for chosen in itertools.combinations(results, count + 1))
+    losses = (sum(each.cos().sum() for each in chosen) for chosen in subsets)
+    found = (torch.autograd.grad(loss, inputs, retain_graph=True, allow_unused=True) for loss in losses)
+    return [[each if each is None else each.contiguous().clone() for each in gradients] for gradients in found]
+
+
+def heads_on_a_trunk(a, b):
+    trunk = (a.t() @ b).tanh()
+    return trunk.sum(0), (trunk.t() * 0).sqrt(), trunk[1:].exp(), b.sum()
+
+
+@pytest.mark.parametrize(
+    ("fn", "dynamic"),
+    [(infinite_derivatives, True), (pieces_of_one_tensor, False), (updated_input, False), (heads_on_a_trunk, False)],
+)
+def test_the_masked_graph_serves_every_subset(fn, dynamic, target, monkeypatch):
+    monkeypatch.setattr(backward, "MOST_PRUNED", 0)
+
+    def case(compile):
+        inputs = [(ramp(4, 6) / 9).requires_grad_() for _ in range(2)]
+        return gradients_of_subsets(compile(fn, dynamic=dynamic)(*inputs), inputs)
+
+    with recording() as halves:
+        assert_matches_eager(case, target=target)
+    assert [each.half.kind for each in halves] == ["forward", "backward", "backward"]
+
+
+def test_compilations_are_bounded(target, monkeypatch):
+    monkeypatch.setattr(backward, "MOST_PRUNED", 2)
+
+    def case(compile):
+        x, *weights = ((ramp(3) / n).requires_grad_() for n in range(3, 7))
+        return gradients_of_subsets(compile(lambda: [(x * w).tanh() for w in weights])(), [x, *weights])
+
+    with recording() as halves:
+        assert_matches_eager(case, target=target)
+    assert sum(each.half.kind == "backward" for each in halves) == 4  # Two pruned, the masked and the whole.
