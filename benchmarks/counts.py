@@ -40,9 +40,9 @@ def count(workload: Workload) -> dict[str, int]:
     case = workload.case(setting)
     function = compiled(case, "mutsafe")
     torch.compiler.reset()
-    with recording() as halves:
+    with recording() as compilations:
         case.step(function)
-    steps = [step for half in halves for step in half.plan.steps]
+    steps = [step for compilation in compilations for step in compilation.plan.steps]
     return {
         "kernels": sum(isinstance(step, Launch) for step in steps),
         "calls": sum(isinstance(step, Invoke) for step in steps),

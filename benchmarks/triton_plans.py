@@ -9,7 +9,7 @@ import torch
 
 from mutsafe_backend import backend
 from mutsafe_backend.diagnostics.record import Compilation, recording
-from mutsafe_backend.frontend.aot_graph import BoxedFunction, Half
+from mutsafe_backend.frontend.aot_graph import AOTGraph, BoxedFunction
 
 from .workloads import Case, Setting, Workload
 
@@ -18,15 +18,15 @@ _OPTIONS: dict[str, Any] = {"target": "triton", "strict": True}
 
 @contextlib.contextmanager
 def without_running() -> Iterator[None]:
-    """Each half goes through all ten stages, and then its graph stands in for the launcher, which needs memory."""
-    compile_half = backend._compile_half
+    """Each AOT graph goes through all ten stages, and then its graph stands in for the launcher, which needs memory."""
+    compile_aot_graph = backend._compile_aot_graph
 
     def compile_only(*args: Any) -> BoxedFunction:
-        compile_half(*args)
-        (half,) = (arg for arg in args if isinstance(arg, Half))
-        return lambda inputs: half.module(*inputs)
+        compile_aot_graph(*args)
+        (aot_graph,) = (arg for arg in args if isinstance(arg, AOTGraph))
+        return lambda inputs: aot_graph.module(*inputs)
 
-    with mock.patch.object(backend, "_compile_half", compile_only):
+    with mock.patch.object(backend, "_compile_aot_graph", compile_only):
         yield
 
 
@@ -35,8 +35,8 @@ def compile_for_cuda(workload: Workload, dtype: torch.dtype) -> tuple[Case, list
     torch.compiler.reset()
     case = workload.case(Setting("cuda", dtype, "gpu"))
     function = torch.compile(case.function, backend="mutsafe", dynamic=False, options=_OPTIONS)
-    with without_running(), recording() as halves:
+    with without_running(), recording() as compilations:
         results = case.forward(function)
         if case.trained:
             torch.autograd.grad(results, case.trained, [torch.empty_like(result) for result in results])
-    return case, halves
+    return case, compilations

@@ -77,9 +77,9 @@ class Entry:
 
 
 def examine(workload: Workload, dtype: str, architectures: Sequence[str]) -> Entry:
-    case, halves = compile_for_cuda(workload, getattr(torch, dtype))
-    launches = [launch for half in halves for launch in _launches(half.plan)]
-    steps = [step for half in halves for step in half.plan.steps]
+    case, compilations = compile_for_cuda(workload, getattr(torch, dtype))
+    launches = [launch for each in compilations for launch in _launches(each.plan)]
+    steps = [step for each in compilations for step in each.plan.steps]
     kernels = dict(launches)
 
     def build(variant: Variant) -> list[Binary]:

@@ -15,7 +15,7 @@ residual, x = torch.randn(64, 512, device=device), torch.randn(64, 512, device=d
 report = explain(add_and_normalise, target="triton", strict=True)(residual, x, torch.ones(512, device=device))
 
 print(report)
-for half in report.to_dict()["halves"]:
-    for step in half["steps"]:
+for graph in report.to_dict()["halves"]:
+    for step in graph["steps"]:
         if step["kind"] == "kernel":
             print(f"\n{step['code']}")

@@ -19,7 +19,7 @@ from .diagnostics.journal import Journal
 from .diagnostics.record import Compilation
 from .diagnostics.verify.verifier import Verifier
 from .errors import PlanError, warn
-from .frontend.aot_graph import BoxedFunction, Half
+from .frontend.aot_graph import AOTGraph, BoxedFunction
 from .frontend.capture.admit import admit
 from .frontend.capture.trace import trace
 from .frontend.decompose.driver import decompose
@@ -44,39 +44,47 @@ def mutsafe(
     verifier = Verifier(graph, journal.graph, settings)
     refusals = Refusals(journal.refused, strict=settings.strict)
 
-    def compile_half(half: Half) -> BoxedFunction:
-        return unless_batched(half, _compile_half(settings, journal, verifier, half), refusals)
+    def compile_aot_graph(aot_graph: AOTGraph) -> BoxedFunction:
+        return unless_batched(aot_graph, _compile_aot_graph(settings, journal, verifier, aot_graph), refusals)
 
-    compile_graph = partial(trace, compile_half=compile_half)  # Stages 2 and 3.
+    compile_graph = partial(trace, compile_aot_graph=compile_aot_graph)  # Stages 2 and 3.
     return verifier.checked(admit(graph, inputs, compile_graph, refusals))  # Stage 1.
 
 
-def _compile_half(settings: Options, journal: Journal, verifier: Verifier, half: Half) -> BoxedFunction:
+def _compile_aot_graph(settings: Options, journal: Journal, verifier: Verifier, aot_graph: AOTGraph) -> BoxedFunction:
     def compile_body(body: GraphModule) -> BoxedFunction:
-        return _compile_half(settings, journal, verifier, Half("subgraph", body))
+        return _compile_aot_graph(settings, journal, verifier, AOTGraph("subgraph", body))
 
-    targets, progress = Targets(settings), journal.begin(half)
+    targets, progress = Targets(settings), journal.begin(aot_graph)
     stage = progress.stage
-    module = stage(4, decompose(half.module, settings.decompositions, fuses=partial(fuses, emitter_for=targets.choose)))
-    check_mutations(module, stage=f"{half.kind} graph after decomposition", updates=updated_inputs(half.module))  # 5.
-    program = stage(6, lower(module, targets.choose, source_line, compile_body, _donated(half, settings)))
+    module = stage(
+        4, decompose(aot_graph.module, settings.decompositions, fuses=partial(fuses, emitter_for=targets.choose))
+    )
+    check_mutations(
+        module, stage=f"{aot_graph.kind} graph after decomposition", updates=updated_inputs(aot_graph.module)
+    )  # 5.
+    program = stage(6, lower(module, targets.choose, source_line, compile_body, _donated(aot_graph, settings)))
     fused = stage(7, fuse(program, lambda device: GPU if targets.choose(device) == "triton" else CPU))
     plan = stage(9, _checked_plan(fused, strict=settings.strict))
-    launcher = stage(10, build_launcher(plan, targets.emitter, trusts_inputs=half.is_guarded))
+    launcher = stage(10, build_launcher(plan, targets.emitter, trusts_inputs=aot_graph.is_guarded))
     replayer = (
-        Replayer(replace(half, module=module), plan, launcher, progress.not_captured) if settings.cudagraphs else None
+        Replayer(replace(aot_graph, module=module), plan, launcher, progress.not_captured)
+        if settings.cudagraphs
+        else None
     )
-    compilation = progress.finish(Compilation(half, module, program, fused, plan, launcher, journal.graph, replayer))
+    compilation = progress.finish(
+        Compilation(aot_graph, module, program, fused, plan, launcher, journal.graph, replayer)
+    )
     return verifier.watched(compilation)
 
 
-def _donated(half: Half, settings: Options) -> frozenset[int]:
+def _donated(aot_graph: AOTGraph, settings: Options) -> frozenset[int]:
     """A captured forward keeps hold of what it saves, so a backward on a GPU could not take that over."""
-    examples = (node.meta.get("val") for node in half.module.graph.find_nodes(op="placeholder"))
+    examples = (node.meta.get("val") for node in aot_graph.module.graph.find_nodes(op="placeholder"))
     is_lent = settings.cudagraphs and any(
         isinstance(each, Tensor) and cuda_graphs.is_gpu(each.device) for each in examples
     )
-    return frozenset() if is_lent else half.donated
+    return frozenset() if is_lent else aot_graph.donated
 
 
 def _checked_plan(fused: Fused, *, strict: bool) -> Plan:

@@ -33,8 +33,8 @@ def test_example(name, monkeypatch, capsys):
         pytest.skip("Triton is not installed")
     monkeypatch.setenv("MUTSAFE_STRICT", "1")
     monkeypatch.setattr(sys, "argv", [name, *ARGUMENTS.get(name, ())])
-    with recording() as halves:
+    with recording() as compilations:
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-    assert any(half.launcher.kernel_sources for half in halves)
+    assert any(compilation.launcher.kernel_sources for compilation in compilations)
     printed = capsys.readouterr().out
     assert [promise for promise in PROMISES[name] if promise not in printed] == [], printed

@@ -29,11 +29,11 @@ def plain_environment(monkeypatch):
 
 def kernels_for(**keywords):
     """Compile and run a small function, and count its kernels."""
-    with recording() as halves:
+    with recording() as compilations:
         result = torch.compile(lambda x: x * 2 + 1, backend="mutsafe", **keywords)(ramp(4))
     assert result.tolist() == [3, 5, 7, 9]
-    (half,) = halves
-    return len(half.launcher.kernel_sources)
+    (compilation,) = compilations
+    return len(compilation.launcher.kernel_sources)
 
 
 def test_an_unknown_option_is_named_with_the_known_ones():

@@ -85,14 +85,14 @@ def assert_trains_like_eager(model, loss_of, compile, steps):
         for wanted, got, tolerance in zip(train(eager_model, loss_of, steps), actual, (1e-4, 1e-2, 1e-4)):
             assert_close_in_norm(wanted, got, tolerance)
 
-    with recording() as halves:
+    with recording() as compilations:
         actual = train(copy.deepcopy(model), compile(loss_of), steps)
     try:
         assert_agrees_with(copy.deepcopy(model))
     except AssertionError:  # On some CPUs it is eager that strays from float64, by far more than its rounding.
         assert_agrees_with(model.double())
-    assert kernels(halves, "forward") and kernels(halves, "backward")
-    assert not list(filter(FUSED.search, library_calls(halves)))
+    assert kernels(compilations, "forward") and kernels(compilations, "backward")
+    assert not list(filter(FUSED.search, library_calls(compilations)))
 
 
 @pytest.mark.parametrize("load", [distilgpt2, lambda: resnet("resnet18.a1_in1k")], ids=["distilgpt2", "resnet18"])
@@ -106,9 +106,9 @@ def test_three_training_steps(load, compile):
 )
 def test_inference_and_a_training_step(load, compile):
     model, loss_of = load()
-    with torch.no_grad(), recording() as halves:
+    with torch.no_grad(), recording() as compilations:
         torch.testing.assert_close(compile(loss_of)(model.eval()), loss_of(model), rtol=1e-4, atol=1e-4)
-    assert kernels(halves)
+    assert kernels(compilations)
     assert_trains_like_eager(model, loss_of, compile, steps=1)
 
 
@@ -128,6 +128,6 @@ def test_trainer(tmp_path, monkeypatch):
         )
 
     expected = final_loss()
-    with recording() as halves:
+    with recording() as compilations:
         assert final_loss(torch_compile_backend="mutsafe") == pytest.approx(expected, rel=1e-4)
-    assert kernels(halves, "backward")
+    assert kernels(compilations, "backward")

@@ -51,10 +51,10 @@ def run_aot_autograd(
     donated: list[int] = []
 
     def compiler(kind: str) -> Callable[..., Any]:
-        def compile_boxed(half: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        def compile_boxed(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
             if kind == "forward":
                 donated.extend(_take_donated_positions())
-            function = compile_module(kind, half, frozenset(donated if kind == "backward" else ()))
+            function = compile_module(kind, module, frozenset(donated if kind == "backward" else ()))
             function._boxed_call = True
             return function
 
@@ -73,7 +73,7 @@ def run_aot_autograd(
 
 def error_without_us(module: GraphModule, inputs: Sequence[Any]) -> Exception | None:
     """What AOTAutograd raises for Dynamo's graph when nothing of ours takes part."""
-    backend = aot_autograd(fw_compiler=lambda half, _: make_boxed_func(half), keep_inference_input_mutations=True)
+    backend = aot_autograd(fw_compiler=lambda module, _: make_boxed_func(module), keep_inference_input_mutations=True)
     try:
         backend(editable_copy(module), inputs)
     except Exception as error:

@@ -12,7 +12,7 @@ from ..compat import cuda_graphs
 from ..compat.calls import call_name
 from ..compat.higher_order import triton_kernel_mutation
 from ..compat.tensor_state import storage_key
-from ..frontend.aot_graph import Half
+from ..frontend.aot_graph import AOTGraph
 from ..frontend.guards.overlap import picker
 from ..ir.plan import Invoke, Plan
 from ..ir.program import Output, Path
@@ -24,21 +24,21 @@ from .obstacles import calls_of, draws_random_numbers, gpu_of
 class Interface:
     """Positions count a call's operands: its inputs, then the tensors that the plan holds as constants."""
 
-    def __init__(self, half: Half, plan: Plan) -> None:
+    def __init__(self, aot_graph: AOTGraph, plan: Plan) -> None:
         """Raises Uncapturable."""
         program = plan.program
-        self.device = gpu_of(half, plan)
+        self.device = gpu_of(aot_graph, plan)
         self.constants = list(program.constants.values())
         self.launches = sum(1 for _ in batched(plan))
         self.draws = any(map(draws_random_numbers, calls_of(plan)))
-        self.lends = half.results is not None
-        self.results = len(program.outputs[: half.results])  # The other outputs are saved for backward.
+        self.lends = aot_graph.results is not None
+        self.results = len(program.outputs[: aot_graph.results])  # The other outputs are saved for backward.
 
         items = [item.value if isinstance(item, View) else item for item in (*program.inputs, *program.constants)]
         values = {position: item for position, item in enumerate(items) if isinstance(item, Value)}
         self.on_gpu = [position for position, value in values.items() if value.device == self.device]
         self.written = {position for position, value in values.items() if value in program.obligations}
-        addressed = _addressed_inputs(half, plan, values)
+        addressed = _addressed_inputs(aot_graph, plan, values)
         # A copy of these would not do: the plan holds them itself, or looks at the storage around them.
         self.immovable = addressed | set(range(len(program.inputs), len(items)))
         positions = {plan.entry[value]: position for position, value in values.items()}
@@ -51,7 +51,7 @@ class Interface:
         self._symbols = list(program.symbols.values())
         self._numbers = picker(sorted(set(range(len(items))) - set(values)))
         self._scalars = picker(sorted(set(values) - set(self.on_gpu)))
-        self._unguarded = picker([] if half.is_guarded else self.on_gpu)
+        self._unguarded = picker([] if aot_graph.is_guarded else self.on_gpu)
         self._addressed = picker(sorted(addressed))
 
     def signature(self, operands: Sequence[Any]) -> Hashable:
@@ -71,9 +71,9 @@ def _step(item: Any, step: Path | int | str) -> Any:
     return getattr(item, str(step[0]))(*step[1:]) if isinstance(step, tuple) else item[step]
 
 
-def _addressed_inputs(half: Half, plan: Plan, values: dict[int, Value]) -> set[int]:
+def _addressed_inputs(aot_graph: AOTGraph, plan: Plan, values: dict[int, Value]) -> set[int]:
     """The tensors whose storage may be used beyond their own elements."""
-    graph = half.module.graph
+    graph = aot_graph.module.graph
     operands = (node.all_input_nodes for node in graph.nodes if "as_strided" in call_name(node))
     storages = {storage_key(node.meta.get("val")) for nodes in operands for node in nodes} - {None}
     examples = (node.meta.get("val") for node in graph.find_nodes(op="placeholder"))

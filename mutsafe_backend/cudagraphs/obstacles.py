@@ -8,7 +8,7 @@ import torch
 from ..compat import cuda_graphs
 from ..compat.higher_order import triton_kernel_mutation
 from ..compat.operators import Operator, bind_arguments
-from ..frontend.aot_graph import Half
+from ..frontend.aot_graph import AOTGraph
 from ..ir.index import Symbol
 from ..ir.plan import Invoke, Plan
 from ..ir.program import Call, Output, flatten
@@ -31,7 +31,7 @@ class Uncapturable(Exception):
     """The message completes "it is launched plainly, because ..."."""
 
 
-def gpu_of(half: Half, plan: Plan) -> torch.device:
+def gpu_of(aot_graph: AOTGraph, plan: Plan) -> torch.device:
     """The one GPU that the plan works on. Raises Uncapturable unless a graph can do all of that work."""
     values = [*plan.program.given, *(value for call in calls_of(plan) for value in _values(call))]
     values += [value for step in plan.steps if not isinstance(step, Invoke) for value in getattr(step, "memory", ())]
@@ -43,7 +43,7 @@ def gpu_of(half: Half, plan: Plan) -> torch.device:
     for call in calls_of(plan):
         if reason := _obstacle_in(call):
             raise Uncapturable(f"{call.origin.operator} {reason}, at {call.origin.source}")
-    _require_scalars_on_the_host(half, plan, values)
+    _require_scalars_on_the_host(aot_graph, plan, values)
     return gpus.pop()
 
 
@@ -81,16 +81,16 @@ def _obstacle_in(call: Call) -> str | None:
     return None
 
 
-def _require_scalars_on_the_host(half: Half, plan: Plan, values: list[Value]) -> None:
+def _require_scalars_on_the_host(aot_graph: AOTGraph, plan: Plan, values: list[Value]) -> None:
     """A capture fixes whatever the host computes, so that may follow only from numbers that each call compares."""
     program = plan.program
-    for node, item in zip(half.module.graph.find_nodes(op="placeholder"), program.inputs):
+    for node, item in zip(aot_graph.module.graph.find_nodes(op="placeholder"), program.inputs):
         if isinstance(item, Host) and not isinstance(node.meta.get("val"), _NUMBERS):
             raise Uncapturable(f"its input {node.name} is neither a plain tensor nor a number")
     for held, constant in program.constants.items():
         if isinstance(held, Host):
             raise Uncapturable(f"it holds a {type(constant).__name__}, which is no plain tensor")
-    results = (each.view.value for each in program.outputs[: half.results] if isinstance(each, Output))
+    results = (each.view.value for each in program.outputs[: aot_graph.results] if isinstance(each, Output))
     for verb, subjects in (("writes", program.obligations), ("returns", set(results) - set(program.given))):
         if on_host := [value for value in subjects if not _is_on_gpu(value)]:
             raise Uncapturable(f"it {verb} {on_host[0].name}, which is on the host")

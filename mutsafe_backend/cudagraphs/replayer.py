@@ -12,7 +12,7 @@ from torch import Tensor
 from ..codegen.launcher import Launcher
 from ..compat import cuda_graphs
 from ..compat.tensor_state import FakeTensor
-from ..frontend.aot_graph import Half
+from ..frontend.aot_graph import AOTGraph
 from ..ir.plan import Plan
 from .arena import arena_of
 from .capture import Capture
@@ -50,14 +50,14 @@ class _Signature:
 class Replayer:
     """Stands in for a launcher's `run`. `obstacle` is why it launches plainly, and `report` is told each new one."""
 
-    def __init__(self, half: Half, plan: Plan, launcher: Launcher, report: Callable[[str], None]) -> None:
+    def __init__(self, aot_graph: AOTGraph, plan: Plan, launcher: Launcher, report: Callable[[str], None]) -> None:
         self._launcher, self._report = launcher, report
         self.obstacle: str | None = None
         self._signatures: dict[Hashable, _Signature] = {}
         self._token = object()  # The arena knows this replayer by it, and so does not keep it alive.
         self._is_capturable = False
         try:
-            self._interface = Interface(half, plan)
+            self._interface = Interface(aot_graph, plan)
         except Uncapturable as error:
             self._note(str(error))
         else:

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from ..codegen.launcher import Launcher
 from ..codegen.targets import Targets
 from ..errors import OptionError
-from ..frontend.aot_graph import Half
+from ..frontend.aot_graph import AOTGraph
 from ..fusion import Fused
 from ..ir.kernel import Kernel
 from ..ir.plan import Plan
@@ -30,9 +30,9 @@ class Dump:
         dump._file("01-captured.py", _readable(graph))
         return dump
 
-    def of_half(self, half: Half) -> "Dump":
-        dump = Dump(new_folder(self.folder, half.kind), self._options)
-        dump._file("03-partitioned.py", _readable(half.module))
+    def of_aot_graph(self, aot_graph: AOTGraph) -> "Dump":
+        dump = Dump(new_folder(self.folder, aot_graph.kind), self._options)
+        dump._file("03-partitioned.py", _readable(aot_graph.module))
         return dump
 
     def write(self, product: object) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch.fx import GraphModule
 
 from ..compat.inspection import input_names
-from ..frontend.aot_graph import Half
+from ..frontend.aot_graph import AOTGraph
 from ..ir.plan import Copy, Invoke, Launch
 from ..options import Options
 from .dump import Dump
@@ -17,7 +17,7 @@ from .wording import counted
 
 log = logging.getLogger("mutsafe_backend")
 
-PATIENCE = 2.0  # Seconds after which the stages of a half are news, and no longer detail.
+PATIENCE = 2.0  # Seconds after which the stages of an AOT graph are news, and no longer detail.
 _STAGES = {4: "decomposed", 6: "lowered", 7: "fused", 9: "planned and checked", 10: "emitted"}
 _numbers = itertools.count()
 _Product = TypeVar("_Product")
@@ -35,12 +35,14 @@ class Journal:
         log.info("graph %d: runs uncompiled because %s, at %s", self.graph.number, reason, source)
         publish(Refusal(self.graph, reason, source))
 
-    def begin(self, half: Half) -> "Progress":
-        return Progress(f"graph {self.graph.number} {half.kind}", self._dump and self._dump.of_half(half))
+    def begin(self, aot_graph: AOTGraph) -> "Progress":
+        return Progress(
+            f"graph {self.graph.number} {aot_graph.kind}", self._dump and self._dump.of_aot_graph(aot_graph)
+        )
 
 
 class Progress:
-    """Of one half. Each stage is written out as it ends, so that a failure leaves those before it."""
+    """Writes out each stage of one AOT graph as it ends, so that a failure leaves those before it."""
 
     def __init__(self, title: str, dump: Dump | None) -> None:
         self._title, self._dump = title, dump

@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 
 from ..codegen.launcher import Launcher
 from ..cudagraphs import Replayer
-from ..frontend.aot_graph import BoxedFunction, Half
+from ..frontend.aot_graph import AOTGraph, BoxedFunction
 from ..fusion import Fused
 from ..ir.plan import Plan
 from ..ir.program import Program
@@ -25,7 +25,7 @@ class Captured:
 
 @dataclass(frozen=True)
 class Compilation:
-    half: Half
+    aot_graph: AOTGraph
     decomposed: GraphModule
     lowered: Program
     fused: Fused
@@ -48,13 +48,13 @@ class Refusal:
     source: str
 
 
-# Not thread-local: autograd compiles a backward half on a thread of its own.
+# Not thread-local: autograd compiles a backward graph on a thread of its own.
 _watchers: dict[int, tuple[type, list[Any]]] = {}
 
 
 @contextlib.contextmanager
 def recording(kind: type[Compilation | Refusal] = Compilation) -> Iterator[list[Any]]:
-    """Collects every half that is compiled meanwhile, or every refusal."""
+    """Collects every AOT graph that is compiled meanwhile, or every refusal."""
     seen: list[Any] = []
     _watchers[id(seen)] = kind, seen
     try:

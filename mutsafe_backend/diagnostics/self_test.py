@@ -60,12 +60,12 @@ def _trial(device: str, target: str) -> tuple[bool, str]:
     generator, start = torch.Generator().manual_seed(0), time.perf_counter()
     try:
         x, weight, cache = (torch.randn(rows, 16, generator=generator, device="cpu").to(device) for rows in (8, 16, 4))
-        with recording() as halves:
+        with recording() as compilations:
             check = audit(_program, target=target, strict=True, verify=False, dump_dir=None)
             verdict = check(x, weight.requires_grad_(), cache, torch.tensor([3, 1], device=device))
     except Exception as error:
         return False, f"FAILED: {summary_of(error)}"
-    kernels = sum(len(half.launcher.kernel_sources) for half in halves)
+    kernels = sum(len(compilation.launcher.kernel_sources) for compilation in compilations)
     if not verdict.ok:
         return False, f"FAILED: {verdict}"
     if target != "aten" and not kernels:

@@ -13,16 +13,16 @@ BoxedFunction = Callable[[list[Any]], Sequence[Any]]
 
 
 @dataclass(frozen=True)
-class Half:
-    """One side of the cut, a whole graph that needs no gradients, or the body of a higher-order operator."""
+class AOTGraph:
+    """An ATen graph from AOTAutograd: forward, backward, inference, or the body of a higher-order operator."""
 
     kind: Literal["inference", "forward", "backward", "subgraph"]
     module: GraphModule
     # Source lines of the writes to inputs that AOTAutograd copies back itself, by input position.
     copied_back: tuple[tuple[int, str], ...] = ()
-    # The positions of saved tensors that nothing is expected to need after this half.
+    # The positions of saved tensors that nothing is expected to need after this graph.
     donated: frozenset[int] = frozenset()
-    # How many outputs of a forward half are results. The rest are only saved for backward.
+    # How many outputs of a forward graph are results. The rest are only saved for backward.
     results: int | None = None
 
     @property
@@ -32,6 +32,6 @@ class Half:
 
     @property
     def tangents(self) -> dict[int, Node]:
-        """The gradients that a backward half is given, by position."""
+        """The gradients that a backward graph is given, by position."""
         inputs = self.module.graph.find_nodes(op="placeholder") if self.kind == "backward" else ()
         return {position: node for position, node in enumerate(inputs) if is_tangent(node)}

@@ -66,7 +66,7 @@ class Output:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Program:
-    """One half of a graph.
+    """One lowered AOT graph.
 
     Outputs share memory exactly when they view the same value. An output is an input's memory exactly
     when it views that input's final value: its entry in `obligations`, or else the input itself.

@@ -51,9 +51,9 @@ def test_pooling_with_ties_nan_and_infinity(dynamic, target):
         pooled = [each[0] if isinstance(each, tuple) else each for each in results]
         return results, torch.autograd.grad(pooled, inputs, [torch.randn(each.shape).to(each) for each in pooled])
 
-    with recording() as halves:
+    with recording() as compilations:
         assert_matches_eager(case, target=target)
-    assert target == "aten" or dynamic or not [name for name in library_calls(halves) if "pool" in name]
+    assert target == "aten" or dynamic or not [name for name in library_calls(compilations) if "pool" in name]
 
 
 @conformance

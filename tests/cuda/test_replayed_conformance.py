@@ -65,9 +65,9 @@ def _rounds(case, compile):
 def test_case(recorder, warmed, test):
     expected = _rounds(test.case, lambda fn, **_: fn)
     compile = Compiler(target="triton", strict=test.uncompiled is None, cudagraphs=True)
-    with warnings.catch_warnings(), recording() as halves, torch._dynamo.config.patch(recompile_limit=64):
+    with warnings.catch_warnings(), recording() as compilations, torch._dynamo.config.patch(recompile_limit=64):
         warnings.simplefilter("error" if test.uncompiled is None else "ignore", MutsafeWarning)
         actual = _rounds(test.case, compile)
     assert_same(expected, actual)
-    assert not any("capture failed" in (half.replayer.obstacle or "") for half in halves)
+    assert not any("capture failed" in (compilation.replayer.obstacle or "") for compilation in compilations)
     assert recorder.replays >= len([each for each in warmed if each.obstacle is None])

@@ -64,5 +64,5 @@ def test_the_report_sees_the_operators_that_only_cuda_has():
         return Case(lambda x: F.dropout(F.scaled_dot_product_attention(x, x, x), 0.1), [x], trained=[x])
 
     _, (forward, _) = compile_for_cuda(Workload("attention", MODELS, attention), torch.float32)
-    operators = {str(node.target) for node in forward.half.module.graph.nodes}
+    operators = {str(node.target) for node in forward.aot_graph.module.graph.nodes}
     assert {"aten._scaled_dot_product_efficient_attention.default", "aten.native_dropout.default"} <= operators

@@ -16,9 +16,9 @@ def options(request):
 
 @pytest.fixture
 def kernels_run():
-    with recording() as halves:
+    with recording() as compilations:
         yield
-    assert any(half.launcher.kernel_sources for half in halves), "no kernel was compiled"
+    assert any(compilation.launcher.kernel_sources for compilation in compilations), "no kernel was compiled"
 
 
 @pytest.fixture

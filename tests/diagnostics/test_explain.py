@@ -38,9 +38,9 @@ def report(options):
     return explain(layer, **options)(mixed(8, 4), mixed(4, 6).requires_grad_(), torch.zeros(()))
 
 
-def test_kernels_and_calls_of_both_halves(report):
+def test_kernels_and_calls_of_forward_and_backward(report):
     forward, backward = json.loads(json.dumps(report.to_dict()))["halves"]
-    assert [(half["graph"], half["kind"]) for half in (forward, backward)] == [(0, "forward"), (0, "backward")]
+    assert [(graph["graph"], graph["kind"]) for graph in (forward, backward)] == [(0, "forward"), (0, "backward")]
     call, *kernels = forward["steps"]
     assert (call["kind"], call["name"], call["sources"]) == ("call", "aten.mm.default", [place_of(layer, "@")])
     assert {"aten.tanh.default", "aten._softmax.default"} <= {name for each in kernels for name in each["operators"]}
@@ -101,13 +101,13 @@ COPIES = {
 def test_a_copy_has_its_size_reason_and_line(options, kind):
     function, word, arguments, size, reason = COPIES[kind]
     report = explain(function, **options)(*arguments())
-    half = report.to_dict()["halves"][0]
-    copy = only(half["copies"])
+    graph = report.to_dict()["halves"][0]
+    copy = only(graph["copies"])
     assert (copy["kind"], copy["tensor"], copy["bytes"], copy["source"]) == (kind, "x", size, place_of(function, word))
     assert reason in copy["reason"] and (copy["step"] is None) == (kind == "copy-back")
     assert re.search(rf"test_explain.py:\d+ +\w+ +{kind} +x +400 B .*{reason}", str(report))
-    assert any(step["kind"] == "kernel" for step in half["steps"])
-    assert [write["target"] for write in half["in_place"]] == ["x"] * (kind in ("staged", "saved"))
+    assert any(step["kind"] == "kernel" for step in graph["steps"])
+    assert [write["target"] for write in graph["in_place"]] == ["x"] * (kind in ("staged", "saved"))
 
 
 def reaching(x):
@@ -129,7 +129,7 @@ def test_what_ran_uncompiled(options):
 def test_a_graph_that_is_compiled_again_for_overlapping_inputs(options):
     base = ramp(4)
     found = explain(lambda a, b: a.add_(1) + b, **options)(base[:3], base[1:]).to_dict()
-    assert [half["graph"] for half in found["halves"]] == [0, 0] and "inputs that overlap" in only(found["notes"])
+    assert [graph["graph"] for graph in found["halves"]] == [0, 0] and "inputs that overlap" in only(found["notes"])
 
 
 def test_it_changes_nothing_and_can_be_repeated(options):
@@ -193,5 +193,5 @@ def test_in_a_browser_a_click_on_a_line_picks_its_steps(page, tmp_path):
 
 
 def test_a_kernel_lists_the_operators_that_went_into_a_reduction():
-    (half,) = explain(lambda x: x.exp().sum() / x.exp().amax())(torch.randn(9)).to_dict()["halves"]
-    assert "aten.exp.default" in half["steps"][0]["operators"]
+    (graph,) = explain(lambda x: x.exp().sum() / x.exp().amax())(torch.randn(9)).to_dict()["halves"]
+    assert "aten.exp.default" in graph["steps"][0]["operators"]

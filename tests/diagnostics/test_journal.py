@@ -18,12 +18,12 @@ def run(options, **more):
     torch.compile(lambda x: (x @ x.T).sin(), backend="mutsafe", options=options | more)(x).sum().backward()
 
 
-def test_every_stage_of_both_halves_is_written(options, tmp_path):
+def test_every_stage_of_forward_and_backward_is_written(options, tmp_path):
     run(options, dump_dir=tmp_path / "new" / "folder")
     (graph,) = (tmp_path / "new" / "folder").iterdir()
     assert ".sin()" in (graph / "01-captured.py").read_text()
-    for half, operator in (("forward", "sin"), ("backward", "cos")):
-        files = sorted((graph / half).iterdir())
+    for kind, operator in (("forward", "sin"), ("backward", "cos")):
+        files = sorted((graph / kind).iterdir())
         stages = ["03-partitioned", "04-decomposed", "06-lowered", "07-fused", "08-plan", "10-kernel", "10-launcher"]
         assert sorted({"-".join(path.stem.split("-")[:2]) for path in files}) == stages
         assert sum(operator in path.read_text() for path in files[:-1]) >= len(stages) - 1

@@ -40,9 +40,9 @@ def test_the_masked_graph_serves_every_subset(fn, dynamic, target, monkeypatch):
         inputs = [(ramp(4, 6) / 9).requires_grad_() for _ in range(2)]
         return gradients_of_subsets(compile(fn, dynamic=dynamic)(*inputs), inputs)
 
-    with recording() as halves:
+    with recording() as compilations:
         assert_matches_eager(case, target=target)
-    assert [each.half.kind for each in halves] == ["forward", "backward", "backward"]
+    assert [each.aot_graph.kind for each in compilations] == ["forward", "backward", "backward"]
 
 
 def test_compilations_are_bounded(target, monkeypatch):
@@ -52,6 +52,6 @@ def test_compilations_are_bounded(target, monkeypatch):
         x, *weights = ((ramp(3) / n).requires_grad_() for n in range(3, 7))
         return gradients_of_subsets(compile(lambda: [(x * w).tanh() for w in weights])(), [x, *weights])
 
-    with recording() as halves:
+    with recording() as compilations:
         assert_matches_eager(case, target=target)
-    assert sum(each.half.kind == "backward" for each in halves) == 4  # Two pruned, the masked and the whole.
+    assert sum(each.aot_graph.kind == "backward" for each in compilations) == 4  # Two pruned, the masked and the whole.

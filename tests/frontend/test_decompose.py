@@ -247,7 +247,7 @@ def test_pieces_bind_the_data_dependent_symbol_of_their_operator():
 
 def test_guard_that_would_never_be_checked_keeps_the_operator():
     module = traced(F.silu, torch.randn(7), dynamic=True)
-    calls(module)[0].meta["val"].fake_mode.shape_env.freeze()  # As it is when a backward half is compiled.
+    calls(module)[0].meta["val"].fake_mode.shape_env.freeze()  # As it is when a backward graph is compiled.
     with pytest.warns(MutsafeWarning, match="no guard can check"):
         decomposed = applied({aten.silu.default: lambda x: silu(x) if x.size(0) > 4 else x * 0}, module)
     assert operators(decomposed) == [aten.silu.default]

@@ -77,7 +77,9 @@ def test_min_cut_solves_the_undecomposed_graph(compile, monkeypatch):
 
 
 def stock_backend(partition=min_cut_rematerialization_partition, **settings):
-    return aot_autograd(fw_compiler=lambda half, _: make_boxed_func(half.forward), partition_fn=partition, **settings)
+    return aot_autograd(
+        fw_compiler=lambda module, _: make_boxed_func(module.forward), partition_fn=partition, **settings
+    )
 
 
 def decompose_in_place(joint, *, readers_use):

@@ -81,9 +81,9 @@ def test_a_number_that_eager_cannot_take_raises(compile):
 
 
 def test_arithmetic_in_python_does_not_split_kernels(compile):
-    with recording() as halves:
+    with recording() as compilations:
         compile(lambda x, n: (x.sin() + n * MULTIPLIER % 7).cos() * (n + 1), dynamic=True)(ramp(8), 5)
-    assert len(kernels(halves)) == 1
+    assert len(kernels(compilations)) == 1
 
 
 def test_arithmetic_on_sizes_stays_in_kernels(compile):
@@ -91,6 +91,6 @@ def test_arithmetic_on_sizes_stays_in_kernels(compile):
         batch, height, width = x.shape
         return x[:, ::2].reshape(batch * ((height + 1) // 2), width) * (batch * height * width // 3) + width % 4
 
-    with recording() as halves:
+    with recording() as compilations:
         compile(fn, dynamic=True)(ramp(3, 5, 7))
-    assert library_calls(halves) == []
+    assert library_calls(compilations) == []

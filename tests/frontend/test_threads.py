@@ -55,7 +55,7 @@ def wait_inside_autograd(signals):
 
 
 @pytest.mark.parametrize("results", [1, 2])
-def test_every_half_is_compiled_under_dynamos_lock(results, compile, monkeypatch):
+def test_every_aot_graph_is_compiled_under_dynamos_lock(results, compile, monkeypatch):
     held, begin = [], Journal.begin
     monkeypatch.setattr(Journal, "begin", lambda *args: held.append(compile_lock._is_owned()) or begin(*args))
     compile(lambda x: [x.sin(), x.cos()][:results])(ramp(3).requires_grad_())[0].sum().backward()

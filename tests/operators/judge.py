@@ -83,11 +83,13 @@ def judge(cases, settings):
     report = Report()
     for _, alike in itertools.groupby(sorted(cases, key=_trains), key=_trains):
         while batch := list(itertools.islice(alike, _BATCH)):
-            with recording() as halves:
+            with recording() as compilations:
                 found = _compare(
                     batch, settings, backend="mutsafe", options={"target": settings.target, "strict": True}
                 )
-            report.kernels += sum(isinstance(step, Launch) for half in halves for step in half.plan.steps)
+            report.kernels += sum(
+                isinstance(step, Launch) for compilation in compilations for step in compilation.plan.steps
+            )
             report.verdicts += _verdicts(batch, found, settings)
     return report
 

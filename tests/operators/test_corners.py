@@ -20,10 +20,12 @@ def check(compile, target):
             inputs = [each for each in args if each.requires_grad]
             return result, inputs and torch.autograd.grad(result.abs().sum(), inputs)
 
-        with recording() as halves:
+        with recording() as compilations:
             assert_same(run(fn), run(compile(fn, fullgraph=True, **keywords)))
-        assert halves
-        assert target == "aten" or any(isinstance(step, Launch) for half in halves for step in half.plan.steps)
+        assert compilations
+        assert target == "aten" or any(
+            isinstance(step, Launch) for compilation in compilations for step in compilation.plan.steps
+        )
 
     return check
 

@@ -17,8 +17,13 @@ def _run(fn, shape, layout=torch.contiguous_format):
     return y, x.grad
 
 
-def _library_calls(halves):
-    return [step.call.origin.operator for half in halves for step in half.plan.steps if isinstance(step, Invoke)]
+def _library_calls(compilations):
+    return [
+        step.call.origin.operator
+        for compilation in compilations
+        for step in compilation.plan.steps
+        if isinstance(step, Invoke)
+    ]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -37,10 +42,10 @@ def test_upsampling(compile, target, shape, keywords, left_to_aten, dynamic):
     def fn(x):
         return functional.interpolate(x, **keywords).sin()
 
-    with recording() as halves:
+    with recording() as compilations:
         assert_same(_run(fn, shape), _run(compile(fn, fullgraph=True, dynamic=dynamic), shape))
     if target != "aten":
-        calls = [name for name in _library_calls(halves) if "upsample" in name or "index" in name]
+        calls = [name for name in _library_calls(compilations) if "upsample" in name or "index" in name]
         assert calls == [f"aten.upsample_{name}.default" for name in left_to_aten]
 
 

@@ -38,9 +38,9 @@ def _growth(repeats):
             if n % 10 == 0:
                 assert outcome(lambda: compiled(mixed(16, 64), weight, bad, calls.clone())) == "raised"
 
-    with recording() as halves:
+    with recording() as compilations:
         train(500)
-    assert kernels_in(halves)
+    assert kernels_in(compilations)
     before = _usage()
     train(repeats)
     assert calls == 500 + repeats
@@ -55,9 +55,9 @@ def test_ten_thousand_calls_leak_nothing(cc):
 
 def test_tensors_are_freed_without_the_collector(compile, target):
     compiled = compile(_model)
-    with recording() as halves:
+    with recording() as compilations:
         compiled(mixed(16, 64), mixed(64, 64), torch.arange(16), torch.zeros(()))
-    assert halves and (kernels_in(halves) or target == "aten")
+    assert compilations and (kernels_in(compilations) or target == "aten")
     gc.disable()
     try:
         tensors = [mixed(16, 64), mixed(64, 64), torch.arange(16), torch.zeros(())]

@@ -35,12 +35,12 @@ def _in_threads(work):
 
 def _assert_same_in_threads(case, fn, compile, target, *, warm_up):
     compiled = compile(fn)
-    with recording() as halves:
+    with recording() as compilations:
         if warm_up:
             case(compiled, 0)
         actual = _in_threads(lambda number: case(compiled, number))
     assert_same([case(fn, number) for number in range(_THREADS)], actual)
-    assert halves and (kernels_in(halves) or target == "aten")
+    assert compilations and (kernels_in(compilations) or target == "aten")
 
 
 @pytest.mark.parametrize("warm_up", [True, False])
@@ -58,11 +58,14 @@ def test_threads_compile_and_run_backward_passes(compile, target):
 
     compiled = compile(fn)
     inputs = [[(each + n).requires_grad_() for each in (mixed(30, 40), mixed(40))] for n in range(_THREADS)]
-    with recording() as halves:
+    with recording() as compilations:
         results = [compiled(*args) for args in inputs]
         actual = _in_threads(lambda n: torch.autograd.grad(results[n], inputs[n], mixed(30, 40)))
     assert_same([torch.autograd.grad(fn(*args), args, mixed(30, 40)) for args in inputs], actual)
-    assert kernels_in(half for half in halves if half.half.kind == "backward") or target == "aten"
+    assert (
+        kernels_in(compilation for compilation in compilations if compilation.aot_graph.kind == "backward")
+        or target == "aten"
+    )
 
 
 def test_a_bad_index_raises_only_in_its_own_thread(compile, target):
@@ -86,9 +89,9 @@ def _busy_threads(settings):
     counts = []
     for threads in settings:
         torch.set_num_threads(threads)
-        with recording() as halves:
+        with recording() as compilations:
             compiled(x)
-        assert kernels_in(halves) or counts
+        assert kernels_in(compilations) or counts
         before, start = _ticks_by_thread(), time.process_time()
         while time.process_time() - start < 0.6:
             compiled(x)

@@ -13,16 +13,16 @@ def step(x, total):
     return (x * 2).softmax(-1) + total
 
 
-def kernels_in(halves):
-    return sum(isinstance(each, Launch) for half in halves for each in half.plan.steps)
+def kernels_in(compilations):
+    return sum(isinstance(each, Launch) for compilation in compilations for each in compilation.plan.steps)
 
 
 def run_checked(target="c", *, strict=True, width=8):
     """Compile `step` afresh, require eager's results, and return the number of kernels."""
     torch.compiler.reset()
     eager, compiled = ((mixed(4, width), mixed(width)) for _ in range(2))
-    with recording() as halves:
+    with recording() as compilations:
         result = Compiler(target=target, strict=strict)(step)(*compiled)
     assert_same((step(*eager), eager), (result, compiled))
-    assert halves
-    return kernels_in(halves)
+    assert compilations
+    return kernels_in(compilations)

@@ -16,9 +16,9 @@ def batch_sizes(compile, target):
     def run(program):
         x, a, b = torch.zeros(100), torch.randn(30), torch.randn(40)
         expected = x.clone()
-        with recording() as halves:
+        with recording() as compilations:
             assert_same([program(expected, a, b), expected], [compile(program, fullgraph=True)(x, a, b), x])
-        return [len(batch) for batch in batched(halves[0].plan) if isinstance(batch, list)]
+        return [len(batch) for batch in batched(compilations[0].plan) if isinstance(batch, list)]
 
     return run
 

@@ -37,21 +37,21 @@ def train(function, rows, width):
 @pytest.mark.parametrize("rows", [6, 300])
 @pytest.mark.parametrize("block", [norm_gelu_softmax, rms_norm, several_reductions_of_a_row, rotation])
 def test_one_kernel_forward_and_at_most_three_backward(block, rows, compile):
-    with recording() as halves:
+    with recording() as compilations:
         assert_same(train(block, rows, 96), train(compile(block), rows, 96))
-    assert not library_calls(halves)
+    assert not library_calls(compilations)
     if block is not rotation:  # That one saves its small flipped operand, which takes a loop of another size.
-        assert len(kernels(halves, "forward")) == 1
-    assert 1 <= len(kernels(halves, "backward")) <= 3
+        assert len(kernels(compilations, "forward")) == 1
+    assert 1 <= len(kernels(compilations, "backward")) <= 3
 
 
 def test_one_dynamic_compilation_serves_every_size(compile):
     compiled = compile(norm_gelu_softmax, dynamic=True)
-    with recording() as halves:
+    with recording() as compilations:
         for rows, width in ((70, 24), (3, 2), (5, 1031), (513, 40)):
             assert_same(train(norm_gelu_softmax, rows, width), train(compiled, rows, width))
-    assert [half.half.kind for half in halves] == ["forward", "backward"]
-    assert len(kernels(halves, "forward")) == 1
+    assert [compilation.aot_graph.kind for compilation in compilations] == ["forward", "backward"]
+    assert len(kernels(compilations, "forward")) == 1
 
 
 def test_a_bias_is_added_by_the_kernel_that_reads_the_product(compile, target, device):
@@ -60,11 +60,11 @@ def test_a_bias_is_added_by_the_kernel_that_reads_the_product(compile, target, d
         return F.linear(hidden, weight, bias)
 
     inputs = torch.randn(9, 16), torch.randn(16, 16), torch.randn(16)
-    with recording() as halves:
+    with recording() as compilations:
         assert_same(f(*inputs), compile(f)(*inputs))
-    assert len(kernels(halves)) == 1
+    assert len(kernels(compilations)) == 1
     if target != "triton" and device == "cpu":
-        assert [step.call.function.__name__ for step in steps(halves) if isinstance(step, Invoke)] == [
+        assert [step.call.function.__name__ for step in steps(compilations) if isinstance(step, Invoke)] == [
             "mm.default",
             "addmm.default",
         ]

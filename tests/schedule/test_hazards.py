@@ -63,11 +63,11 @@ def interleaved_columns(x):
 )
 def test_smallest_copy(program, elements, reason, compile):
     theirs, ours = ramp(16, 32), ramp(16, 32)
-    with recording() as halves:
+    with recording() as compilations:
         assert_same((program(theirs), theirs), (compile(program)(ours), ours))
-    assert kernels(halves)
-    assert sum(size for size, _ in copies(halves)) == 4 * elements
-    assert all(reason in why for _, why in copies(halves))
+    assert kernels(compilations)
+    assert sum(size for size, _ in copies(compilations)) == 4 * elements
+    assert all(reason in why for _, why in copies(compilations))
 
 
 def test_a_write_that_autograd_tracks_is_recorded_as_copied_back(compile):
@@ -75,9 +75,9 @@ def test_a_write_that_autograd_tracks_is_recorded_as_copied_back(compile):
         x[0] *= 2
         return x.sum()
 
-    with recording() as halves:
+    with recording() as compilations:
         compile(scale)(ramp(4, 4).requires_grad_() * 1)
-    ((position, line),) = halves[0].half.copied_back
+    ((position, line),) = compilations[0].aot_graph.copied_back
     assert position == 0 and "x[0] *= 2" in line
 
 
@@ -91,10 +91,10 @@ def reckless_planner(monkeypatch):
 def test_a_rejected_plan_gives_way_to_copying_everything(reckless_planner, compile):
     theirs, ours = ramp(16, 32), ramp(16, 32)
     shift(theirs)
-    with pytest.warns(MutsafeWarning, match="PlanError"), recording() as halves:
+    with pytest.warns(MutsafeWarning, match="PlanError"), recording() as compilations:
         compile(shift, options={"strict": False})(ours)
     assert_same(theirs, ours)
-    assert kernels(halves) and all("copies everything" in why for _, why in copies(halves))
+    assert kernels(compilations) and all("copies everything" in why for _, why in copies(compilations))
 
 
 def test_strict_names_the_read_and_the_write_of_a_rejected_plan(reckless_planner, compile):

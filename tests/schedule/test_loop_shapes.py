@@ -40,7 +40,7 @@ def test_a_channels_last_norm_takes_one_square_root_for_each_channel(compile):
         return F.batch_norm(x, None, None, weight, weight, training=True)
 
     x, weight = torch.randn(3, 19, 21, 23).contiguous(memory_format=torch.channels_last), torch.randn(19)
-    with recording() as halves:
+    with recording() as compilations:
         assert_same(f(x, weight), compile(f, options={"target": "c"})(x, weight))
-    rooting = [k for k in kernels(halves) if any(isinstance(n, Op) and n.name == "sqrt" for n in k.nodes)]
+    rooting = [k for k in kernels(compilations) if any(isinstance(n, Op) and n.name == "sqrt" for n in k.nodes)]
     assert [[var.extent for var in kernel.rows] for kernel in rooting] == [[19]]

@@ -70,7 +70,7 @@ NORMS = {
 @pytest.mark.parametrize(("norm", "make"), NORMS.values(), ids=NORMS)
 def test_norms_of_hard_rows(norm, make, compile):
     noise, compiled = make(), compile(norm)
-    with recording() as halves:
+    with recording() as compilations:
         for level in (0.7, 10.1, -1e30, torch.finfo(torch.float32).min):
             assert not compiled(torch.full_like(noise, level)).any(), level
         for x in (noise, with_first_element(noise, 1e6), noise * 1e15):
@@ -81,7 +81,7 @@ def test_norms_of_hard_rows(norm, make, compile):
         assert (compiled(x) - exact).abs().max() < 2**-11 / 0.125 * (3 if x.shape[-1] == 7 else 1.2)
         x = with_first_element(noise, math.inf)
         assert torch.equal(compiled(x).isfinite(), norm(x).isfinite())
-    assert kernels(halves) and not library_calls(halves)
+    assert kernels(compilations) and not library_calls(compilations)
 
 
 @pytest.mark.parametrize(("shape", "dim"), [((4, 100), 1), ((1009, 8), 0), ((140_003,), 0)], ids=str)
@@ -91,11 +91,11 @@ def test_deviations_of_any_magnitude(shape, dim, compile):
 
     noise, compiled = torch.randn(shape) + 1, compile(spread)
     rows = noise * 1e-26, noise * 1e25, noise * 0.01 + 1e4, with_first_element(noise, 1e6), torch.full(shape, 0.7)
-    with recording() as halves:
+    with recording() as compilations:
         for x in (*rows, with_first_element(noise, math.nan)):
             exact = [each.float() for each in spread(x.double())]
             torch.testing.assert_close(list(compiled(x)), exact, rtol=2e-7, atol=0, equal_nan=True)
-    assert kernels(halves) and not library_calls(halves)
+    assert kernels(compilations) and not library_calls(compilations)
 
 
 def test_bfloat16_has_the_range_of_float32(compile):
@@ -141,12 +141,12 @@ def test_flat_rows_of_other_types(dtype, compile):
 @pytest.mark.parametrize("make", [torch.randn, channels_last], ids=["contiguous", "channels-last"])
 def test_chunks_serve_every_size(make, compile):
     compiled = compile(batch_norm, dynamic=True)
-    with recording() as halves:
+    with recording() as compilations:
         for shape in ((41, 4, 59, 61), (2, 3, 5, 2), (9, 5, 7, 300)):
             x = make(*shape) + 3
             assert error(compiled(x), batch_norm(x.double())) < 5e-7
             assert not compiled(torch.full_like(x, 0.7)).any()
-    assert len(halves) == 1 and len(kernels(halves)) == 3
+    assert len(compilations) == 1 and len(kernels(compilations)) == 3
 
 
 @pytest.mark.parametrize("make", [torch.randn, channels_last], ids=["contiguous", "channels-last"])
@@ -159,10 +159,10 @@ def test_one_kernel_reads_a_batch_for_its_statistics(make, compile):
     def norm(x, mean, variance):
         return F.batch_norm(x, mean, variance, training=True)
 
-    with recording() as halves:
+    with recording() as compilations:
         assert_same(train(norm), train(compile(norm)), tolerance=1e-3)
-    batch = max((item.value for item in halves[0].plan.program.inputs), key=lambda value: value.bytes_hint)
-    readers = [kernel for kernel in kernels(halves) if batch in kernel.values]
+    batch = max((item.value for item in compilations[0].plan.program.inputs), key=lambda value: value.bytes_hint)
+    readers = [kernel for kernel in kernels(compilations) if batch in kernel.values]
     assert [any(isinstance(node, Reduce) for node in kernel.nodes) for kernel in readers] == [True, False]
 
 

@@ -133,21 +133,21 @@ WRITES = [
 def test_a_small_write_allocates_under_one_percent(write, dynamic, compile):
     ours, others = torch.randn(SIDE, SIDE), (torch.tensor([9, 2, 12]), torch.randn(3, SIDE))
     theirs, compiled = ours.clone(), compile(write, dynamic=dynamic, fullgraph=True)
-    with recording() as halves:
+    with recording() as compilations:
         assert_same((write(theirs, *others), theirs), (compiled(ours, *others), ours))
-    assert halves
+    assert compilations
     assert sum(allocations(lambda: compiled(ours, *others))) < ours.nbytes / 100
 
 
 @pytest.mark.parametrize("write", [view_with_an_inferred_size, layer_of_a_stacked_cache, view_with_a_kept_size])
 def test_one_compilation_writes_through_a_reshape_of_any_size(write, compile):
     compiled, rows = compile(write, dynamic=True, fullgraph=True), torch.tensor([9, 2, 12])
-    with recording() as halves:
+    with recording() as compilations:
         for height, width in ((256, 128), (512, 192)):
             ours, values = torch.randn(height, width), torch.randn(3, width)
             theirs = ours.clone()
             assert_same((write(theirs, rows, values), theirs), (compiled(ours, rows, values), ours))
-    assert len(halves) == 1
+    assert len(compilations) == 1
     assert sum(allocations(lambda: compiled(ours, rows, values))) < ours.nbytes / 100
 
 
@@ -157,10 +157,10 @@ def test_adamw_allocates_nothing_of_a_parameters_size(foreach, compile):
     for weight in weights:
         weight.grad = torch.randn_like(weight)
     step = compile(torch.optim.AdamW(weights, foreach=foreach).step)
-    with recording() as halves:
+    with recording() as compilations:
         step()
     assert max(allocations(step), default=0) <= 8
-    whole = [kernel for kernel in kernels(halves) if kernel.rows]
+    whole = [kernel for kernel in kernels(compilations) if kernel.rows]
     assert len(whole) == len(weights), "each tensor is read and written once"
 
 
@@ -175,7 +175,7 @@ def test_generate_never_copies_a_static_cache(compile):
 
     expected = generate()
     model.forward = compile(model.forward, fullgraph=True)
-    with recording() as halves:
+    with recording() as compilations:
         assert_same(expected, generate())
-    assert kernels(halves) and not copies(halves)
+    assert kernels(compilations) and not copies(compilations)
     assert max(allocations(generate)) < cache.layers[0].keys.nbytes

@@ -43,12 +43,17 @@ def assert_matches_eager(case, *, target, uncompiled=None, tolerance=None, **opt
 @contextlib.contextmanager
 def expect_compilation(target):
     """Fail if the block ran wholly in eager, where any comparison with eager would pass."""
-    with recording() as halves:
+    with recording() as compilations:
         yield
-    assert halves, "no graph was compiled"
+    assert compilations, "no graph was compiled"
     if target != "aten":
-        missed = [node.target for half in halves for node in half.decomposed.graph.nodes if _needs_a_kernel(node)]
-        assert kernels(halves) or not missed, f"no kernel was generated for {missed}"
+        missed = [
+            node.target
+            for compilation in compilations
+            for node in compilation.decomposed.graph.nodes
+            if _needs_a_kernel(node)
+        ]
+        assert kernels(compilations) or not missed, f"no kernel was generated for {missed}"
 
 
 def _needs_a_kernel(node):

@@ -1,4 +1,4 @@
-"""Builds and inspects the FX graphs that the front half passes between its stages."""
+"""Builds and inspects the FX graphs that the frontend passes between its stages."""
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx

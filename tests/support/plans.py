@@ -6,22 +6,27 @@ from mutsafe_backend.ir.plan import Copy, Invoke, Launch
 from mutsafe_backend.ir.statements import Define
 
 
-def steps(halves, kind=None):
-    return [step for half in halves if kind in (None, half.half.kind) for step in half.plan.steps]
+def steps(compilations, kind=None):
+    return [
+        step
+        for compilation in compilations
+        if kind in (None, compilation.aot_graph.kind)
+        for step in compilation.plan.steps
+    ]
 
 
-def kernels(halves, kind=None):
-    return [step.kernel for step in steps(halves, kind) if isinstance(step, Launch)]
+def kernels(compilations, kind=None):
+    return [step.kernel for step in steps(compilations, kind) if isinstance(step, Launch)]
 
 
-def library_calls(halves, kind=None):
-    return [step.call.origin.operator for step in steps(halves, kind) if isinstance(step, Invoke)]
+def library_calls(compilations, kind=None):
+    return [step.call.origin.operator for step in steps(compilations, kind) if isinstance(step, Invoke)]
 
 
-def copies(halves):
+def copies(compilations):
     """The bytes and the reason of each copy that eager does not make."""
-    whole = [(step.value.bytes_hint, step.reason) for step in steps(halves) if isinstance(step, Copy)]
-    stores = (store for kernel in kernels(halves) for store in kernel.stores if isinstance(store, Define))
+    whole = [(step.value.bytes_hint, step.reason) for step in steps(compilations) if isinstance(step, Copy)]
+    stores = (store for kernel in kernels(compilations) for store in kernel.stores if isinstance(store, Define))
     return whole + [(store.result.bytes_hint, store.reason) for store in stores if store.reason]
 
 

@@ -51,11 +51,11 @@ def _interpreted(function, args):
 
     compiled = Compiler(target="triton", strict=True)(_in_order(function), fullgraph=True)
     onto_the_cpu = mock.patch.object(backend, "lower", _lower_onto_the_cpu)
-    with FakeTensorMode(), without_running(), onto_the_cpu, recording() as halves:
+    with FakeTensorMode(), without_running(), onto_the_cpu, recording() as compilations:
         compiled(*map(fake, args))
-    (half,) = halves
-    assert all(step.call.function is aten.item.default for step in half.plan.steps if isinstance(step, Invoke))
-    return [half.launcher.run(list(args))]
+    (compilation,) = compilations
+    assert all(step.call.function is aten.item.default for step in compilation.plan.steps if isinstance(step, Invoke))
+    return [compilation.launcher.run(list(args))]
 
 
 def _on_a_gpu(function, args):

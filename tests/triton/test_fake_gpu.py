@@ -21,16 +21,16 @@ def test_fake_cuda_tensors_take_an_inference_graph_through_every_stage():
         cache.index_copy_(0, position, hidden)
         return hidden.softmax(-1)
 
-    with FakeTensorMode(), without_running(), recording() as halves:
+    with FakeTensorMode(), without_running(), recording() as compilations:
         x, weight, cache = (torch.empty(rows, 1024, device="cuda", dtype=torch.bfloat16) for rows in (64, 1024, 4096))
         position, scale = torch.empty(64, device="cuda", dtype=torch.int64), torch.empty(())
         Compiler(strict=True)(layer, fullgraph=True)(x, weight, cache, position, scale)
-    (half,) = halves
-    calls = [step.call.origin.operator for step in half.plan.steps if isinstance(step, Invoke)]
-    kernels = [step.kernel for step in half.plan.steps if isinstance(step, Launch)]
+    (compilation,) = compilations
+    calls = [step.call.origin.operator for step in compilation.plan.steps if isinstance(step, Invoke)]
+    kernels = [step.kernel for step in compilation.plan.steps if isinstance(step, Launch)]
     assert len(calls) == 2 and "aten.mm.default" in calls  # The other reads the CPU's scalar.
     assert len(kernels) >= 3 and all(kernel.device.type == "cuda" for kernel in kernels)
-    assert all("@triton.jit" in half.launcher.kernel_sources[kernel] for kernel in kernels)
+    assert all("@triton.jit" in compilation.launcher.kernel_sources[kernel] for kernel in kernels)
     facts = [inspect(emit([[kernel]])[0].launch.kernels[0], "sm_90") for kernel in kernels]
     assert {(each.spilled_bytes, each.width or 128) for each in facts} == {(0, 128)}
 

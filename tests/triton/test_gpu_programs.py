@@ -25,9 +25,9 @@ def _gpu(*shape, dtype=torch.float32):
 
 
 def _steps(kind, fn, *args):
-    with recording() as halves:
+    with recording() as compilations:
         Compiler(strict=True)(fn, fullgraph=True)(*args)
-    return [step for half in halves for step in half.plan.steps if isinstance(step, kind)]
+    return [step for compilation in compilations for step in compilation.plan.steps if isinstance(step, kind)]
 
 
 def _is_non_blocking(step):
@@ -83,9 +83,9 @@ def test_a_gpu_whose_driver_triton_cannot_build_is_left_to_aten(monkeypatch):
 
     monkeypatch.setattr(triton_compiler, "has_driver", lambda: True)
     monkeypatch.setattr(triton_compiler, "driver", without_a_c_compiler)
-    with pytest.warns(MutsafeWarning, match="running on ATen.*Failed to find C compiler"), recording() as halves:
+    with pytest.warns(MutsafeWarning, match="running on ATen.*Failed to find C compiler"), recording() as compilations:
         torch.compile(lambda x: x.sin() + 1, backend="mutsafe", options={"target": "auto"})(_gpu(8))
-    assert [type(step) for step in halves[0].plan.steps if isinstance(step, Invoke | Launch)] == [Invoke, Invoke]
+    assert [type(step) for step in compilations[0].plan.steps if isinstance(step, Invoke | Launch)] == [Invoke, Invoke]
 
 
 @pytest.mark.parametrize(
@@ -97,9 +97,9 @@ def test_float32_convolutions_are_channels_last_where_that_gains(filters, groups
     def fn(x, weight):
         return torch.conv2d(torch.conv2d(x, weight, groups=groups).relu(), weight, groups=groups)
 
-    with recording() as halves:
+    with recording() as compilations:
         result = Compiler(strict=True)(fn, fullgraph=True, dynamic=dynamic)(_gpu(2, 128, 9, 9), _gpu(*filters, 3, 3))
-    convolutions = halves[0].decomposed.graph.find_nodes(op="call_function", target=aten.convolution.default)
+    convolutions = compilations[0].decomposed.graph.find_nodes(op="call_function", target=aten.convolution.default)
     images = [node.args[0].meta["val"] for node in convolutions]
     assert [image.is_contiguous(memory_format=torch.channels_last) for image in images] == [gains] * 2
     assert result.is_contiguous()

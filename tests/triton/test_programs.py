@@ -33,12 +33,12 @@ def check(compile, launches):
 
     def run(program, make, *later, **keywords):
         compiled = compile(program, fullgraph=True, **keywords)
-        with recording() as halves:
+        with recording() as compilations:
             for each in (make, *later):
                 launches.clear()
                 assert_same(observe(program, each), observe(compiled, each))
-        (half,) = halves
-        calls = [step.call for step in half.plan.steps if isinstance(step, Invoke)]
+        (compilation,) = compilations
+        calls = [step.call for step in compilation.plan.steps if isinstance(step, Invoke)]
         assert [call.origin.operator for call in calls if call.function is not torch.empty_strided] == []
         return len(launches)
 
@@ -52,12 +52,12 @@ def test_a_residual_norm_gelu_and_softmax_take_one_launch_and_three_backward(com
 
     inputs = [torch.randn(*sizes, dtype=dtype, requires_grad=True) for sizes in ((rows, 96), (rows, 96), (96,), (96,))]
     tangent = torch.randn(rows, 96, dtype=dtype)
-    with recording() as halves:
+    with recording() as compilations:
         result = compile(block, fullgraph=True)(*inputs)
         assert len(launches) == 1
         gradients = torch.autograd.grad(result, inputs, tangent)
     assert 1 <= len(launches) - 1 <= 3
-    assert not any(isinstance(step, Invoke) for half in halves for step in half.plan.steps)
+    assert not any(isinstance(step, Invoke) for compilation in compilations for step in compilation.plan.steps)
     expected = block(*inputs)
     assert_same([expected, *torch.autograd.grad(expected, inputs, tangent)], [result, *gradients])
 

@@ -72,7 +72,7 @@ class CudaGraph:
 
 
 @dataclass(frozen=True)
-class HalfFindings:
+class AOTGraphFindings:
     graph: int
     kind: str
     steps: list[Step]
@@ -94,6 +94,6 @@ class Uncompiled:
 @dataclass(frozen=True)
 class Findings:
     function: str
-    halves: list[HalfFindings]
+    halves: list[AOTGraphFindings]
     uncompiled: list[Uncompiled]
     notes: list[str]

@@ -6,7 +6,7 @@ from html import escape
 
 from ..wording import place_of, size_of
 from . import page_assets, tables
-from .findings import Findings, HalfFindings, Lifetime
+from .findings import AOTGraphFindings, Findings, Lifetime
 
 _CONTEXT = 3  # Lines of source around each one that something came from.
 _LANE = 14  # Pixels.
@@ -16,7 +16,7 @@ def as_html(findings: Findings) -> str:
     page = _Page()
     main = [f"<p class=note>{escape(note)}</p>" for note in findings.notes]
     main += [page.table(table) for table in [tables.uncompiled_table(findings)] if table.rows]
-    main += map(page.half, findings.halves)
+    main += map(page.aot_graph, findings.halves)
     title = escape(tables.headline(findings))
     return (
         f"<!doctype html>\n<html lang=en><head><meta charset=utf-8><title>{title}</title>"
@@ -31,12 +31,12 @@ class _Page:
     def __init__(self) -> None:
         self._lines: dict[str, dict[int, tuple[str, str]]] = {}  # The id and the code of each line, in each file.
 
-    def half(self, half: HalfFindings) -> str:
-        bars, width = _lifetimes(half)
-        marks = {each.step: "<b class=inplace>in place</b>" for each in half.in_place}
-        marks |= {each.step: "<b class=copied>copy</b>" for each in half.copies if each.step is not None}
+    def aot_graph(self, aot_graph: AOTGraphFindings) -> str:
+        bars, width = _lifetimes(aot_graph)
+        marks = {each.step: "<b class=inplace>in place</b>" for each in aot_graph.in_place}
+        marks |= {each.step: "<b class=copied>copy</b>" for each in aot_graph.copies if each.step is not None}
         rows = []
-        for number, step in enumerate(half.steps):
+        for number, step in enumerate(aot_graph.steps):
             what = f"{escape(tables.what_runs(step))} {marks.get(number, '')}"
             if step.code:
                 what = f"<details><summary>{what}</summary><pre>{escape(step.code)}</pre></details>"
@@ -45,11 +45,11 @@ class _Page:
                 f"<td class=what>{what}<td class=where>{escape(tables.places(step.sources))}"
                 f"<td class=lanes style='min-width:{width}px;width:{width}px'>{''.join(bars[number])}</tr>\n"
             )
-        notes = "".join(f"<p class=note>{escape(note)}</p>" for note in tables.half_notes(half))
+        notes = "".join(f"<p class=note>{escape(note)}</p>" for note in tables.graph_notes(aot_graph))
         return (
-            f"<section><h2>{escape(tables.half_title(half))}</h2>{notes}<table class=steps>"
+            f"<section><h2>{escape(tables.graph_title(aot_graph))}</h2>{notes}<table class=steps>"
             f"<tr><th>step<th>kind<th>what<th>where<th>buffers</tr>\n{''.join(rows)}</table>"
-            f"{''.join(map(self.table, tables.detail_tables(half)))}</section>"
+            f"{''.join(map(self.table, tables.detail_tables(aot_graph)))}</section>"
         )
 
     def table(self, table: tables.Table) -> str:
@@ -78,11 +78,11 @@ class _Page:
         return f" data-lines='{' '.join(ids)}'"
 
 
-def _lifetimes(half: HalfFindings) -> tuple[list[list[str]], int]:
+def _lifetimes(aot_graph: AOTGraphFindings) -> tuple[list[list[str]], int]:
     """The pieces of bars beside each step, and their width. Buffers that never live together share a lane."""
-    bars: list[list[str]] = [[] for _ in half.steps]
+    bars: list[list[str]] = [[] for _ in aot_graph.steps]
     ends: list[int] = []
-    spans = [(_span(buffer, len(half.steps)), buffer) for buffer in half.buffers]
+    spans = [(_span(buffer, len(aot_graph.steps)), buffer) for buffer in aot_graph.buffers]
     for span, buffer in sorted(spans, key=lambda pair: pair[0].start):
         lane = next((lane for lane, end in enumerate(ends) if end <= span.start), len(ends))
         ends[lane : lane + 1] = [span.stop]

@@ -1,4 +1,4 @@
-"""Reading one compiled half for what a user asks about: its steps, writes, copies and buffers."""
+"""Reading one compiled AOT graph for what a user asks about: its steps, writes, copies and buffers."""
 
 import math
 import operator
@@ -19,7 +19,7 @@ from ...ir.statements import Define
 from ...ir.values import Origin, Value, View
 from ..record import Compilation
 from ..wording import short_place
-from .findings import Copied, CudaGraph, HalfFindings, Lifetime, Role, Saved, Step, Unfused, Write
+from .findings import AOTGraphFindings, Copied, CudaGraph, Lifetime, Role, Saved, Step, Unfused, Write
 
 _COPY_BACK = "autograd tracks the write, so AOTAutograd copies the whole tensor back after the graph"
 _SAVED_COPY = "backward reads it, and it may be overwritten before then"
@@ -30,19 +30,19 @@ _SavedNodes = Mapping[Node, tuple[int, Node]]
 
 def survey(
     compilation: Compilation, graph: int, names: Mapping[str, str], backward: Compilation | None
-) -> HalfFindings:
-    """`names` gives the user's names for placeholders. `backward` is the other half of a forward."""
-    half = _Survey(compilation, names, _saved_for(backward, compilation) if backward else {})
-    return HalfFindings(
+) -> AOTGraphFindings:
+    """`names` gives the user's names for placeholders. `backward` is the one that goes with a forward graph."""
+    summary = _Survey(compilation, names, _saved_for(backward, compilation) if backward else {})
+    return AOTGraphFindings(
         graph=graph,
-        kind=compilation.half.kind,
-        steps=[half.step(step) for step in compilation.plan.steps],
-        in_place=list(dict.fromkeys(half.writes_in_place())),
-        copies=[*half.copies(), *half.saved_copies(), *half.copies_back()],
-        saved=list(half.saved()),
-        unfused=list(dict.fromkeys(half.unfused())),
-        buffers=half.lifetimes(),
-        cuda_graph=half.cuda_graph(),
+        kind=compilation.aot_graph.kind,
+        steps=[summary.step(step) for step in compilation.plan.steps],
+        in_place=list(dict.fromkeys(summary.writes_in_place())),
+        copies=[*summary.copies(), *summary.saved_copies(), *summary.copies_back()],
+        saved=list(summary.saved()),
+        unfused=list(dict.fromkeys(summary.unfused())),
+        buffers=summary.lifetimes(),
+        cuda_graph=summary.cuda_graph(),
     )
 
 
@@ -86,13 +86,13 @@ class _Survey:
                 yield from self._staged(step, number)
 
     def copies_back(self) -> Iterator[Copied]:
-        placeholders = self._compilation.half.module.graph.find_nodes(op="placeholder")
-        for position, source in self._compilation.half.copied_back:
+        placeholders = self._compilation.aot_graph.module.graph.find_nodes(op="placeholder")
+        for position, source in self._compilation.aot_graph.copied_back:
             node = placeholders[position]
             yield Copied("copy-back", self._name(node.name), _bytes(node.meta.get("val")), None, _COPY_BACK, source)
 
     def saved(self) -> Iterator[Saved]:
-        graph = self._compilation.half.module.graph
+        graph = self._compilation.aot_graph.module.graph
         inputs = {storage_key(_example(node)) for node in graph.find_nodes(op="placeholder")}
         for node, (_, reader) in self._saved.items():
             example = _example(node)
@@ -161,9 +161,9 @@ class _Survey:
 
 def _saved_for(backward: Compilation, forward: Compilation) -> _SavedNodes:
     """Forward returns what it saves after its results, in the order in which backward takes it."""
-    placeholders = backward.half.module.graph.find_nodes(op="placeholder")
+    placeholders = backward.aot_graph.module.graph.find_nodes(op="placeholder")
     taken = [node for node in placeholders if not is_tangent(node) and isinstance(_example(node), Tensor)]
-    outputs = enumerate(flatten(forward.half.module.graph.output_node().args))
+    outputs = enumerate(flatten(forward.aot_graph.module.graph.output_node().args))
     given = [(position, node) for position, node in outputs if isinstance(_example(node), Tensor)]
     pairs = zip(given[len(given) - len(taken) :], taken)
     return {node: (position, next(iter(placeholder.users), node)) for (position, node), placeholder in pairs}

@@ -20,7 +20,7 @@ from ..record import Compilation, Refusal, recording
 from ..sandbox.comparison import summary_of
 from ..sandbox.invocation import Invocation, fresh_dynamo, require_callable
 from ..sandbox.observation import observe
-from .findings import Findings, HalfFindings, Uncompiled
+from .findings import AOTGraphFindings, Findings, Uncompiled
 from .page import as_html
 from .plan_summary import survey
 from .tables import as_text
@@ -60,7 +60,7 @@ def explain(fn: Callable[..., Any], **options: Any) -> Callable[..., Report]:
 
     def run(*args: Any, **kwargs: Any) -> Report:
         call = Invocation(fn, args, kwargs)
-        with fresh_dynamo(), recording() as halves, recording(Refusal) as refusals, warnings.catch_warnings():
+        with fresh_dynamo(), recording() as compilations, recording(Refusal) as refusals, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "mutsafe: a graph runs uncompiled", MutsafeWarning)  # The report says so.
             with trial_captures():
                 seen = observe(call.through(compiled), call.inputs)
@@ -68,29 +68,29 @@ def explain(fn: Callable[..., Any], **options: Any) -> Callable[..., Report]:
         if seen.error:
             raise seen.error
         uncompiled = [Uncompiled("graph", each.reason, each.source) for each in refusals] + list(dict.fromkeys(breaks))
-        surveys = list(_surveys(halves))
+        surveys = list(_surveys(compilations))
         return Report(Findings(call.name, surveys, uncompiled, list(_notes(surveys, seen.backward_error))))
 
     return run
 
 
-def _surveys(halves: Sequence[Compilation]) -> Iterator[HalfFindings]:
-    for number, graph in enumerate(dict.fromkeys(each.graph for each in halves)):
-        own = [each for each in halves if each.graph is graph]
-        entries = [each for each in own if each.half.kind in _ENTRIES]
-        backward = next((each for each in own if each.half.kind == "backward"), None)
-        placeholders = entries[-1].half.module.graph.find_nodes(op="placeholder")
+def _surveys(compilations: Sequence[Compilation]) -> Iterator[AOTGraphFindings]:
+    for number, graph in enumerate(dict.fromkeys(each.graph for each in compilations)):
+        own = [each for each in compilations if each.graph is graph]
+        entries = [each for each in own if each.aot_graph.kind in _ENTRIES]
+        backward = next((each for each in own if each.aot_graph.kind == "backward"), None)
+        placeholders = entries[-1].aot_graph.module.graph.find_nodes(op="placeholder")
         is_as_captured = len(entries) == 1 and len(placeholders) == len(graph.input_names)
         names = {node.name: name for node, name in zip(placeholders, graph.input_names) if is_as_captured}
-        for each in sorted(own, key=lambda each: each.half.kind == "subgraph"):
-            if each.half.kind == "subgraph":
+        for each in sorted(own, key=lambda each: each.aot_graph.kind == "subgraph"):
+            if each.aot_graph.kind == "subgraph":
                 yield survey(each, number, {}, None)
             else:
                 yield survey(each, number, names, backward if each is entries[-1] else None)
 
 
-def _notes(surveys: Sequence[HalfFindings], backward_error: Exception | None) -> Iterator[str]:
-    entries = collections.Counter(half.graph for half in surveys if half.kind in _ENTRIES)
+def _notes(surveys: Sequence[AOTGraphFindings], backward_error: Exception | None) -> Iterator[str]:
+    entries = collections.Counter(each.graph for each in surveys if each.kind in _ENTRIES)
     for graph in (graph for graph, count in entries.items() if count > 1):
         yield f"Graph {graph} is listed first for separate inputs, then as it was compiled for inputs that overlap"
     if backward_error:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..wording import counted, place_of, short_operator, short_place, size_of
-from .findings import Findings, HalfFindings, Step
+from .findings import AOTGraphFindings, Findings, Step
 
 _WIDEST = 48  # One longer cell does not widen its whole column.
 
@@ -22,26 +22,26 @@ class Table(NamedTuple):
 
 
 def headline(findings: Findings) -> str:
-    graphs = {half.graph for half in findings.halves}
+    graphs = {aot_graph.graph for aot_graph in findings.halves}
     return f"{findings.function}: {counted(len(graphs), 'compiled graph')}, {_totals(findings.halves)}"
 
 
-def half_title(half: HalfFindings) -> str:
-    return f"graph {half.graph}, {half.kind}: {_totals([half])}"
+def graph_title(aot_graph: AOTGraphFindings) -> str:
+    return f"graph {aot_graph.graph}, {aot_graph.kind}: {_totals([aot_graph])}"
 
 
-def half_notes(half: HalfFindings) -> list[str]:
-    if half.cuda_graph is None:
+def graph_notes(aot_graph: AOTGraphFindings) -> list[str]:
+    if aot_graph.cuda_graph is None:
         return []
-    if half.cuda_graph.captured:
+    if aot_graph.cuda_graph.captured:
         return ["replayed as a CUDA graph"]
-    return [f"launched without a CUDA graph, because {half.cuda_graph.reason}"]
+    return [f"launched without a CUDA graph, because {aot_graph.cuda_graph.reason}"]
 
 
-def step_table(half: HalfFindings) -> Table:
+def step_table(aot_graph: AOTGraphFindings) -> Table:
     rows = [
         Row((places(step.sources), str(number), step.kind, what_runs(step)), step.sources)
-        for number, step in enumerate(half.steps)
+        for number, step in enumerate(aot_graph.steps)
     ]
     return Table("steps", ("where", "step", "kind", "what"), rows)
 
@@ -50,19 +50,19 @@ def what_runs(step: Step) -> str:
     return ", ".join(dict.fromkeys(map(short_operator, step.operators))) or step.name
 
 
-def detail_tables(half: HalfFindings) -> list[Table]:
-    writes = [_row(each.source, str(each.step), each.target) for each in half.in_place]
+def detail_tables(aot_graph: AOTGraphFindings) -> list[Table]:
+    writes = [_row(each.source, str(each.step), each.target) for each in aot_graph.in_place]
     copies = [
         _row(c.source, "after" if c.step is None else str(c.step), c.kind, c.tensor, size_of(c.bytes), c.reason)
-        for c in half.copies
+        for c in aot_graph.copies
     ]
-    own = [each for each in half.saved if not each.is_input]
+    own = [each for each in aot_graph.saved if not each.is_input]
     saved = [_row(each.source, each.name, f"{each.dtype}{each.shape}", size_of(each.bytes)) for each in own]
-    if inputs := [each for each in half.saved if each.is_input]:
+    if inputs := [each for each in aot_graph.saved if each.is_input]:
         saved.append(_row("", counted(len(inputs), "input"), "", "no new memory"))
     unfused = [
         _row(each.source, short_operator(each.producer), short_operator(each.consumer), each.reason)
-        for each in half.unfused
+        for each in aot_graph.unfused
     ]
     total = size_of(sum(each.bytes for each in own))
     tables = [
@@ -89,9 +89,14 @@ def places(sources: Iterable[str]) -> str:
 
 def as_text(findings: Findings) -> str:
     lines = [headline(findings), *findings.notes]
-    for half in findings.halves:
-        lines += ["", half_title(half), *(f"  {note}" for note in half_notes(half)), *_aligned(step_table(half), "  ")]
-        for table in detail_tables(half):
+    for aot_graph in findings.halves:
+        lines += [
+            "",
+            graph_title(aot_graph),
+            *(f"  {note}" for note in graph_notes(aot_graph)),
+            *_aligned(step_table(aot_graph), "  "),
+        ]
+        for table in detail_tables(aot_graph):
             lines += [f"  {table.title}", *_aligned(table, "    ")]
     if (table := uncompiled_table(findings)).rows:
         lines += ["", table.title, *_aligned(table, "  ")]
@@ -102,9 +107,9 @@ def _row(source: str, *cells: str) -> Row:
     return Row((short_place(source), *cells), [source])
 
 
-def _totals(halves: list[HalfFindings]) -> str:
-    kinds = [step.kind for half in halves for step in half.steps]
-    copies = [copy.bytes for half in halves for copy in half.copies]
+def _totals(aot_graphs: list[AOTGraphFindings]) -> str:
+    kinds = [step.kind for aot_graph in aot_graphs for step in aot_graph.steps]
+    copies = [copy.bytes for aot_graph in aot_graphs for copy in aot_graph.copies]
     counts = [counted(kinds.count(kind), kind) for kind in ("kernel", "call")]
     return ", ".join([*counts, counted(len(copies), "copy") + f" ({size_of(sum(copies))})" * bool(copies)])
 

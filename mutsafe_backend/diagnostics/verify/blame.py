@@ -1,4 +1,4 @@
-"""Finding where a compiled half first parts from the graph that it was made from."""
+"""Finding where a compiled AOT graph first parts from the graph that it was made from."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,7 +26,7 @@ from .value_to_node import Counterpart, counterparts_of, input_name
 
 
 def blame(compilation: Compilation, inputs: Sequence[Any], options: Options) -> str | None:
-    """Run the half on copies of its inputs, and say what goes wrong first, if anything does."""
+    """Run the AOT graph on copies of its inputs, and say what goes wrong first, if anything does."""
     named = {input_name(n): each.detach() if isinstance(each, Tensor) else each for n, each in enumerate(inputs)}
     with torch.no_grad():
         return _wrong_decomposition(compilation, named, options.decompositions) or _wrong_kernel(
@@ -35,7 +35,7 @@ def blame(compilation: Compilation, inputs: Sequence[Any], options: Options) -> 
 
 
 def _wrong_decomposition(compilation: Compilation, inputs: Mapping[str, Any], table: Decompositions) -> str | None:
-    module = compilation.half.module
+    module = compilation.aot_graph.module
     nodes = [node for node in module.graph.nodes if node.target in table]
     env: dict[str, Any] = {}
     if not nodes or observe(lambda *copies: env.update(_node_values(module, *copies)), inputs, backward=False).error:
@@ -107,7 +107,7 @@ def _kernels(compilation: Compilation) -> list[Kernel]:
 
 def _describe(compilation: Compilation, kernel: Kernel) -> str:
     number, sources = _kernels(compilation).index(kernel), dict.fromkeys(origin.source for origin in kernel.origins)
-    head = f"The first kernel that diverges is {kernel.name} ({compilation.half.kind} kernel {number}), from"
+    head = f"The first kernel that diverges is {kernel.name} ({compilation.aot_graph.kind} kernel {number}), from"
     return "\n    ".join([head, *sources])
 
 

@@ -40,11 +40,11 @@ class Verifier:
         self._culprits: list[str] | None = None  # A list while a mismatch is being traced to its kernel.
 
     def watched(self, compilation: Compilation) -> BoxedFunction:
-        """The function of a compiled half."""
+        """The function of a compiled AOT graph."""
         run = compilation.run
         if not self._options.verify:
             return run
-        if "with_effects" in _targets(compilation.half.module):
+        if "with_effects" in _targets(compilation.aot_graph.module):
             self._obstacle = "it has an effect, such as printing, that must happen only once"
 
         def call(inputs: list[Any]) -> Sequence[Any]:

@@ -1,4 +1,4 @@
-"""Compiles the backward half when it is first run, in a bounded number of variants."""
+"""Compiles the backward graph when it is first run, in a bounded number of variants."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ import torch
 
 from ...compat.compile_lock import WouldDeadlock, compiling_later
 from ...compat.tensor_state import untracked
-from ..aot_graph import BoxedFunction, Half
+from ..aot_graph import AOTGraph, BoxedFunction
 from ..passes.mutation_check import updated_inputs
 from ..refusals import LOCK_IS_HELD, Refusals
 from ..source import first_line
@@ -21,22 +21,26 @@ _NONE: Tangents = frozenset()
 
 
 class LazyBackward:
-    """One backward half, and what has been compiled for it.
+    """One backward graph, and what has been compiled for it.
 
     The first `MOST_PRUNED` patterns of absent gradients each get a graph without the dead work. All further patterns
     share one masked graph. `slots` says which of the autograd node's gradients each tangent is.
     """
 
     def __init__(
-        self, half: Half, slots: Sequence[int], compile_half: Callable[[Half], BoxedFunction], refusals: Refusals
+        self,
+        aot_graph: AOTGraph,
+        slots: Sequence[int],
+        compile_aot_graph: Callable[[AOTGraph], BoxedFunction],
+        refusals: Refusals,
     ) -> None:
-        self._half, self._compile_half, self._refusals = half, compile_half, refusals
+        self._aot_graph, self._compile_aot_graph, self._refusals = aot_graph, compile_aot_graph, refusals
         self._compiling = compiling_later()
-        has_patterns = len(slots) > 1 and len(half.tangents) == len(slots) and not updated_inputs(half.module)
-        self._slots = dict(zip(half.tangents, slots)) if has_patterns else {}
+        has_patterns = len(slots) > 1 and len(aot_graph.tangents) == len(slots) and not updated_inputs(aot_graph.module)
+        self._slots = dict(zip(aot_graph.tangents, slots)) if has_patterns else {}
         self._variants: dict[Tangents, BoxedFunction] = {}
         self._masked: tuple[Masked, BoxedFunction] | None = None
-        inputs = half.module.graph.find_nodes(op="placeholder")
+        inputs = aot_graph.module.graph.find_nodes(op="placeholder")
         if not has_patterns and any(isinstance(node.meta.get("val"), torch.SymInt) for node in inputs):
             self._compile(_NONE)  # A decomposition may need a guard, and Dynamo takes none once it has returned.
 
@@ -57,20 +61,22 @@ class LazyBackward:
         return absent in self._variants or bool(absent and self._masked)
 
     def _compile(self, absent: Tangents) -> None:
-        half = self._half
+        aot_graph = self._aot_graph
         with self._compiling():
             if self._serves(absent):  # Another thread has compiled it while this one waited.
                 return
             if not absent:
-                self._variants[absent] = self._compile_half(half)
+                self._variants[absent] = self._compile_aot_graph(aot_graph)
             elif len(self._variants.keys() - {_NONE}) < MOST_PRUNED:
-                self._variants[absent] = self._compile_half(replace(half, module=pruned(half.module, absent)))
+                self._variants[absent] = self._compile_aot_graph(
+                    replace(aot_graph, module=pruned(aot_graph.module, absent))
+                )
             else:
-                masked = Masked(half.module)
-                self._masked = masked, self._compile_half(replace(half, module=masked.module))
+                masked = Masked(aot_graph.module)
+                self._masked = masked, self._compile_aot_graph(replace(aot_graph, module=masked.module))
 
     def _run_uncompiled(self, inputs: list[Any], absent: Tangents) -> Sequence[Any]:
-        module = self._half.module
+        module = self._aot_graph.module
         self._refusals.announce(Unrepresentable(LOCK_IS_HELD, first_line(module.graph)))
         graph = pruned(module, absent) if absent else module
         with untracked():

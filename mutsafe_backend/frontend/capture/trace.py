@@ -1,4 +1,4 @@
-"""Stage 2: trace forward and backward into one pure graph, with nothing decomposed, and compile its halves."""
+"""Stage 2: trace forward and backward into one pure graph, with nothing decomposed, and compile its parts."""
 
 import traceback
 from collections import Counter
@@ -13,7 +13,7 @@ from ...compat import aot
 from ...compat.calls import call_name
 from ...compat.schemas import with_effects
 from ...compat.tensor_state import is_autograd_view, is_wrapper, storage_key
-from ..aot_graph import BoxedFunction, Half
+from ..aot_graph import AOTGraph, BoxedFunction
 from ..guards.calls import as_eager_runs_it
 from ..partition.cut import partition
 from ..passes.channels_last import prefer_channels_last
@@ -61,13 +61,17 @@ CompileGraph = Callable[[GraphModule, Sequence[Any], Refusals], Traced]
 
 
 def trace(
-    graph: GraphModule, inputs: Sequence[Any], refusals: Refusals, *, compile_half: Callable[[Half], BoxedFunction]
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    refusals: Refusals,
+    *,
+    compile_aot_graph: Callable[[AOTGraph], BoxedFunction],
 ) -> Traced:
     """Raises Unrepresentable before anything is compiled, if at all."""
     calls = {call_name(node) for each in graph.modules() if isinstance(each, GraphModule) for node in each.graph.nodes}
     addresses_storage = any(word in name for name in calls for word in _ADDRESSING)
     examples = _separate_examples(graph, inputs, keep_places=addresses_storage)
-    tracing = _Tracing(compile_half, refusals)
+    tracing = _Tracing(compile_aot_graph, refusals)
     try:
         function = tracing.run(graph, examples)
     except Exception:
@@ -111,8 +115,8 @@ def _separate_examples(graph: GraphModule, inputs: Sequence[Any], *, keep_places
 class _Tracing:
     """One run of AOTAutograd, and the calls that it makes back to us."""
 
-    def __init__(self, compile_half: Callable[[Half], BoxedFunction], refusals: Refusals) -> None:
-        self._compile_half, self._refusals = compile_half, refusals
+    def __init__(self, compile_aot_graph: Callable[[AOTGraph], BoxedFunction], refusals: Refusals) -> None:
+        self._compile_aot_graph, self._refusals = compile_aot_graph, refusals
         self.ledger = Ledger()
         self._observer = Observer(self.ledger)
         self.forward_results: int | None = None  # None unless the graph has a backward pass.
@@ -166,17 +170,17 @@ class _Tracing:
                 check_mutations(module, stage="joint graph")
                 prefer_channels_last(module.graph)
         self.has_ordered_calls |= bool(module.graph.find_nodes(op="call_function", target=with_effects))
-        half = Half(kind, module, donated=donated)
+        aot_graph = AOTGraph(kind, module, donated=donated)
         if kind == "forward":
             self.tangent_slots = aot.tangent_slots()
-            half = replace(half, copied_back=self.copied_back(), results=self.forward_results)
+            aot_graph = replace(aot_graph, copied_back=self.copied_back(), results=self.forward_results)
         if kind == "backward":
-            return LazyBackward(half, self.tangent_slots, self._callable, self._refusals)
-        return self._callable(half)
+            return LazyBackward(aot_graph, self.tangent_slots, self._callable, self._refusals)
+        return self._callable(aot_graph)
 
-    def _callable(self, half: Half) -> BoxedFunction:
+    def _callable(self, aot_graph: AOTGraph) -> BoxedFunction:
         with self._observer.suspended():
-            return as_eager_runs_it(half, self._compile_half(half), self.ledger.versioned_in_backward())
+            return as_eager_runs_it(aot_graph, self._compile_aot_graph(aot_graph), self.ledger.versioned_in_backward())
 
 
 def _came_from_backward(error: BaseException) -> bool:

@@ -1,4 +1,4 @@
-"""Stage 4: decompose one half, after the cut.
+"""Stage 4: decompose one AOT graph, after the cut.
 
 Nodes are copied one by one into a new graph. Where a decomposition applies, the pieces of its
 template are added in the same way, so that they are decomposed in turn, and then replace the node.
@@ -88,7 +88,7 @@ class _Decomposer:
         return self._replace(node, result)
 
     def _apply_stock(self, decomposition: Decomposition, node: Node) -> Any:
-        """Only ever for speed, so it may not add a guard: those of a backward half are never checked."""
+        """Only ever for speed, so it may not add a guard: those of a backward graph are never checked."""
         values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
         result = None
         if all(map(_suits_stock, tree_leaves(values))) and not eager_refuses_types(node):

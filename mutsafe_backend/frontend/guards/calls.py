@@ -1,4 +1,4 @@
-"""What has to happen around each call of a compiled half."""
+"""What has to happen around each call of a compiled AOT graph."""
 
 from collections.abc import Container, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ...compat.tensor_state import StorageKey, bump_versions, storage_key, untracked
-from ..aot_graph import BoxedFunction, Half
+from ..aot_graph import AOTGraph, BoxedFunction
 from ..capture.mutation_analysis import Unrepresentable
 from ..passes.mutation_check import updated_inputs
 from ..refusals import Refusals
@@ -15,27 +15,29 @@ from .footprint import Footprint
 from .overlap import SeparationCheck, picker
 
 
-def as_eager_runs_it(half: Half, function: BoxedFunction, versioned: Container[StorageKey | None]) -> BoxedFunction:
-    """Hide from autograd how the half gets its results. `versioned` is what eager's backward is seen to write."""
-    updated = updated_inputs(half.module)
-    if half.kind == "forward" or updated:
+def as_eager_runs_it(
+    aot_graph: AOTGraph, function: BoxedFunction, versioned: Container[StorageKey | None]
+) -> BoxedFunction:
+    """Hide from autograd how the graph gets its results. `versioned` is what eager's backward is seen to write."""
+    updated = updated_inputs(aot_graph.module)
+    if aot_graph.kind == "forward" or updated:
         function = _untracked(function)
-    if half.kind == "backward" and updated:
-        examples = [node.meta.get("val") for node in half.module.graph.find_nodes(op="placeholder")]
+    if aot_graph.kind == "backward" and updated:
+        examples = [node.meta.get("val") for node in aot_graph.module.graph.find_nodes(op="placeholder")]
         function = _guarded(function, examples, updated, [n for n in updated if storage_key(examples[n]) in versioned])
     return function
 
 
-def unless_batched(half: Half, function: BoxedFunction, refusals: Refusals) -> BoxedFunction:
+def unless_batched(aot_graph: AOTGraph, function: BoxedFunction, refusals: Refusals) -> BoxedFunction:
     """Under `is_grads_batched`, backward gets gradients that have no memory for a kernel to read."""
-    tangents = {n: node for n, node in half.tangents.items() if storage_key(node.meta.get("val"))}
+    tangents = {n: node for n, node in aot_graph.tangents.items() if storage_key(node.meta.get("val"))}
 
     def call(inputs: list[Any]) -> Sequence[Any]:
         for n, node in tangents.items():
             if inputs[n] is not None and not storage_key(inputs[n]):  # An effect's token is None.
                 line = source_line(next(iter(node.users), node))
                 refusals.announce(Unrepresentable("its backward pass gets batched or sparse gradients", line))
-                return half.module(*inputs)
+                return aot_graph.module(*inputs)
         return function(inputs)
 
     return call if tangents else function

@@ -45,11 +45,11 @@ def pin_draws(joint: Graph) -> bool:
     return any(map(traced_in_backward, anchors))
 
 
-def remove_anchors(half: GraphModule) -> None:
-    if anchors := _anchors(half.graph):
+def remove_anchors(module: GraphModule) -> None:
+    if anchors := _anchors(module.graph):
         for anchor in anchors:
-            half.graph.erase_node(anchor)
-        half.recompile()
+            module.graph.erase_node(anchor)
+        module.recompile()
 
 
 def _anchors(graph: Graph) -> list[Node]:

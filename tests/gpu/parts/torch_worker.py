@@ -41,4 +41,6 @@ class TorchWorker(Worker):
 
 def _generated_code(compilation):
     kernels = dict.fromkeys(compilation.launcher.kernel_sources.values())
-    return "\n".join([f"\n--- generated for a {compilation.half.kind} graph", compilation.launcher.source, *kernels])
+    return "\n".join(
+        [f"\n--- generated for a {compilation.aot_graph.kind} graph", compilation.launcher.source, *kernels]
+    )
