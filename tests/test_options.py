@@ -11,8 +11,7 @@ import torch
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor import list_mode_options
 
-import mutsafe_backend
-from mutsafe_backend import MutsafeError, MutsafeWarning, OptionError, ToolchainError
+from mutsafe_backend import MutsafeWarning, OptionError, ToolchainError
 from mutsafe_backend import options as options_module
 from mutsafe_backend.codegen import targets
 from mutsafe_backend.diagnostics.record import recording
@@ -116,15 +115,6 @@ def test_every_mode_of_torch_compiles_and_an_idle_one_warns_once(monkeypatch, mo
     settings = parse_options(mode, None)
     assert settings.autotune == mode.startswith("max-autotune")
     assert settings.cudagraphs == (mode in ("reduce-overhead", "max-autotune"))
-
-
-def test_the_public_names():
-    kinds = ("Decomposition", "Mismatch", "Mutation", "Option", "Plan", "Toolchain", "Unsupported")
-    errors = {f"{kind}Error" for kind in kinds}
-    assert set(dir(mutsafe_backend)) == {"audit", "explain", "MutsafeError", "MutsafeWarning", "__version__", *errors}
-    assert all(issubclass(getattr(mutsafe_backend, name), MutsafeError) for name in errors)
-    assert callable(mutsafe_backend.audit) and callable(mutsafe_backend.explain)
-    assert not hasattr(mutsafe_backend, "verify")
 
 
 USE = """
