@@ -21,7 +21,8 @@ ALLOWED = {
     "fusion": {"ir", "machine"},
     "bufferize": {"fusion", "ir", "machine"},
     "options": {"compat", "errors"},
-    "runtime": {"compat", "errors"},
+    "triton_interpreter": set(),
+    "runtime": {"compat", "errors", "triton_interpreter"},
     "lowering": {"compat", "errors", "ir"},
     "frontend": {"compat", "errors", "options"},
     "codegen": {"bufferize", "compat", "errors", "ir", "options", "runtime"},
@@ -115,6 +116,14 @@ def test_the_emitters_do_not_import_each_other():
 def test_only_compat_uses_private_names():
     found = {module: private_uses(tree) for module, tree in TREES.items() if part_of(module) != "compat"}
     assert {module: names for module, names in found.items() if names} == {}
+
+
+def test_only_the_choice_of_a_device_imports_the_interpreter():
+    users = {module for module in FILES for used in own_imports(module) if part_of(used) == "triton_interpreter"}
+    (user,) = (module for module in users if part_of(module) != "triton_interpreter")
+    assert user == f"{PACKAGE}.runtime.triton_devices"
+    at_top = (node for node in TREES[user].body if not isinstance(node, ast.FunctionDef))
+    assert [name for node in at_top for name in imported_names(node, user) if "triton_interpreter" in name] == []
 
 
 def test_nothing_of_inductor_is_imported_but_an_operator_that_dynamo_emits():

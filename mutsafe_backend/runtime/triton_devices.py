@@ -61,33 +61,11 @@ def obstacle(device: torch.device) -> str | None:
 
 @functools.cache
 def device_for(device: torch.device) -> Device:
-    return Interpreter() if device.type == "cpu" else Gpu(device.index or 0)
+    if device.type != "cpu":
+        return Gpu(device.index or 0)
+    from ..triton_interpreter import Interpreter
 
-
-class Interpreter:
-    is_interpreter = True
-
-    def __init__(self) -> None:
-        from ..compat import triton_interpreter
-
-        self._interpreter = triton_interpreter
-        self._load = functools.cache(lambda text: modules.execute(text, triton_interpreter.GLOBALS))
-
-    def prepare(self, variants: Iterable[Variant]) -> None:
-        for variant in variants:
-            self._load(variant.text)
-
-    def runner(self, variant: Variant) -> Run:
-        return functools.partial(self.launch, variant)
-
-    def launch(self, variant: Variant, programs: int, args: Sequence[Any]) -> int:
-        function = self._load(variant.text)[variant.name]
-        failed = self._interpreter.run(function, self.order(programs), variant.types, args, variant.constants)
-        # The message of an assertion starts with "check <number>:".
-        return sum(1 << number for number in {int(message.split(":")[0].split()[1]) for message in failed})
-
-    def order(self, programs: int) -> Iterable[int]:
-        return range(programs)
+    return Interpreter(modules.execute)
 
 
 class Gpu:

@@ -25,6 +25,8 @@ def bench(request):
 @pytest.fixture
 def launches(monkeypatch):
     """The name of each generated kernel that is launched, in the interpreter or on a GPU."""
+    from mutsafe_backend.triton_interpreter import Interpreter
+
     names = []
 
     def counting(runner):
@@ -34,7 +36,7 @@ def launches(monkeypatch):
 
         return counted
 
-    for kind in (triton_devices.Interpreter, triton_devices.Gpu):
+    for kind in (Interpreter, triton_devices.Gpu):
         monkeypatch.setattr(kind, "runner", counting(kind.runner))
     return names
 

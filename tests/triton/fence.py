@@ -4,6 +4,7 @@ import contextlib
 import threading
 from unittest import mock
 
+import numpy as np
 import torch
 
 from mutsafe_backend.codegen.triton.batch import BatchLauncher
@@ -19,23 +20,28 @@ def launch_spans():
 
 
 @contextlib.contextmanager
-def fenced():
-    import numpy as np
+def within(tensors):
+    """Makes the storages of these tensors those of the running launch."""
+    storages = (tensor.untyped_storage() for tensor in tensors)
+    spans = sorted((storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages)
+    _launch.spans = np.array([(0, 0), *spans], np.uint64).T
+    try:
+        yield
+    finally:
+        del _launch.spans
 
-    from mutsafe_backend.compat.triton_interpreter import _Builder
+
+@contextlib.contextmanager
+def fenced():
+    from mutsafe_backend.triton_interpreter.builder import Builder
 
     call = BatchLauncher.__call__
 
     def noting_storages(launcher, *args):
         if not launcher.kernels[0].device.is_interpreter:  # Autotuning's trials have memory of their own.
             return call(launcher, *args)
-        storages = (arg.untyped_storage() for arg in args if isinstance(arg, torch.Tensor))
-        spans = sorted((storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages)
-        _launch.spans = np.array([(0, 0), *spans], np.uint64).T
-        try:
+        with within(arg for arg in args if isinstance(arg, torch.Tensor)):
             return call(launcher, *args)
-        finally:
-            del _launch.spans
 
     def checking(access, pointers_at, mask_at):
         def checked(builder, *args):
@@ -48,6 +54,6 @@ def fenced():
 
         return checked
 
-    methods = {name: checking(getattr(_Builder, name), *positions) for name, positions in _ACCESSES.items()}
-    with mock.patch.object(BatchLauncher, "__call__", noting_storages), mock.patch.multiple(_Builder, **methods):
+    methods = {name: checking(getattr(Builder, name), *positions) for name, positions in _ACCESSES.items()}
+    with mock.patch.object(BatchLauncher, "__call__", noting_storages), mock.patch.multiple(Builder, **methods):
         yield

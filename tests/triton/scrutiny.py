@@ -7,7 +7,6 @@ import unittest
 import numpy as np
 
 from .fence import fenced
-from .stress import stressed
 
 
 def add_options(add):
@@ -24,7 +23,11 @@ def in_mode(mode):
         from .simulation import simulated
 
         return simulated()
-    return stressed() if mode == "stressed" else contextlib.nullcontext()
+    if mode == "stressed":
+        from .stress import stressed  # It needs Triton.
+
+        return stressed()
+    return contextlib.nullcontext()
 
 
 @contextlib.contextmanager

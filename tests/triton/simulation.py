@@ -11,7 +11,7 @@ import numpy as np
 from mutsafe_backend.codegen.triton import blocks
 from mutsafe_backend.codegen.triton.kernel import TritonKernel
 from mutsafe_backend.codegen.triton.nest import has_ordered_stores
-from mutsafe_backend.runtime.triton_devices import Interpreter
+from mutsafe_backend.triton_interpreter import Interpreter
 
 from .fence import launch_spans
 from .kernels import compile_for

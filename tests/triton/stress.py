@@ -6,7 +6,7 @@ from unittest import mock
 from mutsafe_backend.codegen.triton.blocks import Blocks
 from mutsafe_backend.codegen.triton.kernel import TritonKernel
 from mutsafe_backend.codegen.triton.nest import has_ordered_stores
-from mutsafe_backend.runtime.triton_devices import Interpreter
+from mutsafe_backend.triton_interpreter import Interpreter
 
 _MOST_BLOCKS = 6  # Along one axis. A large tensor gets larger blocks, or a test would take minutes.
 

@@ -121,10 +121,12 @@ def _atomic(instruction, threads, *operands):
 
 
 def _shuffle(instruction, threads, target, source, partner, bound, members):
-    assert bound == "31", instruction
     own, partner = np.arange(threads.count), (threads.read(partner) % WARP).view(np.int64)
     (mode,) = instruction.modifiers - {"sync"}
-    threads.write(target, threads.read(source)[{"bfly": own ^ partner, "idx": own & -WARP | partner}[mode]])
+    assert bound == ("0" if mode == "up" else "31"), instruction
+    below = np.where(own % WARP >= partner, own - partner, own)
+    lanes = {"bfly": own ^ partner, "idx": own & -WARP | partner, "up": below}[mode]
+    threads.write(target, threads.read(source)[lanes])
 
 
 def _reduce_warp(instruction, threads, target, source, members):
