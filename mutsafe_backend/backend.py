@@ -23,7 +23,7 @@ from .frontend.aot_graph import AOTGraph, BoxedFunction
 from .frontend.capture.admit import admit
 from .frontend.capture.trace import trace
 from .frontend.decompose.driver import decompose
-from .frontend.guards.calls import unless_batched
+from .frontend.guards.runtime_wrappers import unless_batched
 from .frontend.passes.mutation_check import check_mutations, updated_inputs
 from .frontend.refusals import Refusals
 from .frontend.source import source_line

@@ -71,7 +71,7 @@ def run_aot_autograd(
         return backend(module, inputs)
 
 
-def error_without_us(module: GraphModule, inputs: Sequence[Any]) -> Exception | None:
+def stock_error(module: GraphModule, inputs: Sequence[Any]) -> Exception | None:
     """What AOTAutograd raises for Dynamo's graph when nothing of ours takes part."""
     backend = aot_autograd(fw_compiler=lambda module, _: make_boxed_func(module), keep_inference_input_mutations=True)
     try:

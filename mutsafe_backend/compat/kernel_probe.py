@@ -16,40 +16,40 @@ _SPARE_GENERATOR = torch.Generator()
 _POSITIONS = ("index", "indices", "target")
 
 
-class Miniature(NamedTuple):
+class ProbeTensor(NamedTuple):
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
 
 
-class Unanswerable(Exception):
-    """An argument has no miniature."""
+class CannotProbe(Exception):
+    """An argument has no probe_tensor."""
 
 
-def miniature(tensor: Tensor) -> Miniature:
+def probe_tensor(tensor: Tensor) -> ProbeTensor:
     """At most two elements along each dimension. Broadcasts, gaps and equal strides stay what they are."""
     if tensor.layout != torch.strided or tensor.is_nested:
-        raise Unanswerable
+        raise CannotProbe
     sizes, strides = ([_hint(number) for number in numbers] for numbers in (tensor.shape, tensor.stride()))
     small, previous, end, small_end = {0: 0}, 0, 1, 1
     for stride, size in sorted(zip(strides, sizes)):
         small.setdefault(stride, small_end + (stride != end))
         if stride and size > 1:
-            if stride == previous:  # Eager breaks this tie by the sizes, which a miniature loses.
-                raise Unanswerable
+            if stride == previous:  # Eager breaks this tie by the sizes, which a probe_tensor loses.
+                raise CannotProbe
             previous = stride
             end, small_end = stride * size, small[stride] * 2
         elif stride > end:
             end, small_end = -1, small[stride]
-    return Miniature(tuple(min(size, 2) for size in sizes), tuple(small[stride] for stride in strides), tensor.dtype)
+    return ProbeTensor(tuple(min(size, 2) for size in sizes), tuple(small[stride] for stride in strides), tensor.dtype)
 
 
 def real_results(
     operator: Operator,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    shrink: Callable[[Tensor], Miniature] = miniature,
-) -> tuple[Miniature, ...] | None:
+    shrink: Callable[[Tensor], ProbeTensor] = probe_tensor,
+) -> tuple[ProbeTensor, ...] | None:
     """None if the kernel raises."""
     arguments = by_name(operator, args, kwargs)
     first = next((shrink(each) for each in arguments.values() if isinstance(each, Tensor)), None)
@@ -57,8 +57,8 @@ def real_results(
     return _run(operator, **{name: _shrunk(name, value, sizes, shrink) for name, value in arguments.items()})
 
 
-def _shrunk(name: str, argument: Any, sizes: Sequence[int], shrink: Callable[[Tensor], Miniature]) -> Any:
-    """`sizes` are those of the first operand's miniature."""
+def _shrunk(name: str, argument: Any, sizes: Sequence[int], shrink: Callable[[Tensor], ProbeTensor]) -> Any:
+    """`sizes` are those of the first operand's probe_tensor."""
     if isinstance(argument, Tensor):
         return shrink(argument)
     if isinstance(argument, list | tuple):
@@ -81,14 +81,14 @@ def _shrunk(name: str, argument: Any, sizes: Sequence[int], shrink: Callable[[Te
 
 def _hint(number: Any) -> int:
     if (hint := hint_of(number)) is None:
-        raise Unanswerable
+        raise CannotProbe
     return hint
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
-def _run(operator: Operator, /, **arguments: Any) -> tuple[Miniature, ...] | None:
+def _run(operator: Operator, /, **arguments: Any) -> tuple[ProbeTensor, ...] | None:
     def real(name: str, argument: Any) -> Any:
-        if not isinstance(argument, Miniature):
+        if not isinstance(argument, ProbeTensor):
             return [real(name, each) for each in argument] if isinstance(argument, tuple) else argument
         memory = torch.full([1 + sum(argument.strides)], name not in _POSITIONS, dtype=argument.dtype, device="cpu")
         return memory.as_strided(argument.sizes, argument.strides)
@@ -99,4 +99,4 @@ def _run(operator: Operator, /, **arguments: Any) -> tuple[Miniature, ...] | Non
         except (RuntimeError, ValueError, TypeError, IndexError):
             return None
         parts = results if isinstance(results, tuple | list) else (results,)
-        return tuple(miniature(part) for part in parts if isinstance(part, Tensor))
+        return tuple(probe_tensor(part) for part in parts if isinstance(part, Tensor))

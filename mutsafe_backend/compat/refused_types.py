@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from .kernel_probe import Miniature, Unanswerable, real_results
+from .kernel_probe import CannotProbe, ProbeTensor, real_results
 from .operators import Operator
 from .pure_trace import tree_leaves
 from .tensor_state import hint_of
@@ -32,15 +32,15 @@ def eager_refuses_types(node: Node) -> bool:
         return False
     suspects = floats | {tensors[0].dtype}
 
-    def in_float32(tensor: Tensor) -> Miniature:
+    def in_float32(tensor: Tensor) -> ProbeTensor:
         return _plain(tensor)._replace(dtype=torch.float32 if tensor.dtype in suspects else tensor.dtype)
 
     try:
-        # The second call shows that the first did not fail for being a miniature.
+        # The second call shows that the first did not fail for being a probe_tensor.
         return real_results(operator, args, kwargs, _plain) is None and bool(
             real_results(operator, args, kwargs, in_float32)
         )
-    except Unanswerable:
+    except CannotProbe:
         return False
 
 
@@ -48,7 +48,7 @@ def eager_result_type(operator: Operator, args: Sequence[Any], kwargs: Mapping[s
     """The dtype of a call's one result, or None if the kernel does not say."""
     try:
         results = real_results(operator, args, kwargs, _plain) if _is_asked(operator) else None
-    except Unanswerable:
+    except CannotProbe:
         return None
     return results[0].dtype if results else None
 
@@ -59,8 +59,8 @@ def _is_asked(operator: Operator) -> bool:
     return operator.namespace == "aten" and not (takes_sizes or operator.is_view or operator._schema.is_mutable)
 
 
-def _plain(tensor: Tensor) -> Miniature:
+def _plain(tensor: Tensor) -> ProbeTensor:
     if tensor.layout != torch.strided or tensor.is_nested:
-        raise Unanswerable
+        raise CannotProbe
     sizes = tuple(min(hint_of(size) or 2, 2) for size in tensor.shape)
-    return Miniature(sizes, tuple(2**dim for dim in reversed(range(tensor.ndim))), tensor.dtype)
+    return ProbeTensor(sizes, tuple(2**dim for dim in reversed(range(tensor.ndim))), tensor.dtype)

@@ -14,8 +14,8 @@ from torch import Tensor
 from ..compat import cuda_graphs
 from ..compat.tensor_state import StorageKey, is_autograd_view, storage_key, untracked
 from ..compat.tensors import alias
+from ..footprint import Footprint
 from ..frontend.aot_graph import BoxedFunction
-from ..frontend.guards.footprint import Footprint
 from ..runtime.tensors import view, with_bits_toggled
 from .interface import Interface
 from .obstacles import Uncapturable

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..frontend.guards.footprint import Footprint
+from ..footprint import Footprint
 from ..frontend.guards.overlap import picker
 from .interface import Interface
 

@@ -3,9 +3,22 @@
 from collections.abc import Callable
 
 from ..errors import UnsupportedError, warn
-from .capture.mutation_analysis import Unrepresentable
+from .source import traced_line
 
 LOCK_IS_HELD = "another thread holds Dynamo's lock while it waits for autograd"
+
+
+class Unrepresentable(Exception):
+    """The program does something that a pure graph over separate inputs cannot express."""
+
+    def __init__(self, reason: str, line: str | None = None) -> None:
+        # Kept apart from `args`, to which FX appends a dump of the node.
+        self.reason, self.line = reason, line or traced_line()
+        super().__init__(self.description)
+
+    @property
+    def description(self) -> str:
+        return f"{self.reason}, at {self.line}"
 
 
 class Refusals:

@@ -3,9 +3,12 @@
 import functools
 import os
 import re
+from types import SimpleNamespace
+from typing import cast
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.traceback import get_current_meta
 
 _FRAME = re.compile(r'File "(?P<file>[^"\n]+)", line (?P<line>\d+)[^\n]*(?:\n(?!\s*File ")[ \t]+(?P<code>[^\n]*))?')
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -30,3 +33,8 @@ def _innermost_line(stack_trace: str) -> str:
 def first_line(graph: Graph) -> str:
     """The user's line for the graph's first call, for what concerns the graph as a whole."""
     return source_line(next(node for node in graph.nodes if node.op not in ("placeholder", "get_attr")))
+
+
+def traced_line() -> str:
+    """The user's line for the operator that is being traced."""
+    return source_line(cast(Node, SimpleNamespace(meta=get_current_meta())))

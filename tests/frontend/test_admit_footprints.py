@@ -5,7 +5,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mutsafe_backend.frontend.guards.footprint import Footprint, collisions
+from mutsafe_backend.footprint import Footprint, collisions
 
 footprints = st.builds(
     lambda start, axes, width: Footprint.at(start * width, [n for n, _ in axes], [s for _, s in axes], width),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mutsafe_backend.diagnostics.record import recording
-from mutsafe_backend.frontend.capture import backward
+from mutsafe_backend.frontend.capture import lazy_backward
 
 from ..conformance.test_unused_results import (
     infinite_derivatives,
@@ -34,7 +34,7 @@ def heads_on_a_trunk(a, b):
     [(infinite_derivatives, True), (pieces_of_one_tensor, False), (updated_input, False), (heads_on_a_trunk, False)],
 )
 def test_the_masked_graph_serves_every_subset(fn, dynamic, target, monkeypatch):
-    monkeypatch.setattr(backward, "MOST_PRUNED", 0)
+    monkeypatch.setattr(lazy_backward, "MOST_PRUNED", 0)
 
     def case(compile):
         inputs = [(ramp(4, 6) / 9).requires_grad_() for _ in range(2)]
@@ -46,7 +46,7 @@ def test_the_masked_graph_serves_every_subset(fn, dynamic, target, monkeypatch):
 
 
 def test_compilations_are_bounded(target, monkeypatch):
-    monkeypatch.setattr(backward, "MOST_PRUNED", 2)
+    monkeypatch.setattr(lazy_backward, "MOST_PRUNED", 2)
 
     def case(compile):
         x, *weights = ((ramp(3) / n).requires_grad_() for n in range(3, 7))

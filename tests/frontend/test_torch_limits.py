@@ -159,7 +159,9 @@ def fail(*args, **kwargs):
     raise RuntimeError("a bug of ours")
 
 
-@pytest.mark.parametrize("where", [(observer, "call_truly"), (walk._Walk, "program")], ids=["tracing", "lowering"])
+@pytest.mark.parametrize(
+    "where", [(observer, "call_with_meta_fixups"), (walk._Walk, "program")], ids=["tracing", "lowering"]
+)
 def test_a_bug_of_ours_is_raised(where, target, monkeypatch):
     monkeypatch.setattr(*where, fail)
     with pytest.raises(BackendCompilerFailed, match="a bug of ours"):
@@ -167,7 +169,7 @@ def test_a_bug_of_ours_is_raised(where, target, monkeypatch):
 
 
 def test_a_bug_of_ours_is_raised_where_torch_fails_too(target, monkeypatch):
-    monkeypatch.setattr(observer, "call_truly", fail)
+    monkeypatch.setattr(observer, "call_with_meta_fixups", fail)
     with pytest.raises(BackendCompilerFailed, match="a bug of ours"):
         Compiler(target=target)(lambda z: z.conj()[1].imag.mul_(2) + z.real)(wave())
 

@@ -17,15 +17,14 @@ from ...compat.calls import call_name, is_mistraced_with_out
 from ...compat.dynamo_faults import function_with_ignored_jvp, guard_absent_hooks, makes_dual_tensor
 from ...compat.streams import is_on_another_stream, run_frame_in_python, synchronises
 from ...compat.tensor_state import bump_versions, hint_of, storage_key
-from ..guards.overlap import Overlap, SeparationCheck, picker
+from ..guards.overlap import Overlap, OverlapGuard, picker
 from ..guards.variants import Variant, Variants
-from ..refusals import Refusals
+from ..refusals import Refusals, Unrepresentable
 from ..source import source_line
-from .mutation_analysis import Unrepresentable
+from .fake_kernel_check import with_fake_kernel_check
 from .returned_views import Rebuild, split_off_views
-from .torch_limits import limit_behind
+from .torch_limits import refusal_if_torch_fails
 from .trace import CompileGraph, Traced
-from .wrong_fakes import unless_a_fake_is_wrong
 
 
 def admit(
@@ -60,7 +59,7 @@ def admit(
     except Unrepresentable as refusal:
         return uncompiled(refusal)
     except Exception as error:
-        if limit := limit_behind(error, graph, inputs):
+        if limit := refusal_if_torch_fails(error, graph, inputs):
             return uncompiled(limit)
         raise
     if traced.effects.written and (wait := _first(graph, synchronises)):
@@ -71,7 +70,7 @@ def admit(
         function = _guarded(traced, Variants(module, traced.effects, compile_graph, refusals), rebuild, uncompiled)
     if traced.effects.written or traced.effects.has_ordered_calls:
         return function
-    return unless_a_fake_is_wrong(function, graph, uncompiled)
+    return with_fake_kernel_check(function, graph, uncompiled)
 
 
 def _rebuilding(function: Callable[..., Sequence[Any]], rebuild: Rebuild | None) -> Callable[..., Any]:
@@ -90,13 +89,13 @@ def _guarded(
     uncompiled: Callable[[Unrepresentable], Callable[..., Any]],
 ) -> Callable[..., Any]:
     effects = traced.effects
-    separation = SeparationCheck(traced.examples, effects.written)
-    placement = _PlacementCheck(traced) if effects.addressed else None
-    may_overlap, versioned = separation.can_fail, picker(effects.versioned)
+    overlap_guard = OverlapGuard(traced.examples, effects.written)
+    placement = _PlacementGuard(traced) if effects.addressed else None
+    may_overlap, versioned = overlap_guard.can_fail, picker(effects.versioned)
 
     def call(*arguments: Any) -> Any:
         function: Variant = traced.function
-        overlaps = separation.overlaps(arguments) if may_overlap else ()
+        overlaps = overlap_guard.overlaps(arguments) if may_overlap else ()
         if placement is not None:
             overlaps = [*overlaps, *placement.overlaps(arguments)]
         if overlaps or (placement is not None and placement.has_changed(arguments)):
@@ -111,7 +110,7 @@ def _guarded(
     return call
 
 
-class _PlacementCheck:
+class _PlacementGuard:
     """What the trace assumed about the inputs whose storage the graph addresses directly."""
 
     def __init__(self, traced: Traced) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...compat import functionalization as functional
-from ..guards.footprint import Footprint
+from ...footprint import Footprint
 
 aten = torch.ops.aten
 

@@ -1,19 +1,16 @@
 """The analysis behind stage 1: which storages a graph writes, and through which views.
 
-The ledger is kept during AOTAutograd's own traces. So it costs no trace of its own, and sees inside composite
+The analysis is kept during AOTAutograd's own traces. So it costs no trace of its own, and sees inside composite
 operators, checkpointed regions and the backward pass.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
-from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.fx.traceback import get_current_meta
 
 from ...compat.functionalization import hide_writes, in_backward, value_of, writes_reach_base
 from ...compat.tensor_state import (
@@ -25,26 +22,9 @@ from ...compat.tensor_state import (
     storage_key,
     version_of,
 )
-from ..guards.footprint import Footprint
-from ..source import source_line
-
-
-def traced_line() -> str:
-    """The user's line for the operator that is being traced."""
-    return source_line(cast(Node, SimpleNamespace(meta=get_current_meta())))
-
-
-class Unrepresentable(Exception):
-    """The program does something that a pure graph over separate inputs cannot express."""
-
-    def __init__(self, reason: str, line: str | None = None) -> None:
-        # Kept apart from `args`, to which FX appends a dump of the node.
-        self.reason, self.line = reason, line or traced_line()
-        super().__init__(self.description)
-
-    @property
-    def description(self) -> str:
-        return f"{self.reason}, at {self.line}"
+from ...footprint import Footprint
+from ..refusals import Unrepresentable
+from ..source import traced_line
 
 
 @dataclass(eq=False)
@@ -73,7 +53,7 @@ class Input(Storage):
     copied_back: bool = False  # Autograd tracks a write, so AOTAutograd applies it after the graph.
 
 
-class Ledger:
+class MutationAnalysis:
     """What the latest trace of one graph did to memory."""
 
     def __init__(self) -> None:
@@ -118,7 +98,7 @@ class Ledger:
             self._storages[key] = Storage(tensor)
         return self._storages[key]
 
-    def has_met(self, tensor: Tensor) -> bool:
+    def is_known(self, tensor: Tensor) -> bool:
         return storage_key(tensor) in self._storages
 
     def note_write(self, tensor: Tensor, *, tracked: bool) -> Storage:

@@ -12,12 +12,14 @@ from ...compat import functionalization as functional
 from ...compat.functionalization import FunctionalTensor, Interposer
 from ...compat.operators import Operator
 from ...compat.tensor_state import bump_versions, storage_key
-from ..guards.footprint import Footprint
-from ..passes.rng_ordering import anchor_if_drawn
+from ...footprint import Footprint
+from ..passes.rng_ordering import anchor_if_random
 from ..quirks.eager_strides import with_eager_strides
-from ..quirks.meta_fixups import call_truly
+from ..quirks.meta_fixups import call_with_meta_fixups
+from ..refusals import Unrepresentable
+from ..source import traced_line
 from .layouts import with_layout_of
-from .mutation_analysis import Input, Ledger, Unrepresentable, traced_line
+from .mutation_analysis import Input, MutationAnalysis
 from .subgraphs import check_body, with_distinct_results
 from .writes import tensors_in, write
 
@@ -41,18 +43,18 @@ _STORAGE_CHANGES = ("set_", "set_data", "shallow_copy_data_", "resize_", "resize
 
 
 class Observer(Interposer):
-    """Fills in the ledger, repairs what it can, and raises Unrepresentable at what it cannot."""
+    """Fills in the analysis, repairs what it can, and raises Unrepresentable at what it cannot."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, analysis: MutationAnalysis) -> None:
         super().__init__()
-        self._ledger = ledger
+        self._analysis = analysis
 
     def dispatch(self, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if not isinstance(operator, Operator):
             return self._call_higher_order(operator, args, kwargs)
         result = self._call(operator, args, kwargs)
-        anchor_if_drawn(operator, args, kwargs, result)
-        return with_eager_strides(operator, args, kwargs, result) if self._ledger.in_forward else result
+        anchor_if_random(operator, args, kwargs, result)
+        return with_eager_strides(operator, args, kwargs, result) if self._analysis.in_forward else result
 
     def _call(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if operator.namespace == "aten" and _name(operator).startswith(_QUANTIZING):
@@ -61,20 +63,20 @@ class Observer(Interposer):
             return args[0]
         if functional.written_parameters(operator):
             if torch.Tag.inplace_view not in operator.tags and _name(operator) not in _STORAGE_CHANGES:
-                return write(self._ledger, operator, args, kwargs)
+                return write(self._analysis, operator, args, kwargs)
             self._before_relayout(operator, args[0])
         source = args[0] if args else None
         if not isinstance(source, FunctionalTensor) or storage_key(source) is None:
-            return call_truly(operator, args, kwargs)
+            return call_with_meta_fixups(operator, args, kwargs)
         if operator in _SAFE_FORMS:
             operator = _SAFE_FORMS[operator]
-            self._ledger.storage_of(source).unversioned |= operator is not aten.view.default
+            self._analysis.storage_of(source).unversioned |= operator is not aten.view.default
         if functional.is_view(operator):
             if not functional.has_own_rule(operator):
                 raise Unrepresentable(f"the custom operator {operator} returns a view of an argument")
-            self._ledger.storage_of(source)
+            self._analysis.storage_of(source)
         if operator in _RESTRIDES:
-            self._ledger.note_restride(*functional.by_name(operator, args, kwargs).values())
+            self._analysis.note_restride(*functional.by_name(operator, args, kwargs).values())
         if operator in _SCATTERS and Footprint.of(source).may_overlap_itself():
             if not Footprint.of(source).is_broadcast():
                 raise Unrepresentable(f"{operator} writes to a copy whose elements overlap each other")
@@ -83,10 +85,10 @@ class Observer(Interposer):
         if operator in _SCATTERS:
             with functional.keeping_offsets():
                 result = with_layout_of(source, operator(*args, **kwargs))
-            self._ledger.note_scatter(source, result)
+            self._analysis.note_scatter(source, result)
             return result
-        result = call_truly(operator, args, kwargs)
-        if operator is aten.clone.default and not (self._ledger.in_forward or functional.in_backward()):
+        result = call_with_meta_fixups(operator, args, kwargs)
+        if operator is aten.clone.default and not (self._analysis.in_forward or functional.in_backward()):
             # AOTAutograd's own copy of an input that is written under autograd. It stands for the input.
             result = with_layout_of(source, result)
         return result
@@ -96,10 +98,10 @@ class Observer(Interposer):
         if not isinstance(tensor, FunctionalTensor):
             return
         if _name(operator) in _STORAGE_CHANGES:
-            if not _name(operator).startswith("resize") or self._ledger.has_met(tensor):
+            if not _name(operator).startswith("resize") or self._analysis.is_known(tensor):
                 raise Unrepresentable(f"{operator} changes the storage of a tensor")
             return
-        storage = self._ledger.storage_of(tensor)
+        storage = self._analysis.storage_of(tensor)
         storage.relaid_at = traced_line()
         if storage.root is tensor:
             if isinstance(storage, Input):
@@ -123,7 +125,7 @@ class Observer(Interposer):
         if len({storage_key(target) for target in written}) < len(written):
             raise Unrepresentable(f"{operator} writes memory that several of its operands share")
         for target in written:
-            root = self._ledger.note_write(target, tracked=False).root
+            root = self._analysis.note_write(target, tracked=False).root
             if not (functional.writes_reach_base(target) if is_kernel else target is root):
                 raise Unrepresentable(f"{operator} writes through a view")
         if not is_kernel:

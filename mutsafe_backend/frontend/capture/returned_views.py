@@ -33,7 +33,7 @@ def split_off_views(module: GraphModule) -> Rebuild | None:
     rebuild = epilogue.finish(results)
     output.args = (tuple(epilogue.exported),)
     for step in reversed(module.graph.nodes):
-        # The ledger has to judge a differentiable `as_strided`, even if nothing in the graph uses it.
+        # The analysis has to judge a differentiable `as_strided`, even if nothing in the graph uses it.
         is_judged = call_name(step) == "as_strided" and _requires_grad(_example(step))
         if step in epilogue.steps and not step.users and not is_judged:
             module.graph.erase_node(step)

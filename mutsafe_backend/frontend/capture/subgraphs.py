@@ -10,8 +10,8 @@ from torch.fx import GraphModule, Node, map_arg
 from ...compat.aot import editable_copy
 from ...compat.calls import call_name, is_custom_call, written_operands
 from ...compat.tensor_state import StorageKey, storage_keys
+from ..refusals import Unrepresentable
 from ..source import source_line
-from .mutation_analysis import Unrepresentable
 
 _NEEDING_REPAIR = ("as_strided", "unfold", "expand", "broadcast", "unsafe_chunk", "unsafe_split")
 

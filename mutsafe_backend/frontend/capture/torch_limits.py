@@ -8,15 +8,15 @@ from torch.fx import GraphModule
 
 from ...compat import aot
 from ...errors import MutsafeError
+from ..refusals import Unrepresentable
 from ..source import first_line, source_line
-from .mutation_analysis import Unrepresentable
 
 
-def limit_behind(error: Exception, graph: GraphModule, inputs: Sequence[Any]) -> Unrepresentable | None:
+def refusal_if_torch_fails(error: Exception, graph: GraphModule, inputs: Sequence[Any]) -> Unrepresentable | None:
     """The refusal for a failed compilation, if AOTAutograd alone fails in the same way on Dynamo's own graph."""
     if isinstance(error, MutsafeError | aot.DynamoSignal):
         return None
-    stock = aot.error_without_us(graph, inputs)
+    stock = aot.stock_error(graph, inputs)
     if stock is None or _summary(stock) != _summary(error):
         return None
     names = re.findall(r"While executing %(\w+)", str(stock))  # FX's interpreter adds this.

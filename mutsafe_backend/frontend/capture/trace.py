@@ -14,14 +14,14 @@ from ...compat.calls import call_name
 from ...compat.schemas import with_effects
 from ...compat.tensor_state import is_autograd_view, is_wrapper, storage_key
 from ..aot_graph import AOTGraph, BoxedFunction
-from ..guards.calls import as_eager_runs_it
+from ..guards.runtime_wrappers import hide_from_autograd
 from ..partition.cut import partition
 from ..passes.channels_last import prefer_channels_last
 from ..passes.mutation_check import check_mutations
 from ..passes.rng_ordering import remove_anchors
-from ..refusals import Refusals
-from .backward import LazyBackward
-from .mutation_analysis import Ledger, Unrepresentable
+from ..refusals import Refusals, Unrepresentable
+from .lazy_backward import LazyBackward
+from .mutation_analysis import MutationAnalysis
 from .observer import Observer
 from .unused_results import noting_absent_gradients
 
@@ -78,11 +78,11 @@ def trace(
         aot.forget_failed_trace()
         aot.guard_inputs_as_they_arrive(graph, inputs)
         raise
-    stored = tracing.ledger.inputs
+    stored = tracing.analysis.inputs
     effects = Effects(
         written={each.position: each.written_at for each in stored if each.written_at},
         copied_back=dict(tracing.copied_back()),
-        versioned=tracing.ledger.versioned,
+        versioned=tracing.analysis.versioned,
         addressed={
             each.position: each.addressed_at
             for each in stored
@@ -117,8 +117,8 @@ class _Tracing:
 
     def __init__(self, compile_aot_graph: Callable[[AOTGraph], BoxedFunction], refusals: Refusals) -> None:
         self._compile_aot_graph, self._refusals = compile_aot_graph, refusals
-        self.ledger = Ledger()
-        self._observer = Observer(self.ledger)
+        self.analysis = MutationAnalysis()
+        self._observer = Observer(self.analysis)
         self.forward_results: int | None = None  # None unless the graph has a backward pass.
         self.tangent_slots: list[int] = []
         self.has_ordered_calls = False
@@ -127,28 +127,28 @@ class _Tracing:
         try:
             with self._observer.installed():
                 return aot.run_aot_autograd(
-                    self._announcing(graph), examples, partition=self._partition, compile_module=self._compile
+                    self._with_forward_markers(graph), examples, partition=self._partition, compile_module=self._compile
                 )
         except RuntimeError as error:
             reason = next((reason for words, reason in _BACKWARD_FAILURES.items() if words in str(error)), None)
             if reason is None or not _came_from_backward(error):
                 raise
-            raise Unrepresentable(reason, self.ledger.last_write) from error
+            raise Unrepresentable(reason, self.analysis.last_write) from error
 
     def copied_back(self) -> tuple[tuple[int, str], ...]:
-        inputs = self.ledger.inputs
+        inputs = self.analysis.inputs
         return tuple((each.position, each.written_at) for each in inputs if each.copied_back and each.written_at)
 
-    def _announcing(self, module: GraphModule) -> GraphModule:
+    def _with_forward_markers(self, module: GraphModule) -> GraphModule:
         """A copy that tells the analysis where its forward pass begins and ends."""
-        ledger, module = self.ledger, aot.editable_copy(module)
+        analysis, module = self.analysis, aot.editable_copy(module)
         graph = module.graph
 
         def begin_forward(arguments: Sequence[Any]) -> None:
-            ledger.begin_forward(arguments)
+            analysis.begin_forward(arguments)
 
         def end_forward(results: Sequence[Any]) -> None:
-            ledger.end_forward(results)
+            analysis.end_forward(results)
 
         placeholders = graph.find_nodes(op="placeholder")
         with graph.inserting_after(placeholders[-1]) if placeholders else graph.inserting_before(None):
@@ -161,7 +161,7 @@ class _Tracing:
         self.forward_results = settings["num_fwd_outputs"]
         with self._observer.suspended():
             check_mutations(joint, stage="joint graph")
-            return partition(joint, joint_inputs, self.ledger, **settings)
+            return partition(joint, joint_inputs, self.analysis, **settings)
 
     def _compile(self, kind: Any, module: GraphModule, donated: frozenset[int]) -> BoxedFunction:
         with self._observer.suspended():
@@ -180,7 +180,9 @@ class _Tracing:
 
     def _callable(self, aot_graph: AOTGraph) -> BoxedFunction:
         with self._observer.suspended():
-            return as_eager_runs_it(aot_graph, self._compile_aot_graph(aot_graph), self.ledger.versioned_in_backward())
+            return hide_from_autograd(
+                aot_graph, self._compile_aot_graph(aot_graph), self.analysis.versioned_in_backward()
+            )
 
 
 def _came_from_backward(error: BaseException) -> bool:

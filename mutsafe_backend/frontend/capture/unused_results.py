@@ -67,7 +67,7 @@ def pruned(backward: GraphModule, absent: Tangents) -> GraphModule:
     return module
 
 
-class Masked:
+class MaskedBackward:
     """A backward graph that gives the results of `pruned` for any pattern, but does the work for all gradients.
 
     Where values from different tangents meet, each is replaced by zero if all of its own tangents are absent. The
@@ -78,13 +78,13 @@ class Masked:
         self.module = aot.editable_copy(backward)
         graph = self.module.graph
         sources = _sources(graph)
-        meetings = [(node, each) for node in sources for each in _among(sources, node) if sources[each] < sources[node]]
-        self._flagged = list(dict.fromkeys(sources[operand] for _, operand in meetings))
-        self._devices = list(dict.fromkeys(operand.meta["val"].device for _, operand in meetings))
+        joins = [(node, each) for node in sources for each in _among(sources, node) if sources[each] < sources[node]]
+        self._flagged = list(dict.fromkeys(sources[operand] for _, operand in joins))
+        self._devices = list(dict.fromkeys(operand.meta["val"].device for _, operand in joins))
         outputs: Any = graph.output_node().args[0]
         self._output_sources = [sources.get(output) for output in outputs]
         flags = {device: self._add_flags(device) for device in self._devices}
-        for node, operand in meetings:
+        for node, operand in joins:
             with graph.inserting_before(node):
                 place = self._flagged.index(sources[operand])
                 is_absent = add_call(graph, aten.select.int, flags[operand.meta["val"].device], 0, place)

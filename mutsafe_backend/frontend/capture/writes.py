@@ -19,10 +19,11 @@ from ...compat import functionalization as functional
 from ...compat.functionalization import FunctionalTensor, holding, is_foreach, value_of
 from ...compat.operators import Operator
 from ...compat.tensor_state import bump_versions, storage_key
-from ..guards.footprint import Footprint, collisions
-from ..quirks.meta_fixups import call_truly
+from ...footprint import Footprint, collisions
+from ..quirks.meta_fixups import call_with_meta_fixups
+from ..refusals import Unrepresentable
 from .layouts import lazy_bits, same_layout, with_bits_of
-from .mutation_analysis import Ledger, Storage, Unrepresentable
+from .mutation_analysis import MutationAnalysis, Storage
 
 aten = torch.ops.aten
 
@@ -32,7 +33,7 @@ _FILLS = (aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
 _ADDED_PRODUCTS = (aten.addmm.out, aten.addmv.out, aten.addbmm.out, aten.baddbmm.out, aten.addr.out)
 
 
-def write(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def write(analysis: MutationAnalysis, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Trace an operator that writes some of its arguments."""
     arguments = functional.by_name(operator, args, kwargs)
     targets = tensors_in([arguments[name] for name in functional.written_parameters(operator)])
@@ -43,20 +44,20 @@ def write(ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: Mappi
         if not functional.runs_on_copies(operator):
             raise Unrepresentable(f"{operator} writes an argument and returns something other than new tensors")
         if not functional.returns_argument(operator):
-            _record(ledger, operator, targets, operands)
-            return _call_custom(ledger, operator, arguments, targets, operands)
+            _record(analysis, operator, targets, operands)
+            return _call_custom(analysis, operator, arguments, targets, operands)
     if is_foreach(operator) and len(args[0]) > 1 and _entries_share_storage(args, targets):
         # Eager goes through the lists in order, so a later entry sees the writes to an earlier one.
         for n in range(len(args[0])):
-            write(ledger, operator, [each[n : n + 1] if isinstance(each, list) else each for each in args], kwargs)
+            write(analysis, operator, [each[n : n + 1] if isinstance(each, list) else each for each in args], kwargs)
         return None
     _check_operands(operator, targets, operands)
     if operator is aten.normal_.default and not Footprint.of(targets[0]).is_dense():
         raise Unrepresentable("normal_ fills a tensor with gaps, for which it draws other numbers than for a copy")
     # A composite operator hands such tensors on for the results that it does not need.
-    targets = [each for each in targets if ledger.has_met(each) or not statically_known_true(each.numel() == 0)]
-    _record(ledger, operator, targets, operands)
-    return _call_builtin(ledger, operator, args, kwargs, targets)
+    targets = [each for each in targets if analysis.is_known(each) or not statically_known_true(each.numel() == 0)]
+    _record(analysis, operator, targets, operands)
+    return _call_builtin(analysis, operator, args, kwargs, targets)
 
 
 def tensors_in(values: Sequence[Any]) -> list[Tensor]:
@@ -64,31 +65,37 @@ def tensors_in(values: Sequence[Any]) -> list[Tensor]:
     return [each for each in flat if isinstance(each, FunctionalTensor) and storage_key(each) is not None]
 
 
-def _record(ledger: Ledger, operator: Operator, targets: Sequence[Tensor], operands: Sequence[Tensor]) -> None:
+def _record(
+    analysis: MutationAnalysis, operator: Operator, targets: Sequence[Tensor], operands: Sequence[Tensor]
+) -> None:
     tracked = torch.is_grad_enabled() and _changes_history(operator) and any(each.requires_grad for each in operands)
     for target in targets:
-        ledger.note_write(target, tracked=tracked)
+        analysis.note_write(target, tracked=tracked)
     if functional.kernel_bumps_versions(operator):
         bump_versions(targets)
 
 
 def _call_builtin(
-    ledger: Ledger, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], targets: Sequence[Tensor]
+    analysis: MutationAnalysis,
+    operator: Operator,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    targets: Sequence[Tensor],
 ) -> Any:
     """A view is written by way of a stand-in, so that the new value can be looked at before it reaches the base."""
     regions = [_without_broadcast(target) if operator in _FILLS else target for target in targets]
     before = [value_of(region) for region in regions]
-    stand_ins = [each if _is_base(ledger, each) else holding(old) for each, old in zip(regions, before)]
-    args, kwargs = _substitute((tuple(args), dict(kwargs)), targets, stand_ins)
-    result = call_truly(operator, args, kwargs)
-    for region, old, stand_in in zip(regions, before, stand_ins):
-        if stand_in is not region or not _same_form(old, value_of(region)):
-            _store(ledger.storage_of(region), region, old, value_of(stand_in))
-    return _substitute(result, stand_ins, targets)
+    temporaries = [each if _is_base(analysis, each) else holding(old) for each, old in zip(regions, before)]
+    args, kwargs = _substitute((tuple(args), dict(kwargs)), targets, temporaries)
+    result = call_with_meta_fixups(operator, args, kwargs)
+    for region, old, temporary in zip(regions, before, temporaries):
+        if temporary is not region or not _same_form(old, value_of(region)):
+            _store(analysis.storage_of(region), region, old, value_of(temporary))
+    return _substitute(result, temporaries, targets)
 
 
 def _call_custom(
-    ledger: Ledger,
+    analysis: MutationAnalysis,
     operator: Operator,
     arguments: Mapping[str, Any],
     targets: Sequence[Tensor],
@@ -108,7 +115,7 @@ def _call_custom(
     for tensor in tensors_in([arguments[name] for name in placed]):
         base = tensor
         if storage_key(tensor) in written:
-            if _same_encoding(tensor, root := ledger.storage_of(tensor).root):
+            if _same_encoding(tensor, root := analysis.storage_of(tensor).root):
                 base = root
             elif uses[storage_key(tensor)] > 1:
                 raise Unrepresentable(f"{operator} gets views of one written tensor in different dtypes")
@@ -119,7 +126,7 @@ def _call_custom(
     )
     for base, new in zip(bases.values(), updated):
         if storage_key(base) in written:
-            _store(ledger.storage_of(base), base, value_of(base), value_of(new))
+            _store(analysis.storage_of(base), base, value_of(base), value_of(new))
     return results
 
 
@@ -200,8 +207,8 @@ def _substitute(values: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> An
     return map_aggregate(values, lambda value: replacements.get(id(value), value)) if replacements else values
 
 
-def _is_base(ledger: Ledger, tensor: Tensor) -> bool:
-    return ledger.storage_of(tensor).root is tensor and functional.is_base(tensor)
+def _is_base(analysis: MutationAnalysis, tensor: Tensor) -> bool:
+    return analysis.storage_of(tensor).root is tensor and functional.is_base(tensor)
 
 
 def _same_encoding(first: Tensor, second: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """Stage 4: decompose one AOT graph, after the cut.
 
 Nodes are copied one by one into a new graph. Where a decomposition applies, the pieces of its
-template are added in the same way, so that they are decomposed in turn, and then replace the node.
+traced are added in the same way, so that they are decomposed in turn, and then replace the node.
 """
 
 import contextlib
@@ -21,9 +21,9 @@ from ...compat.refused_types import eager_refuses_types
 from ...errors import DecompositionError, warn
 from ...options import Decompositions
 from ..fake_storages import correct_aliasing, follow_replaced_inputs, values_of
-from .output_metadata import Mismatch, StandIn
+from .output_metadata import MetadataMatcher, Mismatch
 from .stock import STOCK
-from .traced import Decomposition, signature, trace_template
+from .traced import Decomposition, signature, trace_decomposition
 
 # What a node says about its own value. The rest of its metadata says where it came from, and passes to its pieces.
 _ABOUT_THE_VALUE = ("val", "tensor_meta", "unbacked_bindings", "eager_input_vals")
@@ -40,7 +40,7 @@ class _Decomposer:
         self.mode = fakes.fake_mode_of(module.graph)
         self.graph = Graph()
         self.attributes: dict[str, Any] = {}
-        self.templates: dict[Hashable, GraphModule | None] = {}  # None where the operator stays.
+        self.traces: dict[Hashable, GraphModule | None] = {}  # None where the operator stays.
         # Those being expanded. One may yield its own operator, as `index_put_` made functional does.
         self.active: list[Decomposition] = []
 
@@ -95,7 +95,7 @@ class _Decomposer:
             with contextlib.suppress(DecompositionError, fakes.GuardNeeded), fakes.guards_allowed(self.mode, False):
                 result = self._expand(decomposition, node)
             if result is None or not all(piece.op == "get_attr" or self.fuses(piece) for piece in _after(node)):
-                result = self.templates[decomposition, signature(node)] = None
+                result = self.traces[decomposition, signature(node)] = None
         return self._replace(node, result)
 
     def _expand(self, decomposition: Decomposition, node: Node) -> list[Any] | None:
@@ -105,35 +105,35 @@ class _Decomposer:
             provenance["original_aten"] = decomposition.operator
         call = functools.partial(self._call, provenance)
         key = decomposition, signature(node)
-        if key not in self.templates:
+        if key not in self.traces:
             with fakes.fake_execution(self.mode):
-                self.templates[key] = trace_template(decomposition, node)
-        if (template := self.templates[key]) is None:
+                self.traces[key] = trace_decomposition(decomposition, node)
+        if (traced := self.traces[key]) is None:
             return None
         self.active.append(decomposition)
         try:
-            result = self._instantiate(template, node.all_input_nodes, call)
+            result = self._instantiate(traced, node.all_input_nodes, call)
         finally:
             self.active.pop()
         if node.meta.get("unbacked_bindings"):
             fakes.adopt_unbacked_symbols(self.mode, node, values_of(result), _after(node))
         try:
-            return [StandIn(node, _after(node), call).fit(result, node.meta.get("val"))]
+            return [MetadataMatcher(node, _after(node), call).match(result, node.meta.get("val"))]
         except Mismatch as mismatch:
             raise decomposition.refusal(node, str(mismatch)) from None
 
-    def _instantiate(self, template: GraphModule, inputs: list[Node], call: Callable[..., Node]) -> Any:
-        results: dict[Node, Any] = dict(zip(template.graph.find_nodes(op="placeholder"), inputs))
-        for old in template.graph.nodes:
+    def _instantiate(self, traced: GraphModule, inputs: list[Node], call: Callable[..., Node]) -> Any:
+        results: dict[Node, Any] = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs))
+        for old in traced.graph.nodes:
             if old.op == "get_attr":
                 results[old] = self.graph.get_attr(self._spare_name())
-                self._keep_attribute(results[old], getattr(template, old.target))
+                self._keep_attribute(results[old], getattr(traced, old.target))
             elif _picks_from_pieces(old, results):
                 results[old] = results[old.args[0]][old.args[1]]
             elif old.op == "call_function":
                 args, kwargs = map_arg((old.args, old.kwargs), results.__getitem__)
                 results[old] = self._decompose(call(old.target, *args, **kwargs))
-        return map_arg(template.graph.output_node().args[0], results.__getitem__)
+        return map_arg(traced.graph.output_node().args[0], results.__getitem__)
 
     def _call(self, provenance: dict[str, Any], target: Any, /, *args: Any, **kwargs: Any) -> Node:
         """Add a piece. Running it gives it a fake storage of its own, or its argument's if it is a view."""

@@ -20,7 +20,7 @@ class Mismatch(Exception):
     """How a result differs from the operator's, beyond repair."""
 
 
-class StandIn:
+class MetadataMatcher:
     """Fits results to those of `node`, adding what nodes it needs through `call`."""
 
     def __init__(self, node: Node, pieces: list[Node], call: Callable[..., Node]) -> None:
@@ -31,14 +31,14 @@ class StandIn:
         # The storages that a new tensor must not be in.
         self._taken: set[Hashable] = self._argument_storages | {storage_key(c) for c in constants if is_strided(c)}
 
-    def fit(self, result: Any, wanted: Any) -> Any:
+    def match(self, result: Any, wanted: Any) -> Any:
         """`result` is a tree of nodes, and `wanted` the operator's traced value."""
         if wanted is None:
             return None
         if isinstance(wanted, list | tuple):
             if not isinstance(result, list | tuple) or len(result) != len(wanted):
                 raise Mismatch(f"returns {_summary(result)} where the operator returns {len(wanted)} results")
-            return [self.fit(*pair) for pair in zip(result, wanted)]
+            return [self.match(*pair) for pair in zip(result, wanted)]
         got = result.meta["val"] if isinstance(result, Node) else result
         if not _same_type(got, wanted):
             raise Mismatch(f"returns {_summary(got)} where the operator returns {_summary(wanted)}")

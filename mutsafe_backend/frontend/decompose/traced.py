@@ -46,7 +46,7 @@ class _Declined(Exception):
     """The decomposition returned NotImplemented, which is torch's way of keeping the operator."""
 
 
-def trace_template(decomposition: Decomposition, node: Node) -> GraphModule | None:
+def trace_decomposition(decomposition: Decomposition, node: Node) -> GraphModule | None:
     """A pure graph from `node.all_input_nodes` to the results of `node`, or None to keep the operator."""
     inputs = node.all_input_nodes
 
@@ -63,13 +63,13 @@ def trace_template(decomposition: Decomposition, node: Node) -> GraphModule | No
         return list(result) if isinstance(result, tuple) else result  # A named tuple would be traced as a call.
 
     try:
-        template, written = trace_pure(call, [_own_copy(each.meta["val"]) for each in inputs], _SUBSTITUTES)
+        traced, written = trace_pure(call, [_own_copy(each.meta["val"]) for each in inputs], _SUBSTITUTES)
     except _Declined:
         return None
     if written:
         name = _parameter_holding(inputs[written[0]], node)
         raise decomposition.refusal(node, f"writes its argument {name!r}, which the operator does not; write a clone")
-    return template
+    return traced
 
 
 def signature(node: Node) -> Hashable:

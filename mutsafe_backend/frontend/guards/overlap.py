@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from ...compat.tensor_state import FakeTensor, inner_tensors, is_wrapper
-from .footprint import Footprint, collisions, neighbourhoods
+from ...footprint import Footprint, collisions, neighbourhoods
 
 # The positions of a written input and of another that it overlaps.
 Overlap = tuple[int, int]
 
 
-class SeparationCheck:
+class OverlapGuard:
     """Compares addresses and not storages: one buffer often holds many inputs, and two storages can share memory."""
 
     def __init__(self, examples: Sequence[Any], written: Collection[int]) -> None:
@@ -29,7 +29,7 @@ class SeparationCheck:
             if not isinstance(self._lengths[n], int) or is_wrapper(examples[position])
         ]
         self._tensors = _unwrap if any(map(is_wrapper, examples)) else picker(self._positions)
-        self._last_separate: list[int] = []
+        self._last_disjoint: list[int] = []
 
     @property
     def can_fail(self) -> bool:
@@ -40,7 +40,7 @@ class SeparationCheck:
         if type(tensors[0]) is FakeTensor:  # DDP makes one call while it compiles, to learn the results' layouts.
             return ()
         starts = list(map(Tensor.data_ptr, tensors))
-        if starts == self._last_separate:
+        if starts == self._last_disjoint:
             return ()
         lengths = self._lengths
         if self._changing:
@@ -53,7 +53,7 @@ class SeparationCheck:
             if any(self._written[n] for n in group):
                 found += self._overlaps_among(group, tensors, starts)
         if not found and not self._changing:
-            self._last_separate = starts
+            self._last_disjoint = starts
         return found
 
     def _overlaps_among(self, group: list[int], tensors: Sequence[Tensor], starts: list[int]) -> list[Overlap]:

@@ -10,34 +10,34 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from ...compat.tensor_state import autograd_base, inner_tensors, is_wrapper, only_forwards_gradients, storage_key
-from ..capture.mutation_analysis import Unrepresentable
+from ...footprint import Footprint
 from ..capture.trace import Effects
-from .footprint import Footprint
+from ..refusals import Unrepresentable
 from .overlap import Overlap
 
 
 @dataclass(frozen=True)
-class Merger:
+class SyntheticBase:
     """The whole is the autograd base of the members that carry gradients, or else a flat stretch of the storage."""
 
     members: tuple[int, ...]
-    offsets: tuple[int, ...]  # In elements, from the start of the whole.
+    offsets: tuple[int, ...]  # In elements, from the start of the base.
     differentiable: tuple[int, ...]
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     is_leaf: bool
 
-    def whole(self, arguments: Sequence[Any]) -> Tensor:
+    def tensor(self, arguments: Sequence[Any]) -> Tensor:
         if self.differentiable:
             return autograd_base(arguments[self.differentiable[0]])
         first = arguments[self.members[0]]
         return first.detach().as_strided(self.sizes, self.strides, first.storage_offset() - self.offsets[0])
 
-    def cut(self, graph: Graph, whole: Node, arguments: Sequence[Any]) -> dict[int, Node]:
+    def add_views(self, graph: Graph, base: Node, arguments: Sequence[Any]) -> dict[int, Node]:
         """Add the nodes that stand for the members, by position."""
-        views, example = {}, self.whole(arguments)
+        views, example = {}, self.tensor(arguments)
         for position, offset in zip(self.members, self.offsets):
-            member, source = arguments[position], whole
+            member, source = arguments[position], base
             if self.differentiable and position not in self.differentiable:
                 source = graph.call_method("detach", (source,))
             if member.dtype != example.dtype:
@@ -48,7 +48,9 @@ class Merger:
         return views
 
 
-def plan_mergers(arguments: Sequence[Any], overlaps: Sequence[Overlap], effects: Effects) -> tuple[Merger, ...]:
+def plan_synthetic_bases(
+    arguments: Sequence[Any], overlaps: Sequence[Overlap], effects: Effects
+) -> tuple[SyntheticBase, ...]:
     """One for each storage in which inputs overlap."""
     sharing = defaultdict(list)
     for position, argument in enumerate(arguments):
@@ -61,10 +63,10 @@ def plan_mergers(arguments: Sequence[Any], overlaps: Sequence[Overlap], effects:
             reason = "it writes to inputs that overlap without being plain views of one storage"
             raise Unrepresentable(reason, effects.written[written])
         groups[tuple(members)] = effects.written[written]
-    return tuple(_merger(arguments, members, effects, line) for members, line in sorted(groups.items()))
+    return tuple(_synthetic_base(arguments, members, effects, line) for members, line in sorted(groups.items()))
 
 
-def _merger(arguments: Sequence[Any], members: tuple[int, ...], effects: Effects, line: str) -> Merger:
+def _synthetic_base(arguments: Sequence[Any], members: tuple[int, ...], effects: Effects, line: str) -> SyntheticBase:
     tensors = [arguments[position] for position in members]
     width = tensors[0].itemsize
     if any(tensor.itemsize != width or tensor.is_conj() or tensor.is_neg() for tensor in tensors):
@@ -84,10 +86,10 @@ def _merger(arguments: Sequence[Any], members: tuple[int, ...], effects: Effects
             and not (addressed and base.storage_offset())
         ):
             raise Unrepresentable("it writes to overlapping inputs whose gradients do not go to one base", line)
-        start, whole = base.storage_offset(), (differentiable, tuple(base.shape), base.stride(), base.is_leaf)
+        start, fields = base.storage_offset(), (differentiable, tuple(base.shape), base.stride(), base.is_leaf)
     else:
         start, end = 0, tensors[0].untyped_storage().nbytes()
         if not addressed:
             start, end = min(each.start for each in footprints), max(each.start + each.length for each in footprints)
-        start, whole = start // width, ((), ((end - start) // width,), (1,), True)
-    return Merger(members, tuple(tensor.storage_offset() - start for tensor in tensors), *whole)
+        start, fields = start // width, ((), ((end - start) // width,), (1,), True)
+    return SyntheticBase(members, tuple(tensor.storage_offset() - start for tensor in tensors), *fields)

@@ -11,12 +11,11 @@ from torch.fx import GraphModule, Node, map_arg
 from ...compat.aot import editable_copy, fake_of, forget_sources, on_own_storage
 from ...compat.compile_lock import WouldDeadlock, compiling_during_a_call
 from ...compat.tensor_state import autograd_base, inner_tensors
-from ..capture.mutation_analysis import Unrepresentable
+from ...footprint import Footprint
 from ..capture.trace import CompileGraph, Effects
-from ..refusals import LOCK_IS_HELD, Refusals
-from .footprint import Footprint
+from ..refusals import LOCK_IS_HELD, Refusals, Unrepresentable
 from .overlap import Overlap
-from .synthetic_base import Merger, plan_mergers
+from .synthetic_base import SyntheticBase, plan_synthetic_bases
 
 MOST_VARIANTS = 16
 
@@ -32,7 +31,7 @@ class Variants:
         """A function for this call, or the reason why it can have none."""
         effects = self._effects
         try:
-            mergers = plan_mergers(arguments, overlaps, effects)
+            bases = plan_synthetic_bases(arguments, overlaps, effects)
         except Unrepresentable as refusal:
             return refusal
         offsets = tuple(arguments[position].storage_offset() for position in effects.addressed)
@@ -43,32 +42,36 @@ class Variants:
                 return Unrepresentable(
                     "as_strided addresses a storage that has shrunk", effects.addressed.get(position)
                 )
-        key = (mergers, offsets, room, tuple(map(_static_part, arguments)))
+        key = (bases, offsets, room, tuple(map(_static_part, arguments)))
         if key not in self._known:
             line = effects.written[overlaps[0][0]] if overlaps else next(iter(effects.addressed.values()))
             if len(self._known) >= MOST_VARIANTS:
                 return Unrepresentable(f"its inputs have lain in memory in more than {MOST_VARIANTS} ways", line)
             try:
-                self._known[key] = self._compile(arguments, mergers, line)
+                self._known[key] = self._compile(arguments, bases, line)
             except Unrepresentable as refusal:
                 self._known[key] = Unrepresentable(refusal.reason, refusal.line)  # Without the frames of the trace.
             except WouldDeadlock:
                 return Unrepresentable(LOCK_IS_HELD, line)
         return self._known[key]
 
-    def _compile(self, arguments: Sequence[Any], mergers: Sequence[Merger], line: str) -> Callable[..., Sequence[Any]]:
+    def _compile(
+        self, arguments: Sequence[Any], bases: Sequence[SyntheticBase], line: str
+    ) -> Callable[..., Sequence[Any]]:
         if any(node.meta.get("unbacked_bindings") for node in self._module.graph.nodes):
             raise Unrepresentable("its inputs overlap or have moved, and it takes numbers out of tensors", line)
-        merged = {position for merger in mergers for position in merger.members}
-        kept = [n for n, argument in enumerate(arguments) if n not in merged and not isinstance(argument, int | float)]
-        module = _specialised(self._module, arguments, mergers, set(kept))
+        replaced = {position for base in bases for position in base.members}
+        kept = [
+            n for n, argument in enumerate(arguments) if n not in replaced and not isinstance(argument, int | float)
+        ]
+        module = _specialised(self._module, arguments, bases, set(kept))
         with compiling_during_a_call():
-            # The graph counts its offsets from the start of each whole, wherever that lies.
-            wholes = [on_own_storage(fake_of(merger.whole(arguments)), keep_place=False) for merger in mergers]
-            function = self._compile_graph(module, [*wholes, *(arguments[n] for n in kept)], self._refusals).function
+            # The graph counts its offsets from the start of each synthetic base, wherever that lies.
+            fakes = [on_own_storage(fake_of(base.tensor(arguments)), keep_place=False) for base in bases]
+            function = self._compile_graph(module, [*fakes, *(arguments[n] for n in kept)], self._refusals).function
 
         def call(*arguments: Any) -> Sequence[Any]:
-            return function(*(merger.whole(arguments) for merger in mergers), *(arguments[n] for n in kept))
+            return function(*(base.tensor(arguments) for base in bases), *(arguments[n] for n in kept))
 
         return call
 
@@ -80,7 +83,7 @@ def _static_part(argument: Any) -> Hashable:
 
 
 def _specialised(
-    module: GraphModule, arguments: Sequence[Any], mergers: Sequence[Merger], kept: Collection[int]
+    module: GraphModule, arguments: Sequence[Any], bases: Sequence[SyntheticBase], kept: Collection[int]
 ) -> GraphModule:
     """A graph that takes the merged and then the kept inputs, and has the numbers of this call built in."""
     module = editable_copy(module)
@@ -88,11 +91,11 @@ def _specialised(
     graph = module.graph
     placeholders = graph.find_nodes(op="placeholder")
     with graph.inserting_before(placeholders[0]):
-        wholes = [graph.placeholder(f"merged_{n}") for n in range(len(mergers))]
+        base_nodes = [graph.placeholder(f"synthetic_base_{n}") for n in range(len(bases))]
     replacements: dict[Node, Any] = {node: arguments[n] for n, node in enumerate(placeholders) if n not in kept}
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        for merger, whole in zip(mergers, wholes):
-            replacements |= {placeholders[n]: view for n, view in merger.cut(graph, whole, arguments).items()}
+        for base, node in zip(bases, base_nodes):
+            replacements |= {placeholders[n]: view for n, view in base.add_views(graph, node, arguments).items()}
     for placeholder in replacements:
         for user in list(placeholder.users):
             user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda node: replacements.get(node, node))

@@ -15,15 +15,16 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from ...compat.min_cut import is_checkpointed, is_tangent, min_cut, must_save, traced_in_backward, wrapped_function
 from ...compat.schemas import INPUT_UPDATES
 from ...compat.tensor_state import StorageKey, hint_of, storage_key
-from ..capture.mutation_analysis import Ledger, Unrepresentable
-from ..guards.footprint import Footprint
+from ...footprint import Footprint
+from ..capture.mutation_analysis import MutationAnalysis
 from ..new_nodes import add_call, add_layout_of
 from ..passes.channels_last import prefer_channels_last
 from ..passes.common_subexpressions import merge_common_subexpressions
-from ..passes.rng_ordering import may_draw, pin_draws
+from ..passes.rng_ordering import may_use_rng, pin_rng_operators
+from ..refusals import Unrepresentable
 from ..source import first_line
 from .recomputation import is_fusible, is_recomputable, is_view
-from .rematerialization import offer_savings, restore_forward
+from .rematerialization import expose_rematerialization, restore_forward
 
 aten = torch.ops.aten
 
@@ -31,7 +32,7 @@ aten = torch.ops.aten
 def partition(
     joint: GraphModule,
     joint_inputs: Any,
-    ledger: Ledger,
+    analysis: MutationAnalysis,
     *,
     num_fwd_outputs: int,
     static_lifetime_input_indices: Sequence[int] | None = None,
@@ -50,11 +51,11 @@ def partition(
 
     saved_by_eager = _read_by_backward(graph)
     # Copying a write back bumps a version counter after the forward, and views of one base share theirs.
-    may_be_bumped = any(storage.copied_back for storage in ledger.inputs)
+    may_be_bumped = any(storage.copied_back for storage in analysis.inputs)
     # The gradient of a jagged tensor needs that tensor's own offsets, whose identity stands for its size.
     outputs: Any = graph.output_node().args[0]
     handed_on = set(primals).intersection(outputs[num_fwd_outputs:]) - updated_in_forward
-    lent = (
+    uncopied = (
         updated_in_backward
         | handed_on
         | {
@@ -68,23 +69,23 @@ def partition(
 
     merge_common_subexpressions(graph)
     prefer_channels_last(graph)
-    offer_savings(graph)
+    expose_rematerialization(graph)
     for node in graph.nodes:
         # A memory budget lets min-cut repeat any call, but it replays the generator only for a checkpoint.
-        if may_draw(node) and not is_checkpointed(node) and not traced_in_backward(node):
+        if may_use_rng(node) and not is_checkpointed(node) and not traced_in_backward(node):
             must_save(node)
     forward, backward = min_cut(
         joint,
         joint_inputs,
         num_fwd_outputs=num_fwd_outputs,
-        free_inputs=[n for n, primal in enumerate(primals) if n in parameters and primal in lent],
-        keep_order=pin_draws(graph),
+        free_inputs=[n for n, primal in enumerate(primals) if n in parameters and primal in uncopied],
+        keep_order=pin_rng_operators(graph),
         is_view=is_view,
         is_fusible=is_fusible,
         is_recomputable=is_recomputable,
     )
     restore_forward(forward.graph)
-    _save_copies(forward, num_fwd_outputs, {primal.name for primal in lent}, saved_by_eager, ledger)
+    _save_copies(forward, num_fwd_outputs, {primal.name for primal in uncopied}, saved_by_eager, analysis)
     return forward, backward
 
 
@@ -135,9 +136,9 @@ def _reads_elements(node: Node) -> bool:
 def _save_copies(
     forward: GraphModule,
     num_results: int,
-    lent_inputs: Collection[str],
+    uncopied_inputs: Collection[str],
     saved_by_eager: Collection[StorageKey | None],
-    ledger: Ledger,
+    analysis: MutationAnalysis,
 ) -> None:
     """Replace each saved tensor that someone else can reach by a copy, unless a write to it would raise as in eager."""
     graph, output = forward.graph, forward.graph.output_node()
@@ -145,15 +146,15 @@ def _save_copies(
     results, saved = outputs[:num_results], outputs[num_results:]
     inputs = {_storage(node) for node in graph.find_nodes(op="placeholder")}
     returned = {_storage(node) for node in results if isinstance(node, Node)}
-    read_outside = {storage.traced_as for storage in ledger.inputs if storage.read_outside}
-    unversioned = {storage.traced_as for storage in ledger.inputs if storage.unversioned}
+    read_outside = {storage.traced_as for storage in analysis.inputs if storage.read_outside}
+    unversioned = {storage.traced_as for storage in analysis.inputs if storage.unversioned}
 
     def safe(node: Node) -> Node:
         key = _storage(node)
-        if node.name in lent_inputs and key in unversioned:
+        if node.name in uncopied_inputs and key in unversioned:
             with graph.inserting_before(output):
                 return add_call(graph, aten.alias.default, node)  # Forward's views get new version counters.
-        if key is None or node.name in lent_inputs or (key not in inputs and key not in returned):
+        if key is None or node.name in uncopied_inputs or (key not in inputs and key not in returned):
             return node
         # Only the very tensor that the caller gets has the version counter that a write would bump.
         if key not in inputs and key in saved_by_eager and node in results:

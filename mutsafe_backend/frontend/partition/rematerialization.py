@@ -19,10 +19,10 @@ _MAX_POOLS: dict[Any, int] = {
 }
 _POOLS = (*_MAX_POOLS, aten.avg_pool2d_backward.default, aten._adaptive_avg_pool2d_backward.default)
 _BATCH_NORM = aten._native_batch_norm_legit_functional.default
-_STANDS_FOR = "mutsafe_stands_for"
+_ORIGINAL_NORM = "mutsafe_original_norm"
 
 
-def offer_savings(joint: Graph) -> None:
+def expose_rematerialization(joint: Graph) -> None:
     for node in list(joint.nodes):
         if node.target in _MAX_POOLS:
             _narrow_indices(node)
@@ -36,7 +36,7 @@ def restore_forward(forward: Graph) -> None:
     """Forward has a batch norm's own result at hand, and needs no second way to it."""
     by_name = {node.name: node for node in forward.nodes}
     for node in list(forward.nodes):
-        if norm := by_name.get(node.meta.get(_STANDS_FOR, "")):
+        if norm := by_name.get(node.meta.get(_ORIGINAL_NORM, "")):
             node.update_arg(0, norm)
     forward.eliminate_dead_code()
 
@@ -82,4 +82,4 @@ def _normalise_from_statistics(norm: Node) -> None:
         unit = add_call(graph, aten.ones_like.default, mean)
         frozen = aten._native_batch_norm_legit_no_training.default
         result.update_arg(0, add_call(graph, frozen, x, scale, bias, mean, unit, 0.0, 0.0))
-    result.meta[_STANDS_FOR] = norm.name
+    result.meta[_ORIGINAL_NORM] = norm.name

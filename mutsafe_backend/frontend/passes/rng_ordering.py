@@ -19,13 +19,13 @@ from ..capture.writes import tensors_in
 _ANCHOR = torch.ops.aten._assert_tensor_metadata.default
 
 
-def anchor_if_drawn(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
+def anchor_if_random(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
     if _is_seeded(operator) and by_name(operator, args, kwargs).get("dropout_p") != 0:
         for tensor in tensors_in([result])[:1]:
             _ANCHOR(tensor)
 
 
-def may_draw(node: Node) -> bool:
+def may_use_rng(node: Node) -> bool:
     """Whether a call may give other results when repeated. Custom operators seldom declare that they draw."""
     if not isinstance(node.target, Operator):
         return isinstance(node.target, HigherOrderOperator)
@@ -34,7 +34,7 @@ def may_draw(node: Node) -> bool:
     return node.target.namespace not in ("aten", "prims")
 
 
-def pin_draws(joint: Graph) -> bool:
+def pin_rng_operators(joint: Graph) -> bool:
     """Tell the partitioner where they belong. Returns whether backward draws numbers of its own."""
     anchors = _anchors(joint)
     in_backward = [node for node in joint.nodes if traced_in_backward(node) and _is_seeded(node.target)]

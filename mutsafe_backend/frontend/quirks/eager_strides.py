@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from ...compat.functionalization import returns_argument
-from ...compat.kernel_probe import Miniature, Unanswerable, miniature, real_results
+from ...compat.kernel_probe import CannotProbe, ProbeTensor, probe_tensor, real_results
 from ...compat.operators import Operator
 from ...compat.tensor_state import looks_channels_last
 from ..capture.layouts import in_order
 
-# Beside the pointwise operators, those whose fake kernels are known to differ. Each needs a miniature that it accepts.
+# Beside the pointwise operators, those whose fake kernels are known to differ. Each must accept probe tensors.
 # The real kernel runs on the CPU, so the first list has the operators whose strides are the same on a GPU.
 _ASKED = """
     binary_cross_entropy floor_divide isin nll_loss2d_forward normal poisson _standard_gamma
@@ -40,15 +40,15 @@ def with_eager_strides(operator: Operator, args: Sequence[Any], kwargs: Mapping[
         return results
     try:
         corrected = tuple(map(_ordered_like, real_results(operator, args, kwargs) or (), parts))
-    except Unanswerable:
+    except CannotProbe:
         return results
     if len(corrected) != len(parts):
         return results
     return corrected if isinstance(results, tuple) else corrected[0]
 
 
-def _ordered_like(real: Miniature, result: Tensor) -> Tensor:
-    traced = miniature(result)
+def _ordered_like(real: ProbeTensor, result: Tensor) -> Tensor:
+    traced = probe_tensor(result)
     long = [dim for dim, size in enumerate(traced.sizes) if size > 1]
     if 0 in traced.sizes or len(real.sizes) != result.ndim or any(real.sizes[dim] < 2 for dim in long):
         return result

@@ -16,7 +16,7 @@ from ...compat.operators import Operator
 from ...compat.refused_types import eager_result_type
 from ...compat.tensor_state import looks_channels_last
 from ..capture.layouts import in_order
-from ..capture.mutation_analysis import Unrepresentable
+from ..refusals import Unrepresentable
 
 aten = torch.ops.aten
 _SUM = 0  # The value of an embedding bag's `mode`.
@@ -70,7 +70,7 @@ def _batch_norm_with_update(operator: Operator, named: dict[str, Any]) -> Any:
     """On the CPU it is the plain batch norm, whose statistics may have half precision."""
     if (device := named["input"].device).type != "cpu":
         return NotImplemented
-    results = call_truly(aten._native_batch_norm_legit.default, (), named | {"training": True})
+    results = call_with_meta_fixups(aten._native_batch_norm_legit.default, (), named | {"training": True})
     return *results, aten.empty([0], dtype=torch.uint8, device=device)
 
 
@@ -188,7 +188,7 @@ _SPELLINGS: dict[Operator, Callable[[Operator, dict[str, Any]], Any]] = {
 }
 
 
-def call_truly(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def call_with_meta_fixups(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     spelling = _SPELLINGS.get(operator)
     result = spelling(operator, by_name(operator, args, kwargs)) if spelling else NotImplemented
     return _with_eager_type(operator, args, kwargs) if result is NotImplemented else result

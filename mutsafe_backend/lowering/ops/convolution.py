@@ -13,7 +13,7 @@ from ...ir.values import View
 from ..builder import Builder, Over, partition_loops
 from ..table import aten, require, rule
 from ..writes import is_same_order
-from .products import matrix_product
+from .matmul import matrix_product
 
 
 @rule(aten.convolution)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
 
-from ...compat.tensor_state import hint_of
+from .compat.tensor_state import hint_of
 
 Axis = tuple[Any, Any]  # A size and a stride: integers, or symbolic ones while tracing.
 

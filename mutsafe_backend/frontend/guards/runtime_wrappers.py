@@ -6,16 +6,15 @@ from typing import Any
 from torch import Tensor
 
 from ...compat.tensor_state import StorageKey, bump_versions, storage_key, untracked
+from ...footprint import Footprint
 from ..aot_graph import AOTGraph, BoxedFunction
-from ..capture.mutation_analysis import Unrepresentable
 from ..passes.mutation_check import updated_inputs
-from ..refusals import Refusals
+from ..refusals import Refusals, Unrepresentable
 from ..source import source_line
-from .footprint import Footprint
-from .overlap import SeparationCheck, picker
+from .overlap import OverlapGuard, picker
 
 
-def as_eager_runs_it(
+def hide_from_autograd(
     aot_graph: AOTGraph, function: BoxedFunction, versioned: Container[StorageKey | None]
 ) -> BoxedFunction:
     """Hide from autograd how the graph gets its results. `versioned` is what eager's backward is seen to write."""
@@ -57,7 +56,7 @@ def _guarded(
     function: BoxedFunction, examples: Sequence[Any], updated: frozenset[int], versioned: Sequence[int]
 ) -> BoxedFunction:
     """Forward's inputs were checked when it was called, but autograd may pass one gradient for two results."""
-    check, pick_versioned = SeparationCheck(examples, updated), picker(versioned)
+    check, pick_versioned = OverlapGuard(examples, updated), picker(versioned)
 
     def call(inputs: list[Any]) -> Sequence[Any]:
         bump_versions(pick_versioned(inputs))

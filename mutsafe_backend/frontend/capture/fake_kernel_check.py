@@ -11,13 +11,13 @@ from ...compat.calls import call_name
 from ...compat.pure_trace import tree_leaves
 from ...compat.tensor_state import hint_of
 from ...errors import WrongFakeKernel
+from ..refusals import Unrepresentable
 from ..source import source_line
-from .mutation_analysis import Unrepresentable
 
 Function = Callable[..., Sequence[Any]]
 
 
-def unless_a_fake_is_wrong(
+def with_fake_kernel_check(
     compiled: Function, graph: GraphModule, uncompiled: Callable[[Unrepresentable], Function]
 ) -> Function:
     """The graph must write no input and have no effect, so that a call that failed halfway can be made again."""

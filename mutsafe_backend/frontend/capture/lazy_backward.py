@@ -10,10 +10,9 @@ from ...compat.compile_lock import WouldDeadlock, compiling_later
 from ...compat.tensor_state import untracked
 from ..aot_graph import AOTGraph, BoxedFunction
 from ..passes.mutation_check import updated_inputs
-from ..refusals import LOCK_IS_HELD, Refusals
+from ..refusals import LOCK_IS_HELD, Refusals, Unrepresentable
 from ..source import first_line
-from .mutation_analysis import Unrepresentable
-from .unused_results import Masked, Tangents, absent_tangents, pruned
+from .unused_results import MaskedBackward, Tangents, absent_tangents, pruned
 
 MOST_PRUNED = 8
 
@@ -39,7 +38,7 @@ class LazyBackward:
         has_patterns = len(slots) > 1 and len(aot_graph.tangents) == len(slots) and not updated_inputs(aot_graph.module)
         self._slots = dict(zip(aot_graph.tangents, slots)) if has_patterns else {}
         self._variants: dict[Tangents, BoxedFunction] = {}
-        self._masked: tuple[Masked, BoxedFunction] | None = None
+        self._masked: tuple[MaskedBackward, BoxedFunction] | None = None
         inputs = aot_graph.module.graph.find_nodes(op="placeholder")
         if not has_patterns and any(isinstance(node.meta.get("val"), torch.SymInt) for node in inputs):
             self._compile(_NONE)  # A decomposition may need a guard, and Dynamo takes none once it has returned.
@@ -72,7 +71,7 @@ class LazyBackward:
                     replace(aot_graph, module=pruned(aot_graph.module, absent))
                 )
             else:
-                masked = Masked(aot_graph.module)
+                masked = MaskedBackward(aot_graph.module)
                 self._masked = masked, self._compile_aot_graph(replace(aot_graph, module=masked.module))
 
     def _run_uncompiled(self, inputs: list[Any], absent: Tangents) -> Sequence[Any]:
