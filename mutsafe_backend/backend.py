@@ -29,7 +29,7 @@ from .frontend.refusals import Refusals
 from .frontend.source import source_line
 from .fusion import Fused, fuse
 from .ir.plan import Plan
-from .lowering import fuses, lower
+from .lowering import FUSIBLE, fuses, lower
 from .machine import CPU, GPU
 from .options import Options, parse_options
 
@@ -47,7 +47,7 @@ def mutsafe(
     def compile_aot_graph(aot_graph: AOTGraph) -> BoxedFunction:
         return unless_batched(aot_graph, _compile_aot_graph(settings, journal, verifier, aot_graph), refusals)
 
-    compile_graph = partial(trace, compile_aot_graph=compile_aot_graph)  # Stages 2 and 3.
+    compile_graph = partial(trace, compile_aot_graph=compile_aot_graph, fusible=FUSIBLE)  # Stages 2 and 3.
     return verifier.checked(admit(graph, inputs, compile_graph, refusals))  # Stage 1.
 
 

@@ -1,7 +1,7 @@
 """Stage 6: from a checked FX graph to a program of loops over immutable values."""
 
 from . import ops  # noqa: F401
-from .table import EmitterChoice, fuses
+from .table import FUSIBLE, EmitterChoice, fuses
 from .walk import lower
 
-__all__ = ["EmitterChoice", "fuses", "lower"]
+__all__ = ["FUSIBLE", "EmitterChoice", "fuses", "lower"]

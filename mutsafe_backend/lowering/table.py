@@ -25,6 +25,8 @@ EmitterChoice = Callable[[torch.device], Literal["c", "triton"] | None]
 _Rule = TypeVar("_Rule", bound=Rule)
 
 RULES: dict[Any, Rule] = {}
+# The operators that kernels fuse. These two are lowered as writes through a view, and not by a rule.
+FUSIBLE: set[Any] = {aten.slice_scatter.default, aten.select_scatter.default}
 
 
 class Decline(Exception):
@@ -36,10 +38,18 @@ def require(condition: Any) -> None:
         raise Decline
 
 
-def rule(*operators: Operator | OperatorPacket) -> Callable[[_Rule], _Rule]:
+def rule(*operators: Operator | OperatorPacket, fusible: bool = True) -> Callable[[_Rule], _Rule]:
+    """Register a rule for these overloads, or for the default overloads of these packets.
+
+    The partitioner may recompute a fusible operator in backward. Pass `fusible=False` if that would cost a library
+    call or a pass over memory of its own.
+    """
+
     def register(function: _Rule) -> _Rule:
-        for entry in operators:
-            RULES[entry if isinstance(entry, Operator) else entry.default] = function
+        overloads = [entry if isinstance(entry, Operator) else entry.default for entry in operators]
+        RULES.update(dict.fromkeys(overloads, function))
+        if fusible:
+            FUSIBLE.update(overloads)
         return function
 
     return register

@@ -163,6 +163,13 @@ def test_norms_and_activations_are_no_walls(compile):
     assert sum(saved_by(compile(lambda x: model(x).sum()), x).values()) < 1.2 * x.nbytes
 
 
+def test_a_rule_is_enough_to_have_an_operator_recomputed(compile):
+    """Torch does not list `index_select`. Its result is 64 times as large as the table."""
+    table, rows = ramp(2, 64).requires_grad_(), ramp(128).long() % 2
+    saved = saved_by(compile(lambda table: table.index_select(0, rows).sin().sum()), table)
+    assert sum(saved.values()) <= table.nbytes + rows.nbytes
+
+
 def test_other_backends_keep_torchs_operator_lists(compile, monkeypatch):
     stock, seen = partitioners.get_default_op_list, []
     classify = partitioners.classify_nodes

@@ -2,7 +2,7 @@
 
 import traceback
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from ...compat.tensor_state import is_autograd_view, is_wrapper, storage_key
 from ..aot_graph import AOTGraph, BoxedFunction
 from ..guards.runtime_wrappers import hide_from_autograd
 from ..partition.cut import partition
+from ..partition.recomputation import Recomputation
 from ..passes.channels_last import prefer_channels_last
 from ..passes.mutation_check import check_mutations
 from ..passes.rng_ordering import remove_anchors
@@ -66,12 +67,13 @@ def trace(
     refusals: Refusals,
     *,
     compile_aot_graph: Callable[[AOTGraph], BoxedFunction],
+    fusible: Container[Any],
 ) -> Traced:
     """Raises Unrepresentable before anything is compiled, if at all."""
     calls = {call_name(node) for each in graph.modules() if isinstance(each, GraphModule) for node in each.graph.nodes}
     addresses_storage = any(word in name for name in calls for word in _ADDRESSING)
     examples = _separate_examples(graph, inputs, keep_places=addresses_storage)
-    tracing = _Tracing(compile_aot_graph, refusals)
+    tracing = _Tracing(compile_aot_graph, Recomputation(fusible), refusals)
     try:
         function = tracing.run(graph, examples)
     except Exception:
@@ -115,8 +117,10 @@ def _separate_examples(graph: GraphModule, inputs: Sequence[Any], *, keep_places
 class _Tracing:
     """One run of AOTAutograd, and the calls that it makes back to us."""
 
-    def __init__(self, compile_aot_graph: Callable[[AOTGraph], BoxedFunction], refusals: Refusals) -> None:
-        self._compile_aot_graph, self._refusals = compile_aot_graph, refusals
+    def __init__(
+        self, compile_aot_graph: Callable[[AOTGraph], BoxedFunction], recomputation: Recomputation, refusals: Refusals
+    ) -> None:
+        self._compile_aot_graph, self._recomputation, self._refusals = compile_aot_graph, recomputation, refusals
         self.analysis = MutationAnalysis()
         self._observer = Observer(self.analysis)
         self.forward_results: int | None = None  # None unless the graph has a backward pass.
@@ -161,7 +165,7 @@ class _Tracing:
         self.forward_results = settings["num_fwd_outputs"]
         with self._observer.suspended():
             check_mutations(joint, stage="joint graph")
-            return partition(joint, joint_inputs, self.analysis, **settings)
+            return partition(joint, joint_inputs, self.analysis, self._recomputation, **settings)
 
     def _compile(self, kind: Any, module: GraphModule, donated: frozenset[int]) -> BoxedFunction:
         with self._observer.suspended():

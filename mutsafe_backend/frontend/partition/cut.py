@@ -23,7 +23,7 @@ from ..passes.common_subexpressions import merge_common_subexpressions
 from ..passes.rng_ordering import may_use_rng, pin_rng_operators
 from ..refusals import Unrepresentable
 from ..source import first_line
-from .recomputation import is_fusible, is_recomputable, is_view
+from .recomputation import Recomputation, is_view
 from .rematerialization import expose_rematerialization, restore_forward
 
 aten = torch.ops.aten
@@ -33,6 +33,7 @@ def partition(
     joint: GraphModule,
     joint_inputs: Any,
     analysis: MutationAnalysis,
+    recomputation: Recomputation,
     *,
     num_fwd_outputs: int,
     static_lifetime_input_indices: Sequence[int] | None = None,
@@ -81,8 +82,8 @@ def partition(
         free_inputs=[n for n, primal in enumerate(primals) if n in parameters and primal in uncopied],
         keep_order=pin_rng_operators(graph),
         is_view=is_view,
-        is_fusible=is_fusible,
-        is_recomputable=is_recomputable,
+        is_fusible=recomputation.is_fusible,
+        is_recomputable=recomputation.is_recomputable,
     )
     restore_forward(forward.graph)
     _save_copies(forward, num_fwd_outputs, {primal.name for primal in uncopied}, saved_by_eager, analysis)

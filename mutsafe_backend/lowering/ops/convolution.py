@@ -16,7 +16,7 @@ from ..writes import is_same_order
 from .matmul import matrix_product
 
 
-@rule(aten.convolution)
+@rule(aten.convolution, fusible=False)
 def _convolution(b: Builder, x: View, weight: View, bias: View | None, *geometry: Any) -> View:
     _require_channels_last(b, x, b.out)
     if _is_product(weight, *geometry):
@@ -28,7 +28,7 @@ def _convolution(b: Builder, x: View, weight: View, bias: View | None, *geometry
     return b.out
 
 
-@rule(aten.convolution_backward)
+@rule(aten.convolution_backward, fusible=False)
 def _convolution_backward(b: Builder, grad: View, x: View, weight: View, bias_sizes: Any, *rest: Any) -> list[Any]:
     *geometry, wanted = rest
     of_x, of_weight, of_bias = results = [view if is_wanted else None for view, is_wanted in zip(b.results, wanted)]

@@ -12,7 +12,7 @@ from ..builder import Builder
 from ..table import aten, require, rule
 
 
-@rule(aten.native_dropout)
+@rule(aten.native_dropout, fusible=False)
 def _dropout(b: Builder, x: View, chance: Any, train: bool | None) -> tuple[Expr, Expr]:
     # On a GPU, eager draws inside a fused kernel, whose numbers no other operator gives.
     require(b.device.type == "cpu" and isinstance(chance, float) and 0 < chance < 1 and train is not False)

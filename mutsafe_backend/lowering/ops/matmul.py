@@ -12,7 +12,7 @@ from ..builder import Builder
 from ..table import aten, require, rule
 
 
-@rule(aten.addmm)
+@rule(aten.addmm, fusible=False)
 def _addmm(b: Builder, bias: View, left: View, right: View, *, beta: Any, alpha: Any) -> Expr:
     """On a CPU the library makes a pass of its own for the bias. In half precision it rounds only once."""
     require(b.is_read_by_kernels and b.emitter_for(b.device) == "c" and beta == alpha == 1)

@@ -161,7 +161,7 @@ def _rounds_squares(b: Builder, x: View) -> bool:
     return b.device.type == "cpu" and is_contiguous and statistic is not None and statistic.dtype == torch.bfloat16
 
 
-@rule(aten._native_batch_norm_legit_functional)
+@rule(aten._native_batch_norm_legit_functional, fusible=False)
 def _batch_norm(
     b: Builder,
     x: View,
@@ -200,7 +200,7 @@ def _frozen_batch_norm(b: Builder, x: View, weight: Any, bias: Any, mean: View, 
     return _batch_norm(b, x, weight, bias, mean, variance, False, *rest)
 
 
-@rule(aten._native_batch_norm_legit.no_stats)
+@rule(aten._native_batch_norm_legit.no_stats, fusible=False)
 def _untracked_batch_norm(b: Builder, x: View, weight: Any, bias: Any, *rest: Any) -> Results:
     return _batch_norm(b, x, weight, bias, None, None, *rest)
 

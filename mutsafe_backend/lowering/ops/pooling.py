@@ -83,7 +83,7 @@ def _has_channels_innermost(x: View) -> bool:
     return x.ndim == 4 and hint(x.layout.strides[1]) == 1
 
 
-@rule(aten.max_pool2d_with_indices)
+@rule(aten.max_pool2d_with_indices, fusible=False)
 def _max_pool(b: Builder, x: View, window: Pair, stride: Pair, padding: Pair, dilation: Pair, _: bool) -> list[Expr]:
     at = axes(b.out.sizes)
     # A place in the padding stands for a neighbour in the same window, and seeing that twice changes nothing.
@@ -95,7 +95,7 @@ def _max_pool(b: Builder, x: View, window: Pair, stride: Pair, padding: Pair, di
     return [best, found]
 
 
-@rule(aten.max_pool2d_with_indices_backward)
+@rule(aten.max_pool2d_with_indices_backward, fusible=False)
 def _max_pool_backward(
     b: Builder, grad: View, x: View, window: Pair, stride: Pair, padding: Pair, dilation: Pair, _: bool, found: View
 ) -> Expr:
@@ -116,14 +116,14 @@ def _divided(b: Builder, total: Expr, plane: Sequence[_Axis], pooled: Sequence[I
     return total / b.load(product(lengths) if divisor is None else divisor, (), total.dtype)
 
 
-@rule(aten.avg_pool2d)
+@rule(aten.avg_pool2d, fusible=False)
 def _average_pool(b: Builder, x: View, window: Pair, stride: Pair, padding: Pair, _: bool, *options: Index) -> Expr:
     at, plane = axes(b.out.sizes), _plane(x, window, stride, padding)
     terms = (where(_is_inside(p, x), b.widened(x, (*at[:-2], *_clamped(p, x))), 0) for p in _members(plane, at))
     return _divided(b, functools.reduce(operator.add, terms), plane, at[-2:], *options)
 
 
-@rule(aten.avg_pool2d_backward)
+@rule(aten.avg_pool2d_backward, fusible=False)
 def _average_pool_backward(
     b: Builder, grad: View, x: View, window: Pair, stride: Pair, padding: Pair, _: bool, *options: Index
 ) -> Expr:

@@ -83,7 +83,7 @@ def _put(
     return update(b, destination, at, destination.layout.address(coordinates), body, mask=mask, combiner=combiner)
 
 
-@rule(aten.index_put, aten._unsafe_index_put)
+@rule(aten.index_put, aten._unsafe_index_put, fusible=False)
 def _index_put(b: Builder, x: View, indices: list[View | None], values: View, accumulate: bool) -> View | Expr:
     require(values.dtype == x.dtype)
     *skipped, mask = indices
@@ -117,14 +117,14 @@ def _require_full_precision(x: View) -> None:
     require(x.dtype not in HALF_TYPES)
 
 
-@rule(aten.index_copy)
+@rule(aten.index_copy, fusible=False)
 def _index_copy(b: Builder, x: View, dim: int, index: View, source: View) -> View:
     require(index.dtype == torch.int64)
     at, coordinates = _along(b, x, dim, index, IndexError)
     return _put(b, x, at, coordinates, _slices(b, x, dim, index, source, at))
 
 
-@rule(aten.index_add)
+@rule(aten.index_add, fusible=False)
 def _index_add(b: Builder, x: View, dim: int, index: View, source: View, *, alpha: Any) -> View:
     _require_full_precision(x)
     at, coordinates = _along(b, x, dim, index, BadIndexError)
@@ -135,14 +135,14 @@ def _index_add(b: Builder, x: View, dim: int, index: View, source: View, *, alph
     return _put(b, x, at, coordinates, element, "add")
 
 
-@rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+@rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor, fusible=False)
 def _index_fill(b: Builder, x: View, dim: int, index: View, value: Any) -> View:
     require(index.dtype == torch.int64)
     at, coordinates = _along(b, x, dim, index, IndexError, wraps=True)
     return _put(b, x, at, coordinates, b.load(value, (), x.dtype))
 
 
-@rule(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
+@rule(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce, fusible=False)
 def _scatter(b: Builder, x: View, dim: int, index: View, source: Any, reduce: str | None = None) -> View:
     require(x.ndim and fits_within(index, x, dim % x.ndim) and reduce in _COMBINERS)
     require(not isinstance(source, View) or (fits_within(index, source) and source.dtype == x.dtype))
@@ -153,18 +153,18 @@ def _scatter(b: Builder, x: View, dim: int, index: View, source: Any, reduce: st
     return _put(b, x, at, coordinates, b.load(source, at, x.dtype), _COMBINERS[reduce])
 
 
-@rule(aten.scatter_add)
+@rule(aten.scatter_add, fusible=False)
 def _scatter_add(b: Builder, x: View, dim: int, index: View, source: View) -> View:
     return _scatter(b, x, dim, index, source, "add")
 
 
-@rule(aten.scatter_reduce.two)
+@rule(aten.scatter_reduce.two, fusible=False)
 def _scatter_reduce(b: Builder, x: View, dim: int, index: View, source: View, reduce: str, include_self: bool) -> View:
     require(include_self)
     return _scatter(b, x, dim, index, source, reduce)
 
 
-@rule(aten.embedding_dense_backward)
+@rule(aten.embedding_dense_backward, fusible=False)
 def _embedding_backward(b: Builder, grad: View, ids: View, rows: Index, padding: Index, by_frequency: bool) -> View:
     require(not by_frequency)
     at = axes(grad.sizes)

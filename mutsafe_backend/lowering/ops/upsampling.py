@@ -62,7 +62,7 @@ def _between(b: Builder, c: Index, old: Index, new: Index, aligns_corners: bool,
     return 0 if old == 1 else Lookup(b.stored(whole, loops_of([c])), old), weight
 
 
-@rule(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d)
+@rule(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d, fusible=False)
 def _linear(b: Builder, x: View, size: list[Index], aligns_corners: bool, *scales: Any) -> Expr:
     require(x.dtype.is_floating_point)
     at = axes(b.out.sizes)
