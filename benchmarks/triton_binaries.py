@@ -87,7 +87,7 @@ def _is_streamed(kernel: TritonKernel, value: Value) -> bool:
     This asks the kernel as it was scheduled, so the emitter's own choices cannot excuse a narrow access.
     """
     scheduled = kernel.kernel
-    loops = (*scheduled.rows, *scheduled.columns)
+    loops = (*scheduled.parallel_axes, *scheduled.reduction_axes)
 
     def is_vector(access: Access) -> bool:
         lanes = VECTOR_BYTES // access.dtype.itemsize

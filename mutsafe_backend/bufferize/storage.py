@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from ..fusion.accesses import Access, overlaps, races, reads, writes
 from ..fusion.fuse import Fused
-from ..fusion.in_place_candidates import Homes
+from ..fusion.in_place_candidates import InPlaceCandidates
 from ..ir.kernel import Kernel
 from ..ir.plan import Buffer, Copy, Invoke, Launch, Plan, Step
 from ..ir.program import Call, Node, defined_by, subject
@@ -26,7 +26,7 @@ def assign_storage(fused: Fused, *, in_place: bool = True) -> Plan:
 class _Planner:
     def __init__(self, fused: Fused, in_place: bool) -> None:
         self._program, self._work, self._in_place = fused.program, fused.steps, in_place
-        self._homes = Homes(fused.program)
+        self._candidates = InPlaceCandidates(fused.program)
         self._steps: list[Step] = []
         self._buffer: dict[Value, Buffer] = {}
         self._tenants: dict[Buffer, list[Value]] = {}  # The values in each buffer that may still be read.
@@ -36,9 +36,9 @@ class _Planner:
         self._hindrance: dict[Value, str] = {}  # Why an input's new contents were not computed in place.
         self._reads: dict[Value, deque[tuple[float, Access]]] = defaultdict(deque)
         for time, step in enumerate(fused.steps):
-            for access in reads(step, self._homes.borrows):
+            for access in reads(step, self._candidates.borrows):
                 self._reads[access.value].append((time, access))
-        for value in self._homes.final:
+        for value in self._candidates.final:
             self._reads[value].append((math.inf, Access(value)))
 
     def run(self) -> Plan:
@@ -58,7 +58,7 @@ class _Planner:
     def _launch(self, kernel: Kernel, time: int) -> Launch:
         # Writes with a particular buffer in mind choose first.
         for store in sorted(
-            kernel.stores, key=lambda s: not (isinstance(s, Update) or s.result in self._homes.replaces)
+            kernel.stores, key=lambda s: not (isinstance(s, Update) or s.result in self._candidates.replaces)
         ):
             if isinstance(store, Update):
                 self._update(store, store.result, store.destination, time)
@@ -75,7 +75,7 @@ class _Planner:
             if isinstance(value, Value):
                 buffer = self._settle(value, self._new_buffer(value))
                 # Operators with several results, and users' own, may return one tensor twice, or a kept one.
-                if len(call.returns) == 1 and not call.ordered and value not in self._homes.borrows:
+                if len(call.returns) == 1 and not call.ordered and value not in self._candidates.borrows:
                     self._scratch.add(buffer)
         touched = (*map(subject, call.operands), *defined_by(call))
         return Invoke(call, {value: self._buffer[value] for value in touched if isinstance(value, Value)})
@@ -94,7 +94,7 @@ class _Planner:
 
     def _buffer_for(self, store: Store, kernel: Kernel, time: int) -> Buffer:
         value = store.result
-        if target := self._homes.replaces.get(value):
+        if target := self._candidates.replaces.get(value):
             reason = self._obstacle(store, value, self._buffer[target], time)
             if not reason:
                 return self._buffer[target]
@@ -121,7 +121,7 @@ class _Planner:
             return "this is the plan that copies everything"
         if buffer in self._claimed:
             return "the same step writes another result there"
-        if objection := self._homes.objection(value, buffer.first):
+        if objection := self._candidates.objection(value, buffer.first):
             return objection
         step, written = self._work[time], writes(node, value)
         for when, access in self._coming_reads(buffer, time):

@@ -52,8 +52,10 @@ def _crosses_iterations(kernel: Kernel, load: Load, store: Store, loaded_per_col
         return "partial results are not stored by the iteration that loads"
     if load.address != store.address or load.dtype.itemsize != store.body.dtype.itemsize:
         return "they may overlap, at different addresses"
-    stored_per_column = not set(store.loops).isdisjoint(kernel.columns)
-    if not injective(store.address, kernel.rows + kernel.columns if stored_per_column else kernel.rows):
+    stored_per_column = not set(store.loops).isdisjoint(kernel.reduction_axes)
+    if not injective(
+        store.address, kernel.parallel_axes + kernel.reduction_axes if stored_per_column else kernel.parallel_axes
+    ):
         return "several iterations may have the same address"
     if loaded_per_column and not stored_per_column:
         return "every column loads the element that its row stores"
@@ -62,8 +64,8 @@ def _crosses_iterations(kernel: Kernel, load: Load, store: Store, loaded_per_col
 
 def _column_work(kernel: Kernel) -> set[Expr]:
     """The expressions that every column needs, and which on a GPU each thread of a row evaluates for itself."""
-    if not kernel.columns:
+    if not kernel.reduction_axes:
         return set()
-    wide = (statement for statement in kernel.statements if not set(statement.loops) <= set(kernel.rows))
+    wide = (statement for statement in kernel.statements if not set(statement.loops) <= set(kernel.parallel_axes))
     roots = [root for statement in wide for root in statement.roots()]
     return set(postorder([*roots, *(node.body for node in kernel.nodes if isinstance(node, Reduce))]))

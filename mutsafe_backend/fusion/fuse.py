@@ -19,13 +19,13 @@ from ..ir.statements import Check, Statement, Store
 from ..ir.values import Host, Origin, Value
 from ..machine import Machines
 from .hazards import Ordering, order_writes
-from .hoist_invariants import factor
+from .hoist_invariants import hoist_invariants
 from .inline import inline
 from .loops import variables
 from .moments import expand_moments
 from .nest import Nest, Refusal
 from .postpone import postpone_calls
-from .split_reductions import spread
+from .split_reductions import split_reductions
 
 # Groups that only share an operand join if they are this near; moving further would keep tensors alive.
 _NEARBY_CALLS, _SIBLINGS_TRIED, _PRODUCERS_TRIED = 4, 3, 12
@@ -39,7 +39,7 @@ class Fused:
 
 
 def fuse(program: Program, machines: Machines) -> Fused:
-    for rewrite in (inline, expand_moments, factor, spread):
+    for rewrite in (inline, expand_moments, hoist_invariants, split_reductions):
         program = rewrite(program, machines)
     return _Fuser(order_writes(program)).run()
 

@@ -16,7 +16,7 @@ from ..ir.statements import Check, Define, Statement, Store
 from ..ir.traversal import Rewriter, loads_in
 from ..ir.values import Host, Value
 from .accesses import Access, overlaps, races, reads, writes
-from .in_place_candidates import Homes
+from .in_place_candidates import InPlaceCandidates
 from .loops import set_aside
 
 # A reader that needs more nodes moved with it than this gets a copy, which keeps the pass linear.
@@ -38,7 +38,7 @@ class _Orderer:
     """Nodes are known by their numbers, since a cure replaces them."""
 
     def __init__(self, program: Program) -> None:
-        self._program, self._homes = program, Homes(program)
+        self._program, self._candidates = program, InPlaceCandidates(program)
         self._nodes = list(program.nodes)
         self._producer: dict[Value | Host, int] = {}
         self._readers: dict[Value, list[int]] = defaultdict(list)
@@ -63,7 +63,7 @@ class _Orderer:
         check: int | None = None
         call: int | None = None
         effect = barrier = None
-        in_inputs = {*self._program.obligations, *self._homes.replaces}
+        in_inputs = {*self._program.obligations, *self._candidates.replaces}
         for number, node in enumerate(self._nodes):
             self._register(number)
             in_inputs.update(new for new, old in updates_of(node).items() if old in in_inputs)
@@ -83,7 +83,7 @@ class _Orderer:
     def _register(self, number: int) -> None:
         node = self._nodes[number]
         self._producer.update(dict.fromkeys(defined_by(node), number))
-        for value in dict.fromkeys(access.value for access in reads(node, self._homes.borrows)):
+        for value in dict.fromkeys(access.value for access in reads(node, self._candidates.borrows)):
             self._readers[value].append(number)
 
     def _needs(self, number: int) -> list[int]:
@@ -93,13 +93,13 @@ class _Orderer:
     def _place(self, number: int) -> None:
         node = self._nodes[number]
         targets = dict(updates_of(node))
-        if isinstance(node, Define) and node.result in self._homes.replaces:
-            targets[node.result] = self._homes.replaces[node.result]
+        if isinstance(node, Define) and node.result in self._candidates.replaces:
+            targets[node.result] = self._candidates.replaces[node.result]
         self._waiting.append(number)
         claimed: set[Value] = set()  # Two targets of one call may start from the same value.
         for new, old in targets.items():
             home = self._home.setdefault(old, old)
-            if home not in claimed and old not in self._homes.final and not self._homes.objection(new, home):
+            if home not in claimed and old not in self._candidates.final and not self._candidates.objection(new, home):
                 self._clear_way(number, new, home)
                 claimed.add(home)
         self._placed[self._waiting.pop()] = None
@@ -122,7 +122,9 @@ class _Orderer:
         self._home[new] = home
 
     def _harmed(self, reader: int, value: Value, written: list[Access]) -> list[Access]:
-        return [a for a in reads(self._nodes[reader], self._homes.borrows) if a.value is value and overlaps(a, written)]
+        return [
+            a for a in reads(self._nodes[reader], self._candidates.borrows) if a.value is value and overlaps(a, written)
+        ]
 
     def _move_up(self, reader: int) -> bool:
         needed, pending = {reader}, [reader]

@@ -19,16 +19,16 @@ from .loops import all_loops, outermost_first, set_aside
 _LEAST_REPEATS, _LEAST_ITERATIONS = 16, 1 << 14
 
 
-def factor(program: Program, machines: Machines) -> Program:
-    return replace(program, nodes=tuple(part for node in program.nodes for part in _factored(node, machines)))
+def hoist_invariants(program: Program, machines: Machines) -> Program:
+    return replace(program, nodes=tuple(part for node in program.nodes for part in _hoisted(node, machines)))
 
 
-def _factored(node: Node, machines: Machines) -> list[Node]:
+def _hoisted(node: Node, machines: Machines) -> list[Node]:
     if not isinstance(node, Store):
         return [node]
     parts: dict[Expr, Define] = {}
     for part in _repeated_parts(node, machines(node.result.device).repeated_work):
-        parts[part] = set_aside(part, node, f"{node.result}.factor{len(parts)}", node.result.device)
+        parts[part] = set_aside(part, node, f"{node.result}.invariant{len(parts)}", node.result.device)
     if not parts:
         return [node]
     loads: dict[Expr, Expr] = {part: define.element for part, define in parts.items()}

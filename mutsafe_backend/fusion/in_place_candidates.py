@@ -6,7 +6,7 @@ from ..ir.values import Value, View
 from .accesses import borrows_in
 
 
-class Homes:
+class InPlaceCandidates:
     def __init__(self, program: Program) -> None:
         self.borrows = borrows_in(program)
         self._obligations = program.obligations

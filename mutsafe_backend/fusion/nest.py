@@ -159,8 +159,8 @@ class Nest:
         return Kernel(
             name=_name(operators),
             device=device,
-            rows=tuple(var for old in rows for var in variables(renaming[old])),
-            columns=tuple(var for old in columns for var in variables(renaming[old])),
+            parallel_axes=tuple(var for old in rows for var in variables(renaming[old])),
+            reduction_axes=tuple(var for old in columns for var in variables(renaming[old])),
             statements=tuple(substituted(statements, renaming)),
         )
 

@@ -17,11 +17,11 @@ from .loops import Chunks, all_loops, outermost_first
 _SHORTEST_RUN, _LONGEST_RUN = 8, 256
 
 
-def spread(program: Program, machines: Machines) -> Program:
-    return replace(program, nodes=tuple(part for node in program.nodes for part in _spread(node, machines)))
+def split_reductions(program: Program, machines: Machines) -> Program:
+    return replace(program, nodes=tuple(part for node in program.nodes for part in _split(node, machines)))
 
 
-def _spread(node: Node, machines: Machines) -> list[Node]:
+def _split(node: Node, machines: Machines) -> list[Node]:
     if not isinstance(node, Define) or not isinstance(node.body, Reduce):
         return [node]
     machine = machines(node.result.device)

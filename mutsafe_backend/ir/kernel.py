@@ -16,11 +16,13 @@ from .values import Origin, Value
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Kernel:
-    """A loop nest of rows and columns, each listed outermost first. Rows may run in any order and at once.
+    """Statements over parallel and reduction axes, each listed outermost first.
 
-    Every `Reduce` runs over all the columns and may be used anywhere in its row, inside other
-    reductions too. Every `Partial` runs over all the rows, with one `run`. A kernel with neither has
-    no columns. A store's loops are the rows, or the rows and the columns; a check may have any.
+    One iteration of the parallel axes is a row. Rows may run in any order and at once. Every `Reduce`
+    runs over all the reduction axes and may be used anywhere in its row, inside other reductions too.
+    Every `Scan` runs along the one reduction axis, and all in one direction. Every `Partial` runs over
+    all the rows, with one `run`. A kernel with none of these has no reduction axes. A store's loops are
+    the parallel axes, or all axes; a check may have any.
 
     No statement loads what another stores. An iteration does all its loads before any of its stores,
     and a row does all its reductions before any of its stores. No other order is promised, and that
@@ -29,9 +31,13 @@ class Kernel:
 
     name: str  # An identifier made of its operators' names.
     device: torch.device
-    rows: tuple[Var, ...]
-    columns: tuple[Var, ...]
+    parallel_axes: tuple[Var, ...]
+    reduction_axes: tuple[Var, ...]
     statements: tuple[Statement, ...]
+
+    @property
+    def axes(self) -> tuple[Var, ...]:
+        return (*self.parallel_axes, *self.reduction_axes)
 
     @functools.cached_property
     def nodes(self) -> list[Expr]:
@@ -71,7 +77,7 @@ class Kernel:
 
     @functools.cached_property
     def symbols(self) -> list[Symbol]:
-        indices = [*(var.extent for var in (*self.rows, *self.columns)), *self.indices]
+        indices = [*(var.extent for var in self.axes), *self.indices]
         indices += [leaf.extent for index in indices for leaf in leaves_of(index) if isinstance(leaf, Lookup)]
         indices += [partial.result.layout.strides[0] for partial in self.partials]
         return list(dict.fromkeys(leaf for index in indices for leaf in leaves_of(index) if isinstance(leaf, Symbol)))

@@ -25,8 +25,8 @@ def format_program(program: Program) -> str:
 
 
 def format_kernel(kernel: Kernel) -> str:
-    columns = f", columns {_loops(kernel.columns)}" if kernel.columns else ""
-    header = f"kernel {kernel.name}: rows {_loops(kernel.rows)}{columns}"
+    columns = f", reduction {_loops(kernel.reduction_axes)}" if kernel.reduction_axes else ""
+    header = f"kernel {kernel.name}: parallel {_loops(kernel.parallel_axes)}{columns}"
     return "\n".join([header, *(f"    {line}" for line in _statements(kernel.statements))])
 
 

@@ -73,7 +73,9 @@ class Sketch:
 
     def launch(self, *statements, columns=()):
         rows = tuple(var for var in statements[0].loops if var not in columns)
-        kernel = Kernel(name="kernel", device=CPU, rows=rows, columns=tuple(columns), statements=statements)
+        kernel = Kernel(
+            name="kernel", device=CPU, parallel_axes=rows, reduction_axes=tuple(columns), statements=statements
+        )
         self.nodes += statements
         self.steps.append(Launch(kernel, self.placed(kernel.values)))
         return self

@@ -60,7 +60,7 @@ def fused_kernels(plan):
     for number, (first, second) in enumerate(pairwise(plan.steps)):
         if isinstance(first, Launch) and isinstance(second, Launch):
             a, b = first.kernel, second.kernel
-            if (a.rows, a.columns) == (b.rows, b.columns):
+            if (a.parallel_axes, a.reduction_axes) == (b.parallel_axes, b.reduction_axes):
                 fused = Launch(replace(a, statements=a.statements + b.statements), {**first.memory, **second.memory})
                 yield _spliced(plan, number, 2, fused), plan
 

@@ -117,11 +117,11 @@ class _Machine:
             if isinstance(store, Update):
                 self.memory.begin_update(store.result, store.destination, placement)
         blocks = {value: self.memory.block(value, placement) for value in kernel.values}
-        wide = [statement for statement in kernel.statements if not set(statement.loops) <= set(kernel.rows)]
+        wide = [statement for statement in kernel.statements if not set(statement.loops) <= set(kernel.parallel_axes)]
         narrow = [statement for statement in kernel.statements if statement not in wide]
         reductions = [node for node in kernel.nodes if isinstance(node, Reduce)]
-        columns, partials = points(kernel.columns, self.symbols), Counter()
-        for number, row in self.order(list(enumerate(points(kernel.rows, self.symbols)))):
+        columns, partials = points(kernel.reduction_axes, self.symbols), Counter()
+        for number, row in self.order(list(enumerate(points(kernel.parallel_axes, self.symbols)))):
             reduced = {}
             for node in reductions:
                 terms = (_Iteration(self, blocks, row | column, reduced).value(node.body) for column in columns)

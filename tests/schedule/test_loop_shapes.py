@@ -43,4 +43,4 @@ def test_a_channels_last_norm_takes_one_square_root_for_each_channel(compile):
     with recording() as compilations:
         assert_same(f(x, weight), compile(f, options={"target": "c"})(x, weight))
     rooting = [k for k in kernels(compilations) if any(isinstance(n, Op) and n.name == "sqrt" for n in k.nodes)]
-    assert [[var.extent for var in kernel.rows] for kernel in rooting] == [[19]]
+    assert [[var.extent for var in kernel.parallel_axes] for kernel in rooting] == [[19]]

@@ -160,7 +160,7 @@ def test_adamw_allocates_nothing_of_a_parameters_size(foreach, compile):
     with recording() as compilations:
         step()
     assert max(allocations(step), default=0) <= 8
-    whole = [kernel for kernel in kernels(compilations) if kernel.rows]
+    whole = [kernel for kernel in kernels(compilations) if kernel.parallel_axes]
     assert len(whole) == len(weights), "each tensor is read and written once"
 
 

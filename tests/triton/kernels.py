@@ -66,7 +66,9 @@ class Bench:
         return Check(loops=over, body=body, origins=ORIGINS, error=IndexError, message=message)
 
     def kernel(self, rows, columns, *statements):
-        return Kernel(name="test", device=self.device, rows=rows, columns=columns, statements=statements)
+        return Kernel(
+            name="test", device=self.device, parallel_axes=rows, reduction_axes=columns, statements=statements
+        )
 
     def arguments(self, kernel, given=None):
         """`given` has the values of symbols and scalars."""

@@ -18,7 +18,7 @@ _CHEAP_WORK = 8
 
 def by_level(kernel: Kernel) -> tuple[list[Statement], list[Statement]]:
     """The statements that run for each element, and those that run for each row."""
-    per_row = [statement for statement in kernel.statements if set(statement.loops) <= set(kernel.rows)]
+    per_row = [statement for statement in kernel.statements if set(statement.loops) <= set(kernel.parallel_axes)]
     return [statement for statement in kernel.statements if statement not in per_row], per_row
 
 

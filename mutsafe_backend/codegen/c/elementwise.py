@@ -15,7 +15,7 @@ _WIDE_SLICE = 16
 
 def is_flat(kernel: Kernel) -> bool:
     """Whether the kernel is one plain loop, whose length can be an argument so that all lengths share the code."""
-    return len(kernel.rows) == 1 and not kernel.columns and not kernel.statements[0].scatters
+    return len(kernel.parallel_axes) == 1 and not kernel.reduction_axes and not kernel.statements[0].scatters
 
 
 def elementwise(
@@ -36,7 +36,7 @@ def elementwise(
 
 def pointwise(body: Body) -> Index:
     kernel = body.kernel
-    tasks = Tasks(kernel.rows, GRAIN)
+    tasks = Tasks(kernel.parallel_axes, GRAIN)
     body.hoist(roots_of(kernel.statements), ())
     with tasks.spans(body, extent="length" if is_flat(kernel) else None) as (bound, spans):
         elementwise(body, bound, spans, kernel.statements)
@@ -47,7 +47,7 @@ def scatter(body: Body) -> Index:
     """Writes to one address stay on one thread and in order, so sums are deterministic and need no atomics."""
     (update,) = body.kernel.statements
     assert isinstance(update, Update)
-    rows, roots = body.kernel.rows, list(update.roots())
+    rows, roots = body.kernel.parallel_axes, list(update.roots())
     separating = [var for var in rows if stride_along(update.address, var) not in (0, None)]
     spans = list(map(Span.whole, rows))
     inner = [spans.pop()] if rows and rows[-1] in separating else []

@@ -29,7 +29,7 @@ class Function:
 
 def function_for(kernel: Kernel) -> Function:
     body = Body(kernel)
-    lengths = (kernel.rows[0].extent,) if is_flat(kernel) else ()
+    lengths = (kernel.parallel_axes[0].extent,) if is_flat(kernel) else ()
     if lengths:
         body.line(f"i64 length = arguments[{len(kernel.values) + len(kernel.symbols) + len(kernel.scalars)}];")
     body.line("int failed = 0;")
@@ -37,12 +37,14 @@ def function_for(kernel: Kernel) -> Function:
         tasks = scatter(body)
     elif transposed := transposed_loads(kernel):
         tasks = tiled(body, *transposed)
-    elif not kernel.columns:
+    elif not kernel.reduction_axes:
         tasks = pointwise(body)
     elif side_by_side.suits(kernel):
         tasks = side_by_side.side_by_side(body)
     else:
         tasks = row_by_row(body)
     body.line("return failed;")
-    work = iterations((*kernel.rows, *kernel.columns)) * (1 + (work_of(kernel.nodes) + len(kernel.values)) // 8)
+    work = iterations((*kernel.parallel_axes, *kernel.reduction_axes)) * (
+        1 + (work_of(kernel.nodes) + len(kernel.values)) // 8
+    )
     return Function("\n".join(body.lines), tuple(body.declarations), tasks, work, lengths)

@@ -18,7 +18,7 @@ class KeptRow:
 
     def __init__(self, body: Body, passes: Sequence[Sequence[Expr]]) -> None:
         self._body = body
-        columns = body.kernel.columns
+        columns = body.kernel.reduction_axes
         self._place = Layout.contiguous([var.extent for var in columns]).address(columns)
         self._arrays: dict[Expr, str] = {}
         self.available: dict[Expr, str] = {}

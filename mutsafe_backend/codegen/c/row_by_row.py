@@ -24,14 +24,14 @@ _STRIP = GROUP * _LANES
 def row_by_row(body: Body) -> Index:
     kernel = body.kernel
     passes, (per_element, per_row) = reduction_passes(kernel), by_level(kernel)
-    columns = list(map(Span.whole, kernel.columns))
+    columns = list(map(Span.whole, kernel.reduction_axes))
     kept = KeptRow(body, [[reduction.body for reduction in each] for each in passes] + [roots_of(per_element)])
     roots = roots_of(kernel.statements)
     with _runs(body) if kernel.partials else _rows(body, roots) as count:
         for reductions in passes:
             _reduce_row(body, reductions, kept)
         if per_element:
-            elementwise(body, kernel.rows, columns, per_element, kept.available)
+            elementwise(body, kernel.parallel_axes, columns, per_element, kept.available)
         body.execute(per_row)
     kept.release()
     return count
@@ -39,7 +39,7 @@ def row_by_row(body: Body) -> Index:
 
 @contextlib.contextmanager
 def _rows(body: Body, roots: Sequence[Expr]) -> Iterator[Index]:
-    tasks = Tasks(body.kernel.rows)
+    tasks = Tasks(body.kernel.parallel_axes)
     with tasks.spans(body) as (bound, spans), nested(body, bound, spans, roots):
         yield tasks.count
 
@@ -47,30 +47,30 @@ def _rows(body: Body, roots: Sequence[Expr]) -> Iterator[Index]:
 @contextlib.contextmanager
 def _runs(body: Body) -> Iterator[Index]:
     kernel = body.kernel
-    length, rows = kernel.partials[0].run, iterations(kernel.rows)
+    length, rows = kernel.partials[0].run, iterations(kernel.parallel_axes)
     with body.block("for (i64 run = begin; run < end; run++)"):
-        with nested(body, (), list(map(Span.whole, kernel.columns)), ()):
+        with nested(body, (), list(map(Span.whole, kernel.reduction_axes)), ()):
             for partial in kernel.partials:
                 target = body.element(partial.result, partial.address + partial_offset(partial), partial.body)
                 body.line(f"{target} = {literal(identity(partial.combiner, partial.body.dtype))};")
         with body.block(
             f"for (i64 row = run * {length}; row < least((run + 1) * {length}, {body.index(rows)}); row++)"
         ):
-            decode(body, "row", kernel.rows)
-            body.hoist(roots_of(kernel.statements), kernel.rows)
+            decode(body, "row", kernel.parallel_axes)
+            body.hoist(roots_of(kernel.statements), kernel.parallel_axes)
             yield ceildiv(rows, length)
 
 
 def _reduce_row(body: Body, reductions: Sequence[Reduce], kept: KeptRow) -> None:
     """One pass over a row. A plain vector loop fills a block of terms, which a tuned routine then folds."""
-    *outer, inner = body.kernel.columns
+    *outer, inner = body.kernel.reduction_axes
     totals = {reduction: body.name("total") for reduction in reductions}
     roots = [reduction.body for reduction in reductions]
     for reduction, total in totals.items():
         body.line(f"{accumulator_type(reduction)} {total} = {start(reduction)};")
     with contextlib.ExitStack() as stack:
         stack.enter_context(body.assuming(kept.available))
-        stack.enter_context(nested(body, body.kernel.rows, list(map(Span.whole, outer)), roots))
+        stack.enter_context(nested(body, body.kernel.parallel_axes, list(map(Span.whole, outer)), roots))
         span = Span.whole(inner)
         if not less(inner.extent, _BLOCK + 1):
             block = Var("block", inner.extent)

@@ -20,24 +20,24 @@ _TILE, _SHORT_ROW = 128, 8
 
 
 def suits(kernel: Kernel) -> bool:
-    if kernel.partials or not kernel.rows:
+    if kernel.partials or not kernel.parallel_axes:
         return False
-    innermost = (kernel.rows[-1], kernel.columns[-1])
+    innermost = (kernel.parallel_axes[-1], kernel.reduction_axes[-1])
     full = [load for load in kernel.loads if load.loops.issuperset(innermost)]
     along_rows, along_columns = (sum(stride_along(load.address, var) == 1 for load in full) for var in innermost)
-    return along_rows > along_columns or less(iterations(kernel.columns), _SHORT_ROW)
+    return along_rows > along_columns or less(iterations(kernel.reduction_axes), _SHORT_ROW)
 
 
 def side_by_side(body: Body) -> Index:
     kernel = body.kernel
     per_element, per_row = by_level(kernel)
-    tasks, first = Tasks(kernel.rows, GRAIN), Var("tile", kernel.rows[-1].extent)
+    tasks, first = Tasks(kernel.parallel_axes, GRAIN), Var("tile", kernel.parallel_axes[-1].extent)
     with (
         tasks.spans(body) as (bound, spans),
         nested(body, bound, spans[:-1], roots_of(kernel.statements)),
         loop(body, Span(first, spans[-1].start, spans[-1].stop), _TILE),
     ):
-        tile = _Tile(body, Span(kernel.rows[-1], first, minimum(first + _TILE, spans[-1].stop)))
+        tile = _Tile(body, Span(kernel.parallel_axes[-1], first, minimum(first + _TILE, spans[-1].stop)))
         for reductions in reduction_passes(kernel):
             tile.reduce(reductions)
         if per_element:
@@ -66,7 +66,7 @@ class _Tile:
         self.each_row((), clear)
         with self._outer_columns(terms) as bound:
             shared = [node for node in postorder(terms, body.known) if self._lanes.var not in node.loops]
-            for columns, outcomes in segments(Span.whole(body.kernel.columns[-1]), shared):
+            for columns, outcomes in segments(Span.whole(body.kernel.reduction_axes[-1]), shared):
                 with body.assuming(outcomes):
                     self._accumulate(totals, bound, columns)
         for reduction, total in totals.items():
@@ -102,7 +102,10 @@ class _Tile:
 
     def each_element(self, roots: Sequence[Expr], emit: Callable[[], None]) -> None:
         body = self._body
-        with self._outer_columns(roots) as bound, nested(body, bound, [Span.whole(body.kernel.columns[-1])], roots):
+        with (
+            self._outer_columns(roots) as bound,
+            nested(body, bound, [Span.whole(body.kernel.reduction_axes[-1])], roots),
+        ):
             vector_loop(body, self._lanes, roots, emit)
 
     @contextlib.contextmanager
@@ -110,13 +113,13 @@ class _Tile:
         """Open all loops over columns but the innermost. Yields the loops that are bound then."""
         body, kernel = self._body, self._body.kernel
         self._precompute(roots)
-        outer = list(map(Span.whole, kernel.columns[:-1]))
-        with body.assuming(self._arrays), nested(body, kernel.rows[:-1], outer, roots) as bound:
+        outer = list(map(Span.whole, kernel.reduction_axes[:-1]))
+        with body.assuming(self._arrays), nested(body, kernel.parallel_axes[:-1], outer, roots) as bound:
             yield bound
 
     def _precompute(self, roots: Sequence[Expr]) -> None:
         """Give an array to each operand that is the same in all columns."""
-        body, rows = self._body, frozenset(self._body.kernel.rows)
+        body, rows = self._body, frozenset(self._body.kernel.parallel_axes)
         operands = (
             child for node in postorder(roots, self._arrays) if not node.loops <= rows for child in node.children
         )

@@ -17,8 +17,8 @@ _LEAST_SIDE = 8
 
 def transposed_loads(kernel: Kernel) -> tuple[Var, list[Load]] | None:
     """The outer loop along which most loads run that jump in the inner one, and those loads."""
-    rows = [var for var in kernel.rows if hint(var.extent) >= _LEAST_SIDE]
-    if kernel.columns or len(rows) < 2 or rows[-1] is not kernel.rows[-1]:
+    rows = [var for var in kernel.parallel_axes if hint(var.extent) >= _LEAST_SIDE]
+    if kernel.reduction_axes or len(rows) < 2 or rows[-1] is not kernel.parallel_axes[-1]:
         return None
     plain = (load for load in kernel.loads if load.mask is TRUE and not lookups_in(load.address))
     jumping = [load for load in plain if hint(stride_along(load.address, rows[-1]) or 0) >= _LEAST_SIDE]
@@ -29,7 +29,7 @@ def transposed_loads(kernel: Kernel) -> tuple[Var, list[Load]] | None:
 
 def tiled(body: Body, down: Var, loads: list[Load]) -> Index:
     kernel = body.kernel
-    *outer, across = (var for var in kernel.rows if var is not down)
+    *outer, across = (var for var in kernel.parallel_axes if var is not down)
     tasks, top, left = Tasks([*outer, down], _HEIGHT), Var("top", down.extent), Var("left", across.extent)
     with (
         tasks.spans(body) as (outside, spans),

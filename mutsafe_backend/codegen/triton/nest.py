@@ -48,15 +48,15 @@ class Nest:
 
     @property
     def row(self) -> Var:
-        return self.kernel.rows[0]
+        return self.kernel.parallel_axes[0]
 
     @property
     def column(self) -> Var | None:
-        return self.kernel.columns[0] if self.kernel.columns else None
+        return self.kernel.reduction_axes[0] if self.kernel.reduction_axes else None
 
     @property
     def axes(self) -> tuple[Var, ...]:
-        return (*self.kernel.rows, *self.kernel.columns)
+        return (*self.kernel.parallel_axes, *self.kernel.reduction_axes)
 
     @property
     def is_flat(self) -> bool:
@@ -75,21 +75,21 @@ class Nest:
 
 def fold(kernel: Kernel) -> Nest:
     if _reduces(kernel) or kernel.partials:
-        rows, columns = kernel.rows, kernel.columns
+        rows, columns = kernel.parallel_axes, kernel.reduction_axes
         # Whatever is done once for a row must be done by the one program that reads all of that row.
         by_element = all(set(statement.loops) & set(columns) for statement in kernel.statements)
         tiled = by_element and not _reduces(kernel)
     else:
         split = _tile_boundary(kernel)
-        rows, columns = kernel.rows[:split], kernel.rows[split:]
+        rows, columns = kernel.parallel_axes[:split], kernel.parallel_axes[split:]
         tiled = bool(columns)
     row, column = Var("row", iterations(rows)), Var("col", iterations(columns))
     rewriter = Rewriter(_digits(row, rows) | _digits(column, columns))
     offsets: dict[Symbol, int] = {}
     folded = replace(
         kernel,
-        rows=(row,),
-        columns=(column,) if columns or _reduces(kernel) else (),
+        parallel_axes=(row,),
+        reduction_axes=(column,) if columns or _reduces(kernel) else (),
         statements=tuple(_with_named_offset(each.rewritten(rewriter), row, offsets) for each in kernel.statements),
     )
     steps = _unit_steps(kernel)
@@ -123,7 +123,7 @@ def _reduces(kernel: Kernel) -> bool:
 
 def _tile_boundary(kernel: Kernel) -> int:
     """How many of a pointwise kernel's loops go on the first axis. The rest, if any, go on a second."""
-    loops = kernel.rows
+    loops = kernel.parallel_axes
     if len(loops) < 2 or has_ordered_stores(kernel):
         return len(loops)
     steps = _unit_steps(kernel)
@@ -138,7 +138,7 @@ def _tile_boundary(kernel: Kernel) -> int:
 
 def _unit_steps(kernel: Kernel) -> Counter[Var]:
     """How many accesses are contiguous along each loop. Those that an inner loop repeats come from the cache."""
-    loops = (*kernel.rows, *kernel.columns)
+    loops = (*kernel.parallel_axes, *kernel.reduction_axes)
     steps: Counter[Var] = Counter()
     for access in accesses(kernel):
         strides = {var: stride_along(access.address, var) for var in loops}
