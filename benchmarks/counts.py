@@ -11,7 +11,7 @@ from mutsafe_backend.diagnostics.record import recording
 from mutsafe_backend.ir.index import hint
 from mutsafe_backend.ir.kernel import Kernel
 from mutsafe_backend.ir.layout import iterations
-from mutsafe_backend.ir.plan import Copy, Invoke, Launch, Step
+from mutsafe_backend.ir.plan import Copy, Invoke, Launch, Work
 from mutsafe_backend.ir.values import Value
 
 from .measure import compiled, saved_bytes
@@ -20,7 +20,7 @@ from .workloads import WORKLOADS, Setting, Workload
 BUDGETS = Path(__file__).with_name("budgets.json")
 
 
-def bytes_moved(step: Step) -> int:
+def bytes_moved(step: Work) -> int:
     """What a kernel or a copy reads and writes, with each element counted once in each direction."""
     if isinstance(step, Launch):
         return _traffic(step.kernel)
@@ -42,7 +42,7 @@ def count(workload: Workload) -> dict[str, int]:
     torch.compiler.reset()
     with recording() as compilations:
         case.step(function)
-    steps = [step for compilation in compilations for step in compilation.plan.steps]
+    steps = [step for compilation in compilations for step in compilation.plan.work]
     return {
         "kernels": sum(isinstance(step, Launch) for step in steps),
         "calls": sum(isinstance(step, Invoke) for step in steps),

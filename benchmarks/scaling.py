@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from mutsafe_backend.bufferize import assign_storage
+from mutsafe_backend.bufferize import assign_storage, batch_launches, place_lifetimes
 from mutsafe_backend.checker import check_plan
 from mutsafe_backend.frontend.source import source_line
 from mutsafe_backend.fusion import fuse
@@ -84,11 +84,12 @@ def optimizer(tensors: int) -> Program:
 def planning_seconds(program: Program) -> float:
     """Stages 7 to 9."""
     module = make_fx(program[0], tracing_mode="fake")(*program[1])
-    lowered = lower(module, lambda device: "c", source_line, lambda body: body)
+    lowered, _ = lower(module, lambda device: "c", source_line, lambda body: body)
     gc.collect()
     gc.freeze()  # Collecting the traced graph again and again is no cost of planning.
     start = time.perf_counter()
-    fault = check_plan(assign_storage(fuse(lowered, lambda device: CPU)))
+    assigned = assign_storage(fuse(lowered, lambda device: CPU))
+    fault = check_plan(place_lifetimes(batch_launches(assigned, lambda device: CPU)))
     assert fault is None, fault
     return time.perf_counter() - start
 

@@ -18,12 +18,11 @@ from dataclasses import dataclass
 
 import torch
 
-from mutsafe_backend.bufferize.batches import batched
 from mutsafe_backend.codegen.triton.batch import BatchLauncher
 from mutsafe_backend.codegen.triton.blocks import VECTOR_BYTES
 from mutsafe_backend.codegen.triton.kernel import TritonKernel
 from mutsafe_backend.errors import ToolchainError
-from mutsafe_backend.ir.plan import Invoke, Plan
+from mutsafe_backend.ir.plan import Batch, Invoke, Plan
 from mutsafe_backend.runtime.triton_devices import Gpu, Variant
 from tests.cuda import stub
 
@@ -79,7 +78,7 @@ class Entry:
 def examine(workload: Workload, dtype: str, architectures: Sequence[str]) -> Entry:
     case, compilations = compile_for_cuda(workload, getattr(torch, dtype))
     launches = [launch for each in compilations for launch in _launches(each.plan)]
-    steps = [step for each in compilations for step in each.plan.steps]
+    steps = [step for each in compilations for step in each.plan.work]
     kernels = dict(launches)
 
     def build(variant: Variant) -> list[Binary]:
@@ -94,9 +93,9 @@ def examine(workload: Workload, dtype: str, architectures: Sequence[str]) -> Ent
 def _launches(plan: Plan) -> Iterator[tuple[Variant, TritonKernel]]:
     """What a GPU would launch, each with one of the kernels that it runs."""
     gpu = Gpu(0)
-    for batch in batched(plan):
+    for step in plan.steps:
         alike: defaultdict[Variant, list[TritonKernel]] = defaultdict(list)
-        for launch in batch if isinstance(batch, list) else []:
+        for launch in step.launches if isinstance(step, Batch) else []:
             kernel = TritonKernel(launch.kernel, gpu)
             alike[kernel.expected.variant].append(kernel)
         for kernels in alike.values():

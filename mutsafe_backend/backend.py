@@ -5,10 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from .bufferize import assign_storage
+from .bufferize import assign_storage, batch_launches, place_lifetimes
 from .checker import check_plan
 from .codegen.launcher import build_launcher
 from .codegen.targets import Targets
@@ -30,7 +31,7 @@ from .frontend.source import source_line
 from .fusion import Fused, fuse
 from .ir.plan import Plan
 from .lowering import FUSIBLE, fuses, lower
-from .machine import CPU, GPU
+from .machine import CPU, GPU, Machine, Machines
 from .options import Options, parse_options
 
 allow_repeated_registration("mutsafe")
@@ -55,6 +56,9 @@ def _compile_aot_graph(settings: Options, journal: Journal, verifier: Verifier, 
     def compile_body(body: GraphModule) -> BoxedFunction:
         return _compile_aot_graph(settings, journal, verifier, AOTGraph("subgraph", body))
 
+    def machine_for(device: torch.device) -> Machine:
+        return GPU if targets.choose(device) == "triton" else CPU
+
     targets, progress = Targets(settings), journal.begin(aot_graph)
     stage = progress.stage
     module = stage(
@@ -63,10 +67,11 @@ def _compile_aot_graph(settings: Options, journal: Journal, verifier: Verifier, 
     check_mutations(
         module, stage=f"{aot_graph.kind} graph after decomposition", updates=updated_inputs(aot_graph.module)
     )  # 5.
-    program = stage(6, lower(module, targets.choose, source_line, compile_body, _donated(aot_graph, settings)))
-    fused = stage(7, fuse(program, lambda device: GPU if targets.choose(device) == "triton" else CPU))
-    plan = stage(9, _checked_plan(fused, strict=settings.strict))
-    launcher = stage(10, build_launcher(plan, targets.emitter, trusts_inputs=aot_graph.is_guarded))
+    program, externals = lower(module, targets.choose, source_line, compile_body, _donated(aot_graph, settings))
+    stage(6, program)
+    fused = stage(7, fuse(program, machine_for))
+    plan = stage(9, _checked_plan(fused, machine_for, strict=settings.strict))
+    launcher = stage(10, build_launcher(plan, externals, targets.emitter, trusts_inputs=aot_graph.is_guarded))
     replayer = (
         Replayer(replace(aot_graph, module=module), plan, launcher, progress.not_captured)
         if settings.cudagraphs
@@ -87,12 +92,14 @@ def _donated(aot_graph: AOTGraph, settings: Options) -> frozenset[int]:
     return frozenset() if is_lent else aot_graph.donated
 
 
-def _checked_plan(fused: Fused, *, strict: bool) -> Plan:
-    """Stages 8 and 9."""
-    plan = assign_storage(fused)
+def _checked_plan(fused: Fused, machines: Machines, *, strict: bool) -> Plan:
+    """Stages 8 and 9. A rejected plan gives way to one that copies everything and batches nothing."""
+    assigned = assign_storage(fused)
+    batched = batch_launches(assigned, machines)
+    plan = place_lifetimes(batched)
     if (fault := check_plan(plan)) and not strict:
         warn(f"copying in place of writing in place, because of this {PlanError(fault)}")
-        plan = assign_storage(fused, in_place=False)
+        plan = place_lifetimes(assign_storage(fused, in_place=False))
         fault = check_plan(plan)
     if fault:
         raise PlanError(fault)

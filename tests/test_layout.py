@@ -24,10 +24,10 @@ ALLOWED = {
     "options": {"compat", "errors"},
     "triton_interpreter": set(),
     "runtime": {"compat", "errors", "triton_interpreter"},
-    "lowering": {"compat", "errors", "ir"},
+    "lowering": {"compat", "errors", "ir", "runtime"},
     "frontend": {"compat", "errors", "footprint", "options"},
-    "codegen": {"bufferize", "compat", "errors", "ir", "options", "runtime"},
-    "cudagraphs": {"bufferize", "codegen", "compat", "footprint", "frontend", "ir", "lowering", "runtime"},
+    "codegen": {"compat", "errors", "ir", "options", "runtime"},
+    "cudagraphs": {"codegen", "compat", "footprint", "frontend", "ir", "lowering", "runtime"},
     "diagnostics": {"", "codegen", "compat", "cudagraphs", "errors", "frontend", "ir", "options", "runtime", "fusion"},
     "backend": {"checker", "codegen", "compat", "cudagraphs", "diagnostics", "errors", "frontend", "ir", "lowering"}
     | {"bufferize", "fusion", "machine", "options"},

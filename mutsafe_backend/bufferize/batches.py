@@ -1,104 +1,101 @@
-"""Grouping launches that do not depend on each other, such as an optimizer's.
+"""The pass that groups launches which do not depend on each other, such as an optimizer's.
 
 A launch moves up past those that write nothing it touches and read nothing it writes. So where each
 tensor takes several kernels, all first kernels make one batch and all second ones the next. The pieces
 of a concatenation, which lie apart in one buffer, make one too.
 """
 
-import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
-from ..ir.arithmetic import bounds
-from ..ir.plan import Buffer, Copy, Invoke, Launch, Plan, Step
-from ..ir.statements import Store, Update
-from ..ir.values import Value, View
+from ..fusion.accesses import Borrows, borrows_in, precedes, reads, span_of, writes
+from ..ir.plan import Batch, Buffer, Invoke, Launch, Placement, Plan, Step, buffers_of
+from ..ir.statements import Store
+from ..machine import Machines
 
-# Moving launches up keeps temporaries alive for longer. Beyond so many bytes, a launch costs little beside its work.
-_HELD_ON_CPU, _HELD_ON_GPU = 1 << 20, 1 << 26
-
-
-class _Bytes(NamedTuple):
-    """A part of a buffer; by default, all."""
-
-    start: float = -math.inf
-    end: float = math.inf
-
-    def overlaps(self, other: "_Bytes") -> bool:
-        return self.start < other.end and other.start < self.end
+_Span = tuple[int, int]  # The first and the last byte.
+_WHOLE: _Span = (-(1 << 63), 1 << 63)
 
 
-def buffers_of(step: Step) -> list[Buffer]:
-    return [step.source, step.target] if isinstance(step, Copy) else list(step.memory.values())
+def batch_launches(plan: Plan, machines: Machines) -> Plan:
+    """Regroup the launches of a plan that has no allocations or frees yet."""
+    borrows = borrows_in(plan.program)
+    lent = {value: buffer for step in plan.steps if isinstance(step, Invoke) for value, buffer in step.memory.items()}
+    steps: list[Step] = []
+    for part in _windows(plan, machines):
+        steps += _by_depth(part, borrows, lent) if isinstance(part, list) else [part]
+    return replace(plan, steps=tuple(steps))
 
 
-def written_by(step: Step) -> set[Buffer]:
-    if isinstance(step, Launch):
-        return {step.memory[store.result] for store in step.kernel.stores}
-    return {step.target} if isinstance(step, Copy) else {step.memory[value] for value in step.call.updates}
-
-
-def batched(plan: Plan) -> Iterator[list[Launch] | Step]:
-    """The plan's steps, with the launches in lists."""
-    last_use = {buffer: step for step in plan.steps for buffer in buffers_of(step)}
-    kept, lenders = {*plan.entry.values(), *plan.exit.values()}, _lenders(plan)
+def _windows(plan: Plan, machines: Machines) -> Iterator[list[Launch] | Step]:
+    """The runs of launches that may be reordered among themselves, and the steps between the runs."""
+    last_use = {buffer: work for work in plan.work for buffer in buffers_of(work)}
+    kept = {*plan.entry.values(), *plan.exit.values()}
     window: list[Launch] = []
-    held = 0
-    for step in plan.steps:
-        may_move = isinstance(step, Launch) and not step.kernel.checks
-        if window and not (may_move and _has_room(window, step, held)):
-            yield from _by_depth(window, lenders)
+    held = 0  # The bytes of the temporaries that end in the window, and which reordering may keep alive together.
+    for work in plan.work:
+        device = work.kernel.device if isinstance(work, Launch) and not work.kernel.checks else None
+        if window and (device != window[0].kernel.device or held > machines(window[0].kernel.device).batched_bytes):
+            yield window
             window, held = [], 0
-        if isinstance(step, Launch) and may_move:
-            window.append(step)
-            held += sum(b.first.bytes_hint for b in set(step.memory.values()) - kept if last_use[b] is step)
+        if isinstance(work, Launch) and device:
+            window.append(work)
+            held += sum(b.first.bytes_hint for b in set(work.memory.values()) - kept if last_use[b] is work)
         else:
-            yield [step] if isinstance(step, Launch) else step
-    yield from _by_depth(window, lenders)
+            yield Batch((work,)) if isinstance(work, Launch) else work
+    yield window
 
 
-def _has_room(window: list[Launch], step: Step, held: int) -> bool:
-    device = window[0].kernel.device
-    most = _HELD_ON_CPU if device.type == "cpu" else _HELD_ON_GPU
-    return isinstance(step, Launch) and step.kernel.device == device and held <= most
+@dataclass
+class _Written:
+    """The latest batch that writes a buffer, and the spans that it writes there, apart and in ascending order."""
+
+    depth: int = 0
+    spans: list[_Span] = field(default_factory=list)
+
+    def first_depth_for(self, span: _Span) -> int:
+        """The earliest batch that may write `span`. Writes keep their order, since each update builds on the last."""
+        return self.depth + bool(self.spans[self._meeting(span)])
+
+    def add(self, span: _Span, depth: int) -> None:
+        if depth > self.depth:
+            self.depth, self.spans = depth, []
+        met = self._meeting(span)  # The stores of one kernel may interleave.
+        firsts, lasts = zip(span, *self.spans[met])
+        self.spans[met] = [(min(firsts), max(lasts))]
+
+    def _meeting(self, span: _Span) -> slice:
+        start = bisect_left(self.spans, True, key=lambda other: not precedes(other, span))
+        return slice(start, bisect_left(self.spans, True, start, key=lambda other: precedes(span, other)))
 
 
-def _by_depth(window: list[Launch], lenders: dict[Buffer, set[Buffer]]) -> list[list[Launch]]:
+def _by_depth(window: list[Launch], borrows: Borrows, lent: Placement) -> list[Batch]:
+    """Put each launch in the earliest batch that follows all it depends on. A read counts for its whole buffer."""
+    if len(window) == 1:
+        return [Batch(tuple(window))]
     batches: defaultdict[int, list[Launch]] = defaultdict(list)
     read_at: defaultdict[Buffer, int] = defaultdict(int)
-    written_at: defaultdict[Buffer, dict[_Bytes, int]] = defaultdict(dict)
+    written: defaultdict[Buffer, _Written] = defaultdict(_Written)
     for launch in window:
-        reads = {launch.memory[load.value] for load in launch.kernel.loads}
-        reads.update(*(lenders.get(buffer, ()) for buffer in launch.memory.values()))
-        writes = [(launch.memory[store.result], _bytes_written(store)) for store in launch.kernel.stores]
-        touched = [*writes, *((buffer, _Bytes()) for buffer in reads)]
-        earlier = [at for buffer, part in touched for other, at in written_at[buffer].items() if part.overlaps(other)]
-        depth = 1 + max([*earlier, *(read_at[buffer] for buffer, _ in writes)], default=0)
+        accesses = (access for access in reads(launch.kernel, borrows) if not access.update)
+        sources = {(launch.memory if access.load else lent)[access.value] for access in accesses}
+        targets = [(launch.memory[store.result], _span_written(store)) for store in launch.kernel.stores]
+        after_writes = (written[buffer].depth + 1 for buffer in sources)
+        after_both = (max(read_at[buffer] + 1, written[buffer].first_depth_for(span)) for buffer, span in targets)
+        depth = max([1, *after_writes, *after_both])
         batches[depth].append(launch)
-        for buffer in reads:
+        for buffer in sources:
             read_at[buffer] = max(read_at[buffer], depth)
-        for buffer, part in writes:
-            written_at[buffer][part] = depth
-    return [batches[depth] for depth in sorted(batches)]
+        for buffer, span in targets:
+            written[buffer].add(span, depth)
+    return [Batch(tuple(batches[depth])) for depth in sorted(batches)]
 
 
-def _bytes_written(store: Store) -> _Bytes:
-    match isinstance(store, Update) and bounds(store.address):
+def _span_written(store: Store) -> _Span:
+    """The bytes that a store spans, gaps included: threads that wrote interleaved pieces would share cache lines."""
+    match span_of(*writes(store, store.result)):
         case (int(first), int(last)) if first <= last:
-            return _Bytes(first * store.body.dtype.itemsize, (last + 1) * store.body.dtype.itemsize)
-    return _Bytes()
-
-
-def _lenders(plan: Plan) -> dict[Buffer, set[Buffer]]:
-    """The buffers whose memory a call's result may share."""
-    homes: defaultdict[Value, set[Buffer]] = defaultdict(set)
-    lenders: dict[Buffer, set[Buffer]] = {}
-    for step in plan.steps:
-        if isinstance(step, Invoke):
-            for value, buffer in step.memory.items():
-                homes[value].add(buffer)
-            for returned in step.call.returns:
-                if isinstance(returned.item, View) and returned.borrows:
-                    lenders[step.memory[returned.item.value]] = set().union(*(homes[v] for v in returned.borrows))
-    return lenders
+            return first, last
+    return _WHOLE

@@ -1,4 +1,4 @@
-"""Stage 8: giving every value its memory. Nothing else decides that anything happens in place.
+"""The pass that gives every value a buffer. Nothing else decides that anything happens in place.
 
 A plan that copies each destination before it is updated, and each input's new contents at the end,
 is right. From there, a write takes over an existing buffer unless it could land between some read
@@ -13,17 +13,20 @@ from ..fusion.accesses import Access, overlaps, races, reads, writes
 from ..fusion.fuse import Fused
 from ..fusion.in_place_candidates import InPlaceCandidates
 from ..ir.kernel import Kernel
-from ..ir.plan import Buffer, Copy, Invoke, Launch, Plan, Step
+from ..ir.plan import OUT_FORMS, Batch, Buffer, Copy, Invoke, Launch, Plan, Step, work_in, written_by
 from ..ir.program import Call, Node, defined_by, subject
 from ..ir.statements import Define, Store, Update
-from ..ir.values import Origin, Value
+from ..ir.values import Origin, Value, View
 
 
 def assign_storage(fused: Fused, *, in_place: bool = True) -> Plan:
+    """A plan in which each launch is a batch of its own, and which has no allocations or frees yet."""
     return _Planner(fused, in_place).run()
 
 
 class _Planner:
+    """The walk over the fused steps that chooses a buffer for each value as it is written."""
+
     def __init__(self, fused: Fused, in_place: bool) -> None:
         self._program, self._work, self._in_place = fused.program, fused.steps, in_place
         self._candidates = InPlaceCandidates(fused.program)
@@ -53,9 +56,11 @@ class _Planner:
                 self._steps.append(Copy(value, self._buffer[value], entry[target], reason, self._origin[value]))
                 self._buffer[value] = entry[target]
         results = (item for item in self._program.results if isinstance(item, Value))
-        return Plan(self._program, entry, tuple(self._steps), {value: self._buffer[value] for value in results})
+        written = {buffer for step in self._steps for work in work_in(step) for buffer in written_by(work)}
+        taken = frozenset(entry[value] for value in self._program.donated) & written
+        return Plan(self._program, entry, tuple(self._steps), {value: self._buffer[value] for value in results}, taken)
 
-    def _launch(self, kernel: Kernel, time: int) -> Launch:
+    def _launch(self, kernel: Kernel, time: int) -> Batch:
         # Writes with a particular buffer in mind choose first.
         for store in sorted(
             kernel.stores, key=lambda s: not (isinstance(s, Update) or s.result in self._candidates.replaces)
@@ -65,7 +70,7 @@ class _Planner:
             else:
                 self._settle(store.result, self._buffer_for(store, kernel, time))
             self._origin[store.result] = store.origin
-        return Launch(kernel, {value: self._buffer[value] for value in kernel.values})
+        return Batch((Launch(kernel, {value: self._buffer[value] for value in kernel.values}),))
 
     def _invoke(self, call: Call, time: int) -> Invoke:
         for new, old in call.updates.items():
@@ -78,7 +83,11 @@ class _Planner:
                 if len(call.returns) == 1 and not call.ordered and value not in self._candidates.borrows:
                     self._scratch.add(buffer)
         touched = (*map(subject, call.operands), *defined_by(call))
-        return Invoke(call, {value: self._buffer[value] for value in touched if isinstance(value, Value)})
+        memory = {value: self._buffer[value] for value in touched if isinstance(value, Value)}
+        # A result in a buffer of ours has the traced layout for certain. Sparse tensors are hosts, and take no `out=`.
+        items = (*call.operands, *(returned.item for returned in call.returns))
+        has_out = call.function in OUT_FORMS and len(call.returns) == 1 and all(isinstance(x, View) for x in items)
+        return Invoke(call, memory, has_out)
 
     def _update(self, node: Node, new: Value, old: Value, time: int) -> None:
         own_read = (time, Access(old, update=new))

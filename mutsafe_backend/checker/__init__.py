@@ -5,6 +5,7 @@ This package imports only the IR. It shares no analysis with the planner, and re
 
 from ..ir.plan import Plan
 from .fidelity import check_fidelity
+from .lifetimes import check_lifetimes
 from .order import check_order
 from .rejection import Rejection
 from .replay import replay
@@ -13,10 +14,11 @@ __all__ = ["check_plan"]
 
 
 def check_plan(plan: Plan) -> str | None:
-    """None if the plan is sound, and otherwise the first reason why it may not be."""
+    """The first reason why the plan may be unsound, or None if it is proved sound."""
     try:
         replay(plan)
         check_order(plan)
+        check_lifetimes(plan)
         check_fidelity(plan)
     except Rejection as rejection:
         return str(rejection)

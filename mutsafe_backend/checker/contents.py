@@ -1,11 +1,12 @@
 """What one buffer holds, as facts of the form "this value, except where these writes landed"."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 from ..ir.values import Value
 from .accesses import Access
-from .regions import Region, disjoint
 from .rejection import Rejection
+from .write_log import WriteLog
 
 
 @dataclass(frozen=True)
@@ -17,20 +18,20 @@ class _Fact:
 
 
 class Contents:
-    """Facts point into one log of writes, so a write costs the same however many old values it damages."""
+    """The facts about one buffer. They point into one log, so a write costs the same however many it weakens."""
 
     def __init__(self) -> None:
-        self._writes: list[Access] = []
+        self._log = WriteLog()
+        self._writes = self._log.writes
         self._facts: dict[Value, _Fact] = {}
-        self._spans: dict[tuple[int, int], Region] = {}
 
     def define(self, value: Value, *writes: Access) -> None:
-        """After `writes`, all of `value` is here."""
+        """Record that all of `value` is in the buffer after `writes`."""
         self._writes += writes
         self._facts[value] = _Fact(len(self._writes))
 
     def update(self, destination: Access, result: Value, *writes: Access) -> None:
-        """`writes` turn what is left of `destination` into `result`."""
+        """Record that `writes` turn what is left of `destination` into `result`."""
         fact = self._fact_for(destination, "update")
         inherited = (*fact.inherited, *self._writes[fact.since :])
         self._writes += writes
@@ -38,8 +39,7 @@ class Contents:
 
     def read(self, read: Access) -> None:
         fact = self._fact_for(read, "read")
-        clobber = next(filter(read.may_overlap, fact.inherited), None) or self._first_overlap(read, fact.since)
-        if clobber:
+        for clobber in chain(filter(read.may_overlap, fact.inherited), self._log.overlapping(read, fact.since)):
             raise Rejection(f"the read of {read} is clobbered by the write of {clobber}")
 
     def _fact_for(self, access: Access, verb: str) -> _Fact:
@@ -52,25 +52,3 @@ class Contents:
         else:
             found = ", ".join(map(str, self._facts)) or "memory that nothing has written"
         raise Rejection(f"the {verb} of {access} does not find {access.value} there, but {found}")
-
-    def _first_overlap(self, read: Access, start: int) -> Access | None:
-        """Skips aligned blocks of writes at once, so that many late reads of old values do not take quadratic time."""
-        while start < len(self._writes):
-            length = 1
-            while start % (2 * length) == 0 and start + 2 * length <= len(self._writes):
-                length *= 2
-            while length > 1 and not disjoint(read.region, self._span(start, length)):
-                length //= 2
-            if length == 1 and read.may_overlap(self._writes[start]):
-                return self._writes[start]
-            start += length
-        return None
-
-    def _span(self, start: int, length: int) -> Region:
-        """A region that includes `length` writes, from number `start` on."""
-        if length == 1:
-            return self._writes[start].region
-        if (start, length) not in self._spans:
-            half = length // 2
-            self._spans[start, length] = self._span(start, half) | self._span(start + half, half)
-        return self._spans[start, length]

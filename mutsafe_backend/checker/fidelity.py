@@ -29,7 +29,7 @@ def check_fidelity(plan: Plan) -> None:
         if isinstance(node, Check):
             checks[node.origin, node.message].append(node)
 
-    for kernel in (step.kernel for step in plan.steps if isinstance(step, Launch)):
+    for kernel in (work.kernel for work in plan.work if isinstance(work, Launch)):
         loaded = {load.value for load in kernel.loads}
         for store in kernel.stores:
             if store.result not in stores or not _agrees(store, stores[store.result], stores, loaded):

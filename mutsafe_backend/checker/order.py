@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..ir.index import Symbol, Symbolic
-from ..ir.plan import Copy, Invoke, Launch, Plan, Step
-from ..ir.program import Call, Output, Program, flatten
-from ..ir.statements import Store
-from ..ir.values import Host, Origin, Value, View
+from ..ir.plan import Allocate, Copy, Invoke, Launch, Plan, Work, work_in
+from ..ir.program import Call, Output, Program, defined_by, flatten
+from ..ir.values import Host, Value, View
 from .rejection import Rejection, cite
+
+_Action = Work | Allocate
 
 
 def check_order(plan: Plan) -> None:
@@ -36,28 +37,33 @@ def _check_definitions(plan: Plan) -> None:
     program = plan.program
     defined = {*program.symbols, *(item for item in (*program.inputs, *program.constants) if isinstance(item, Host))}
 
-    def require(items: Iterable[Any], user: str | Origin) -> None:
+    def require(items: Iterable[Any], user: _Action | None) -> None:
         for name in _names_in(items):
             if name not in defined:
-                raise Rejection(f"{user if isinstance(user, str) else cite(user)} needs {name} before it is defined")
+                raise Rejection(f"{_describe(user) if user else 'the caller'} needs {name} before it is defined")
 
-    for step in plan.steps:
-        require(_ingredients(step), _origin(step))
+    for step in _actions(plan):
+        require(_ingredients(step), step)
         if isinstance(step, Invoke):
             defined.update(r.item for r in step.call.returns if not isinstance(r.item, View))
-    require(program.outputs, "the caller")
+    require(program.outputs, None)
 
 
-def _ingredients(step: Step) -> Iterable[Any]:
-    """What the launcher evaluates for a step, with the layouts of the buffers that it may have to allocate."""
+def _actions(plan: Plan) -> Iterator[_Action]:
+    return (action for step in plan.steps for action in ([step] if isinstance(step, Allocate) else work_in(step)))
+
+
+def _ingredients(step: _Action) -> Iterable[Any]:
+    """What the launcher evaluates for a step."""
     match step:
-        case Launch(kernel, memory):
-            allocated = (memory[store.result].first for store in kernel.stores)
-            return (*kernel.symbols, *(scalar.host for scalar in kernel.scalars), *allocated)
+        case Allocate(buffer):
+            return [buffer.first]
+        case Launch(kernel):
+            return (*kernel.symbols, *(scalar.host for scalar in kernel.scalars))
         case Invoke(call):
             return flatten((call.args, call.kwargs))
         case Copy():
-            return step.value, step.target.first
+            return [step.value]
 
 
 def _names_in(items: Iterable[Any]) -> Iterator[Host | Symbol]:
@@ -77,37 +83,38 @@ def _check_barriers(plan: Plan) -> None:
     """A step that needs sizes found at run time stays after the barriers that may define or check them."""
     follows = _latest_barriers(plan.program)
     passed: set[Call] = set()
-    for step in plan.steps:
+    for step in _actions(plan):
         for barrier in (follows.get(node) for node in _nodes_run(step)):
             if barrier and barrier not in passed and _needs_found_size(step, plan.program):
-                raise Rejection(f"{cite(_origin(step))} runs before {cite(barrier.origin)}, which settles its sizes")
+                raise Rejection(f"{_describe(step)} runs before {cite(barrier.origin)}, which settles its sizes")
         if isinstance(step, Invoke):
             passed.add(step.call)
 
 
-def _needs_found_size(step: Step, program: Program) -> bool:
+def _needs_found_size(step: _Action, program: Program) -> bool:
     return any(isinstance(name, Symbol) and name not in program.symbols for name in _names_in(_ingredients(step)))
 
 
-def _latest_barriers(program: Program) -> dict[Call | Value, Call | None]:
-    follows: dict[Call | Value, Call | None] = {}
+def _latest_barriers(program: Program) -> dict[Call | Value | Host, Call | None]:
+    """The barrier that each call, and the definition of each value, follows in the program."""
+    follows: dict[Call | Value | Host, Call | None] = {}
     latest = None
     for node in program.nodes:
-        if isinstance(node, Store):
-            follows[node.result] = latest
-        elif isinstance(node, Call):
+        follows.update(dict.fromkeys(defined_by(node), latest))
+        if isinstance(node, Call):
             follows[node] = latest
             latest = node if node.barrier else latest
     return follows
 
 
-def _nodes_run(step: Step) -> list[Call | Value]:
-    if isinstance(step, Launch):
-        return [store.result for store in step.kernel.stores]
+def _nodes_run(step: _Action) -> list[Call | Value]:
+    match step:
+        case Allocate(buffer):
+            return [buffer.first]
+        case Launch(kernel):
+            return [store.result for store in kernel.stores]
     return [step.call] if isinstance(step, Invoke) else []
 
 
-def _origin(step: Step) -> Origin:
-    if isinstance(step, Launch):
-        return step.kernel.statements[-1].origin
-    return step.call.origin if isinstance(step, Invoke) else step.origin
+def _describe(step: _Action) -> str:
+    return f"the allocation of {step.buffer}" if isinstance(step, Allocate) else cite(step.origin)

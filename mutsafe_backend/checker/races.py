@@ -1,19 +1,52 @@
 """Conflicts inside one step, whose accesses happen in no particular order."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from ..ir.expr import Expr, Load, Reduce
+from ..ir.index import hint
 from ..ir.kernel import Kernel
+from ..ir.layout import Layout
 from ..ir.plan import Buffer
 from ..ir.statements import Partial, Store
 from ..ir.traversal import postorder
 from .accesses import Access
 from .regions import injective
 from .rejection import Rejection
+from .write_log import WriteLog
+
+
+class Accesses(NamedTuple):
+    """All that one launch reads, borrowed memory included, and all that it writes."""
+
+    reads: Sequence[Access]
+    writes: Sequence[Access]
+
+
+def check_batch(launches: Sequence[Accesses]) -> None:
+    """Reject a launch that may touch a byte which another launch of its batch writes."""
+    if len(launches) == 1:
+        return
+    writer = {write: launch for launch in launches for write in launch.writes}
+    logs: defaultdict[Buffer, WriteLog] = defaultdict(WriteLog)
+
+    def check(verb: str, access: Access, launch: Accesses) -> None:
+        for write in logs[access.buffer].overlapping(access) if access.buffer in logs else ():
+            if writer[write] is not launch:
+                raise Rejection(f"the {verb} of {access} races with the write of {write} in the same batch")
+
+    # A log skips neighbouring writes together. Sorting by a hint only makes that quick, and proves nothing.
+    for write in sorted(writer, key=lambda each: 0 if isinstance(each.elements, Layout) else hint(each.elements)):
+        check("write", write, writer[write])
+        logs[write.buffer].writes.append(write)
+    for launch in launches:
+        for read in launch.reads:
+            check("read", read, launch)
 
 
 def check_kernel(kernel: Kernel, reads: Mapping[Load, Access], writes: Mapping[Store, Access]) -> None:
+    """Reject a kernel whose stores overlap, or in which one iteration may load what another stores."""
     stores: defaultdict[Buffer, list[Store]] = defaultdict(list)
     for store, write in writes.items():
         for earlier in stores[write.buffer]:
@@ -29,7 +62,7 @@ def check_kernel(kernel: Kernel, reads: Mapping[Load, Access], writes: Mapping[S
 
 
 def check_updates(writes: Iterable[Access]) -> None:
-    """A call's views of one updated value may overlap, as they do in eager, but each value needs its own buffer."""
+    """Reject two values that one call updates in one buffer. Views of one value may overlap, as they do in eager."""
     first: dict[Buffer, Access] = {}
     for write in writes:
         if (rival := first.setdefault(write.buffer, write)).value is not write.value:
@@ -37,7 +70,7 @@ def check_updates(writes: Iterable[Access]) -> None:
 
 
 def check_apart(reads: Iterable[Access], writes: Iterable[Access]) -> None:
-    """For reads that are made at an unknown time during the step."""
+    """Reject a read that overlaps a write, where the step may make the two in either order."""
     written: defaultdict[Buffer, list[Access]] = defaultdict(list)
     for write in writes:
         written[write.buffer].append(write)

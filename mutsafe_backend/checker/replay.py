@@ -1,17 +1,17 @@
-"""Runs a plan's steps over facts about memory, and checks what the caller is left with."""
+"""The abstract run of a plan over facts about memory, which ends by checking what the caller is left with."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ..ir.plan import Buffer, Copy, Invoke, Launch, Placement, Plan
+from ..ir.plan import Batch, Buffer, Copy, Invoke, Launch, Placement, Plan
 from ..ir.program import Call
 from ..ir.statements import Update
 from ..ir.values import Host, Origin, Value, View
 from . import races
 from .accesses import Access, buffer_of, load_accesses, store_access, view_access, whole_access
 from .memory import Memory
-from .rejection import Rejection
+from .rejection import Rejection, cite
 
 _CALLER = Origin("the caller", "")
 
@@ -20,14 +20,16 @@ def replay(plan: Plan) -> None:
     memory = Memory()
     for value in dict.fromkeys(plan.program.given):
         buffer = buffer_of(value, plan.entry, _CALLER)
-        if value in plan.program.donated:
+        if buffer in plan.taken:
+            if value not in plan.program.donated:
+                raise Rejection(f"{buffer} is taken over, but the caller does not donate {value}")
             memory.receive(value, buffer, lenders={})
         else:
             memory.receive_given(value, buffer, writable=value in plan.program.obligations)
     for step in plan.steps:
         match step:
-            case Launch():
-                _launch(step, memory)
+            case Batch():
+                _batch(step, memory)
             case Invoke():
                 _invoke(step, memory)
             case Copy():
@@ -35,7 +37,17 @@ def replay(plan: Plan) -> None:
     _leave(plan, memory)
 
 
-def _launch(step: Launch, memory: Memory) -> None:
+def _batch(batch: Batch, memory: Memory) -> None:
+    """Run the launches in the listed order. Any other order does the same, once they are proved not to conflict."""
+    kernels = [launch.kernel for launch in batch.launches]
+    if len(devices := {str(kernel.device) for kernel in kernels}) != 1:
+        raise Rejection(f"a batch needs exactly one device, but has {sorted(devices)}")
+    if len(kernels) > 1 and (checking := next((kernel for kernel in kernels if kernel.checks), None)):
+        raise Rejection(f"{checking.name} makes a check for {cite(checking.checks[0].origin)}, but shares its batch")
+    races.check_batch([_launch(launch, memory) for launch in batch.launches])
+
+
+def _launch(step: Launch, memory: Memory) -> races.Accesses:
     reads = dict(load_accesses(step.kernel, step.memory))
     writes = {store: store_access(store, step.memory) for store in step.kernel.stores}
     borrowed = _borrowed(reads.values(), memory)
@@ -47,6 +59,7 @@ def _launch(step: Launch, memory: Memory) -> None:
             memory.update(whole_access(store.destination, write.buffer, store.origin), store.result, [write])
         else:
             memory.define(write)
+    return races.Accesses([*reads.values(), *borrowed], list(writes.values()))
 
 
 def _invoke(step: Invoke, memory: Memory) -> None:
@@ -102,12 +115,12 @@ def _leave(plan: Plan, memory: Memory) -> None:
 def _check_sharing(plan: Plan, results: Placement, memory: Memory) -> None:
     """Results share memory, with each other and with inputs, exactly as they do in eager."""
     inputs = (item.value for item in plan.program.inputs if isinstance(item, View))
-    homes = {plan.program.obligations.get(value, value): plan.entry[value] for value in inputs}
+    finals = {plan.program.obligations.get(value, value): plan.entry[value] for value in inputs}
     holders: dict[Buffer, Value] = {}
     for value, buffer in results.items():
-        if value in homes and buffer is not homes[value]:
-            raise Rejection(f"{value} is returned in {buffer}, but in eager it is the input in {homes[value]}")
-        if value not in homes and memory.belongs_to_caller(buffer):
+        if value in finals and buffer is not finals[value]:
+            raise Rejection(f"{value} is returned in {buffer}, but in eager it is the input in {finals[value]}")
+        if value not in finals and memory.belongs_to_caller(buffer):
             raise Rejection(f"{value} is returned in the memory of {buffer.first}, but in eager it has its own")
         if (other := holders.setdefault(buffer, value)) is not value:
             raise Rejection(f"{value} and {other} are both returned in {buffer}, but in eager they share nothing")

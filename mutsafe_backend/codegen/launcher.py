@@ -1,4 +1,4 @@
-"""The launcher: one straight-line Python function that runs a plan."""
+"""The launcher: a plan's steps, printed in order as one straight-line Python function."""
 
 import keyword
 import math
@@ -8,25 +8,25 @@ from typing import Any
 
 import torch
 
-from ..bufferize.batches import batched, buffers_of
 from ..compat.operators import direct_callable
 from ..compat.profiler import IS_PROFILING, profiler
 from ..compat.tensors import alias, empty_on_cpu, is_zero_placeholder
 from ..ir.index import Index, Symbol, Symbolic, leaves_of
 from ..ir.kernel import Kernel
-from ..ir.plan import Buffer, Copy, Invoke, Launch, Placement, Plan, Step
-from ..ir.program import Output, Path, defined_by
+from ..ir.plan import OUT_FORMS, Allocate, Batch, Buffer, Copy, Free, Invoke, Placement, Plan, returned_by
+from ..ir.program import External, Named, Output, Path
 from ..ir.values import Host, Origin, Value, View
 from ..runtime import tensors
 from ..runtime.donation import take
 from ..runtime.memory import Use, memory_check
 from ..runtime.modules import execute
+from ..runtime.names import resolve
 from ..runtime.native import MemoryCheck
 from ..runtime.pages import LARGE, empty_on_huge_pages
 from ..runtime.profiling import with_named_launches
 from ..runtime.toolchain import native_runtime
 from .emitter import PYTHON, Emitter
-from .memory_checks import buffers_in_kernels, is_all_of, place_memory_checks, taken_inputs
+from .memory_checks import buffers_in_kernels, is_all_of, place_memory_checks
 
 _HELPERS = {
     **{"torch": torch, "profiler": profiler, "alias": alias, "is_zero_placeholder": is_zero_placeholder},
@@ -34,29 +34,27 @@ _HELPERS = {
     **{name: getattr(tensors, name) for name in tensors.__all__},
 }
 
-aten = torch.ops.aten
-# These write to memory that the launcher allocates, so their results need no check.
-_WITH_OUT = {aten.mm.default: "torch.mm", aten.addmm.default: "torch.addmm", aten.bmm.default: "torch.bmm"}
-
 
 @dataclass(frozen=True)
 class Launcher:
-    """`run` takes the inputs as a list and empties it, so that each is freed after its last use.
+    """A compiled plan. `run` takes the inputs as a list and empties it, so that each is freed after its last use.
 
-    It begins with `check_inputs`, which whoever runs the kernels by other means must call on that list too.
+    `run` begins with `check_inputs`, which whoever runs the kernels by other means must call on that list too.
     """
 
     run: Callable[[list[Any]], Sequence[Any]]
     check_inputs: MemoryCheck
     source: str
     kernel_sources: Mapping[Kernel, str]
+    externals: Sequence[Any]
 
 
-def build_launcher(plan: Plan, emitter_for: Callable[[torch.device], Emitter], *, trusts_inputs: bool) -> Launcher:
-    """`trusts_inputs` says that guards have checked the inputs' strides already."""
-    work = list(batched(plan))
-    writer = _Writer(plan)
-    source = writer.function(work, trusts_inputs)
+def build_launcher(
+    plan: Plan, externals: Sequence[Any], emitter_for: Callable[[torch.device], Emitter], *, trusts_inputs: bool
+) -> Launcher:
+    """Compile a plan, given the table of its `External`s. `trusts_inputs` says that guards check strides."""
+    writer = _Writer(plan, externals)
+    source = writer.function(trusts_inputs)
     kernel_sources: dict[Kernel, str] = {}
     for device in dict.fromkeys(batch[0].device for batch in writer.batches.values()):
         batches = {name: batch for name, batch in writer.batches.items() if batch[0].device == device}
@@ -68,51 +66,42 @@ def build_launcher(plan: Plan, emitter_for: Callable[[torch.device], Emitter], *
     scope = execute(source, _HELPERS | writer.objects | checks)
     labels = {name: ", ".join(dict.fromkeys(kernel.name for kernel in batch)) for name, batch in writer.batches.items()}
     scope["run_named"] = with_named_launches(scope["run"], labels)
-    return Launcher(scope["run"], checks["check_inputs"], source, kernel_sources)
+    return Launcher(scope["run"], checks["check_inputs"], source, kernel_sources, externals)
 
 
 class _Writer:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    """The printer of a launcher's source, which also collects the objects, batches and checks that it names."""
+
+    def __init__(self, plan: Plan, externals: Sequence[Any]) -> None:
+        self._plan, self._externals = plan, externals
         self._lines: list[str] = []
-        self._names: dict[Buffer | Host, str] = {}  # Of those that exist by now.
+        self._names: dict[Buffer | Host, str] = {}
         self.objects: dict[str, Any] = {}  # What the function finds in its globals.
         self.batches: dict[str, list[Kernel]] = {}
         self.memory_checks: dict[str, Mapping[int, Use]] = {}
         self._in_kernels = buffers_in_kernels(plan)
 
-    def function(self, work: list[list[Launch] | Step], trusts_inputs: bool) -> str:
-        plan, program = self._plan, self._plan.program
-        last_use: dict[Buffer | Host, int] = {}
-        for item in program.inputs:
-            last_use[plan.entry[item.value] if isinstance(item, View) else item] = -1
-        for time, unit in enumerate(work):
-            for step in unit if isinstance(unit, list) else [unit]:
-                last_use.update(dict.fromkeys((*buffers_of(step), *_hosts_of(step)), time))
-        for items, memory in ((program.results, plan.exit), (list(program.constants), plan.entry)):
-            for kept in items:
-                last_use.pop(memory[kept] if isinstance(kept, Value) else kept, None)
-        dying: dict[int, list[Buffer | Host]] = {}
-        for holder, time in last_use.items():
-            dying.setdefault(time, []).append(holder)
-
+    def function(self, trusts_inputs: bool) -> str:
+        steps, checks = self._plan.steps, place_memory_checks(self._plan)
         self._lines.append(f"if {IS_PROFILING} and run_named: return run_named(inputs)")
-        checks = place_memory_checks(plan, work)
         self.memory_checks["check_inputs"] = checks.on_entry
         if checks.on_entry:
             self._lines.append("check_inputs(inputs)")
         self._enter(trusts_inputs)
-        self._free(dying.get(-1, []))
-        for time, unit in enumerate(work):
+        for time, (step, following) in enumerate(zip(steps, [*steps[1:], None])):
             if time in checks.before:
                 self._check_memory(checks.before[time])
-            if isinstance(unit, list):
-                self._launch(unit)
-            elif isinstance(unit, Invoke):
-                self._invoke(unit, unread=dying.get(time, []))
-            elif isinstance(unit, Copy):
-                self._copy(unit)
-            self._free(dying.get(time, []))
+            match step:
+                case Allocate(buffer):
+                    self._allocate(buffer)
+                case Free(items):
+                    self._lines.append(f"del {', '.join(self._names[item] for item in items)}")
+                case Batch():
+                    self._launch(step)
+                case Invoke():
+                    self._invoke(step, unread=following.items if isinstance(following, Free) else ())
+                case Copy():
+                    self._copy(step)
         self._leave()
         return "def run(inputs):\n" + "".join(f"    {line}\n" for line in self._lines)
 
@@ -120,13 +109,12 @@ class _Writer:
         program, entry = self._plan.program, self._plan.entry
         for key, constant in program.constants.items():
             if isinstance(key, Value):
-                self._lines.append(f"{self._declare(entry[key])} = {self._object(constant)}")
+                self._lines.append(f"{self._declare(entry[key])} = {self._argument(constant, {})}")
             else:
-                self._names[key] = self._object(constant)
+                self._names[key] = self._argument(constant, {})
         self._lines += [f"{symbol} = inputs{self._path(path)}" for symbol, path in program.symbols.items()]
-        taken = taken_inputs(self._plan)
         for place, item in enumerate(program.inputs):
-            if isinstance(item, View) and entry[item.value] in taken:
+            if isinstance(item, View) and entry[item.value] in self._plan.taken:
                 self._lines.append(f"take(inputs, {place})")
         names = [self._declare(entry[item.value] if isinstance(item, View) else item) for item in program.inputs]
         self._lines += [f"[{', '.join(names)}] = inputs", "inputs.clear()"]
@@ -156,35 +144,34 @@ class _Writer:
             differs += f" or not {name}.is_cpu" if view.value.device.type == "cpu" else f" or {name}.device != {device}"
         self._lines.append(call if view.dtype.is_complex else f"if {differs}: {call}")
 
-    def _launch(self, batch: list[Launch]) -> None:
+    def _launch(self, batch: Batch) -> None:
         arguments = []
-        for launch in batch:
+        for launch in batch.launches:
             kernel = launch.kernel
-            self._comment(kernel.name, kernel.origins[-1])
-            arguments += [self._allocated(launch.memory[value]) for value in kernel.values]
+            self._comment(kernel.name, launch.origin)
+            arguments += [self._names[launch.memory[value]] for value in kernel.values]
             arguments += [*map(str, kernel.symbols), *(self._names[scalar.host] for scalar in kernel.scalars)]
         name = f"kernels{len(self.batches)}"
-        self.batches[name] = [launch.kernel for launch in batch]
+        kernels = self.batches[name] = [launch.kernel for launch in batch.launches]
         call = f"{name}({', '.join(arguments)})"
-        checks = [(c.error, f"{c.message} in {c.origin.operator} at {c.origin.source}") for c in batch[0].kernel.checks]
+        checks = [(resolve(check.error), f"{check.message} in {check.origin}") for check in kernels[0].checks]
         self._lines.append(f"if failed := {call}: raise_failed({self._object(checks) if checks else '()'}, failed)")
 
     def _invoke(self, step: Invoke, unread: Container[Buffer | Host]) -> None:
         call = step.call
-        if call.function is torch.empty_strided:
-            self._allocated(*step.memory.values())
+        if step.out and not OUT_FORMS[call.function]:
             return
         self._comment(call.origin.operator, call.origin)
         arguments = [self._argument(arg, step.memory) for arg in call.args]
         for key, arg in call.kwargs.items():
             text = self._argument(arg, step.memory)
             arguments.append(f"{key}={text}" if _is_name(key) else f"**{{{self._object(key)}: {text}}}")
-        result = call.returns[0].item if call.returns else None
-        if isinstance(result, View) and call.function in _WITH_OUT and not _hosts_of(step):
-            out = self._allocated(step.memory[result.value])
-            self._lines.append(f"{_WITH_OUT[call.function]}({', '.join(arguments)}, out={out})")
+        if step.out:
+            out = self._names[returned_by(step)[0]]
+            self._lines.append(f"{OUT_FORMS[call.function]}({', '.join(arguments)}, out={out})")
             return
-        text = f"{self._object(direct_callable(call.function))}({', '.join(arguments)})"
+        function = resolve(call.function) if isinstance(call.function, str) else self._externals[call.function.index]
+        text = f"{self._object(direct_callable(function))}({', '.join(arguments)})"
         names = {
             returned: str(item)
             if isinstance(item := returned.item, Symbol)
@@ -198,7 +185,7 @@ class _Writer:
             self._lines += [f"result = {text}", *parts, "del result"]
         else:
             self._lines.append(text)
-        source = f"the result of {call.origin.operator} at {call.origin.source}"
+        source = f"the result of {call.origin}"
         for returned in names:
             # Fake kernels are careless about side results, such as `embedding_bag`'s, that nothing reads.
             if isinstance(returned.item, View) and step.memory[returned.item.value] not in unread:
@@ -206,7 +193,6 @@ class _Writer:
 
     def _copy(self, step: Copy) -> None:
         self._comment(f"copy, because {step.reason}", step.origin)
-        self._allocated(step.target)
         target, source = (self._view(step.value.whole(), buffer) for buffer in (step.target, step.source))
         self._lines.append(f"copy_elements({target}, {source})")
 
@@ -238,17 +224,15 @@ class _Writer:
             f"with_bits_toggled({text}, {view.conjugated}, {view.negated})" if view.conjugated or view.negated else text
         )
 
-    def _allocated(self, buffer: Buffer) -> str:
-        if buffer not in self._names:
-            value = buffer.first
-            geometry = f"{self._tuple(value.layout.sizes)}, {self._tuple(value.layout.strides)}"
-            if value.device.type == "cpu":
-                may_be_large = not isinstance(value.layout.numel, int) or value.bytes_hint >= LARGE
-                text = f"{'empty_on_huge_pages' if may_be_large else 'empty_on_cpu'}({geometry}, {value.dtype})"
-            else:
-                text = f"torch.empty_strided({geometry}, dtype={value.dtype}, device={self._object(value.device)})"
-            self._lines.append(f"{self._declare(buffer)} = {text}")
-        return self._names[buffer]
+    def _allocate(self, buffer: Buffer) -> None:
+        value = buffer.first
+        geometry = f"{self._tuple(value.layout.sizes)}, {self._tuple(value.layout.strides)}"
+        if value.device.type == "cpu":
+            may_be_large = not isinstance(value.layout.numel, int) or value.bytes_hint >= LARGE
+            text = f"{'empty_on_huge_pages' if may_be_large else 'empty_on_cpu'}({geometry}, {value.dtype})"
+        else:
+            text = f"torch.empty_strided({geometry}, dtype={value.dtype}, device={self._object(value.device)})"
+        self._lines.append(f"{self._declare(buffer)} = {text}")
 
     def _argument(self, item: Any, memory: Placement) -> str:
         match item:
@@ -258,27 +242,28 @@ class _Writer:
                 return self._names[item]
             case Symbolic():
                 return self._index(item)
+            case External(index):
+                return self._object(self._externals[index])
+            case Named(name):
+                return self._object(resolve(name))
             case list():
                 return f"[{', '.join(self._argument(each, memory) for each in item)}]"
             case tuple():
                 return f"({''.join(self._argument(each, memory) + ', ' for each in item)})"
             case dict():
-                return f"{{{', '.join(f'{self._object(k)}: {self._argument(v, memory)}' for k, v in item.items())}}}"
+                pairs = (f"{self._argument(key, {})}: {self._argument(each, memory)}" for key, each in item.items())
+                return f"{{{', '.join(pairs)}}}"
         is_literal = type(item) in (bool, int, type(None), torch.dtype) or (type(item) is float and math.isfinite(item))
         return repr(item) if is_literal else self._object(item)
 
     def _object(self, item: Any) -> str:
-        """Anything that came from the user is passed by name, so that none of it is ever read as code."""
+        """The name of a new global that holds `item`. The user's text goes this way, so none is read as code."""
         name = f"g{len(self.objects)}"
         self.objects[name] = item
         return name
 
     def _declare(self, holder: Buffer | Host) -> str:
         return self._names.setdefault(holder, holder.name if isinstance(holder, Buffer) else f"h{len(self._names)}")
-
-    def _free(self, holders: list[Buffer | Host]) -> None:
-        if holders:
-            self._lines.append(f"del {', '.join(self._names[holder] for holder in holders)}")
 
     def _comment(self, what: str, origin: Origin) -> None:
         self._lines.append(f"# {ascii(f'{what}: {origin.source}')[1:-1]}")
@@ -301,10 +286,3 @@ class _Writer:
 
 def _is_name(text: str) -> bool:
     return text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
-
-
-def _hosts_of(step: Step) -> list[Host]:
-    if isinstance(step, Launch):
-        return [scalar.host for scalar in step.kernel.scalars]
-    items = (*step.call.operands, *defined_by(step.call)) if isinstance(step, Invoke) else ()
-    return [item for item in items if isinstance(item, Host)]

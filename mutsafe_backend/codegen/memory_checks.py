@@ -5,34 +5,31 @@ Each is checked before its elements are first reached, so one that is only asked
 operator allocates first, is left alone as it is in eager.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-
-from ..bufferize.batches import buffers_of, written_by
-from ..compat.operators import Operator
-from ..ir.plan import Buffer, Copy, Invoke, Launch, Plan, Step
-from ..ir.program import Call
+from ..ir.plan import Buffer, Invoke, Launch, Plan, Work, buffers_of, work_in
+from ..ir.program import EMPTY, Call
 from ..ir.values import Origin, Value, View
 from ..runtime.memory import Use
 
 
 @dataclass(frozen=True)
 class MemoryChecks:
+    """The tensors that a launcher checks as it begins, and those that it checks before later steps."""
+
     on_entry: dict[int, Use]  # By place among the inputs.
-    before: dict[int, dict[Buffer, Use]]  # By place in the work.
+    before: dict[int, dict[Buffer, Use]]  # By place among the steps.
 
 
-def place_memory_checks(plan: Plan, work: Sequence[list[Launch] | Step]) -> MemoryChecks:
+def place_memory_checks(plan: Plan) -> MemoryChecks:
     program, checks = plan.program, MemoryChecks({}, {})
     updated = {plan.entry[value] for value in program.obligations}
-    in_kernels, taken = buffers_in_kernels(plan), taken_inputs(plan)
+    in_kernels = buffers_in_kernels(plan)
     places = {plan.entry[item.value]: n for n, item in enumerate(program.inputs) if isinstance(item, View)}
     unchecked = {buffer: f"input {place}" for buffer, place in places.items()}
     unchecked |= {plan.entry[key]: "a constant" for key in program.constants if isinstance(key, Value)}
 
-    def reach(buffer: Buffer, time: int, user: str) -> None:
+    def reach(buffer: Buffer, time: int, user: Origin) -> None:
         if description := unchecked.pop(buffer, None):
             use = Use(f"{description} (used by {user})", buffer in updated, buffer in in_kernels)
             if buffer in places:
@@ -40,53 +37,40 @@ def place_memory_checks(plan: Plan, work: Sequence[list[Launch] | Step]) -> Memo
             else:
                 checks.before.setdefault(time, {})[buffer] = use
 
-    for time, unit in enumerate(work):
-        for step in unit if isinstance(unit, list) else [unit]:
-            origin = step.kernel.origins[-1] if isinstance(step, Launch) else _origin_of(step)
-            user = f"{origin.operator} at {origin.source}"
-            for buffer in (*_reached_by(step), *taken.intersection(buffers_of(step))):
-                reach(buffer, time, user)
-            if isinstance(step, Invoke) and _is_custom(step.call):
-                for buffer in buffers_of(step):
+    for time, step in enumerate(plan.steps):
+        for work in work_in(step):
+            for buffer in (*_reached_by(work), *plan.taken.intersection(buffers_of(work))):
+                reach(buffer, time, work.origin)
+            if isinstance(work, Invoke) and _is_custom(work.call):
+                for buffer in buffers_of(work):
                     places.pop(buffer, None)
-                    unchecked[buffer] = f"an operand or result of {user}"
+                    unchecked[buffer] = f"an operand or result of {work.origin}"
     return checks
 
 
 def buffers_in_kernels(plan: Plan) -> set[Buffer]:
-    return {buffer for step in plan.steps if isinstance(step, Launch) for buffer in buffers_of(step)}
+    return {buffer for work in plan.work if isinstance(work, Launch) for buffer in buffers_of(work)}
 
 
-def taken_inputs(plan: Plan) -> set[Buffer]:
-    """The donated inputs that the plan writes over. On entry, the launcher clones those that others still hold."""
-    written = {buffer for step in plan.steps for buffer in written_by(step)}
-    return written.intersection(plan.entry[value] for value in plan.program.donated)
-
-
-def _origin_of(step: Invoke | Copy) -> Origin:
-    return step.call.origin if isinstance(step, Invoke) else step.origin
-
-
-def _reached_by(step: Step) -> list[Buffer]:
-    """Eager checks the bounds of a view as it makes one, and the launcher does not. So a view counts as reached."""
-    if not isinstance(step, Invoke) or not (_is_custom(step.call) or _takes_only_shapes(step.call)):
-        return buffers_of(step)
-    views = [(item, step.memory[item.value]) for item in step.call.operands if isinstance(item, View)]
+def _reached_by(work: Work) -> list[Buffer]:
+    """The buffers whose elements are reached. A view counts, since eager checks its bounds as it makes it."""
+    if not isinstance(work, Invoke) or not (_is_custom(work.call) or _takes_only_shapes(work.call)):
+        return buffers_of(work)
+    views = [(item, work.memory[item.value]) for item in work.call.operands if isinstance(item, View)]
     return [buffer for view, buffer in views if not is_all_of(view, buffer)]
 
 
 def _is_custom(call: Call) -> bool:
-    if isinstance(call.function, Operator):
-        return call.function.namespace not in ("aten", "prims")
-    return call.function is not torch.empty_strided
+    return not str(call.function).startswith(("aten.", "prims.", EMPTY))
 
 
 def _takes_only_shapes(call: Call) -> bool:
-    name = call.function.__name__.partition(".")[0]
+    name = str(call.function).split(".")[1]
     return name.endswith("_like") or name.startswith("new_")
 
 
 def is_all_of(view: View, buffer: Buffer) -> bool:
+    """Whether the tensor that holds the buffer is that very view."""
     return (view.layout, view.dtype) == (buffer.first.layout, buffer.first.dtype) and not (
         view.conjugated or view.negated
     )

@@ -7,29 +7,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..bufferize.batches import batched
 from ..compat import cuda_graphs
 from ..compat.calls import call_name
 from ..compat.higher_order import triton_kernel_mutation
 from ..compat.tensor_state import storage_key
 from ..frontend.aot_graph import AOTGraph
 from ..frontend.guards.overlap import picker
-from ..ir.plan import Invoke, Plan
+from ..ir.plan import Invoke, Plan, work_in
 from ..ir.program import Output, Path
 from ..ir.values import Value, View
 from ..lowering.use_analysis import COPYING_STORAGE
-from .obstacles import calls_of, draws_random_numbers, gpu_of
+from .obstacles import callee, calls_of, draws_random_numbers, gpu_of
 
 
 class Interface:
     """Positions count a call's operands: its inputs, then the tensors that the plan holds as constants."""
 
-    def __init__(self, aot_graph: AOTGraph, plan: Plan) -> None:
+    def __init__(self, aot_graph: AOTGraph, plan: Plan, externals: Sequence[Any]) -> None:
         """Raises Uncapturable."""
         program = plan.program
-        self.device = gpu_of(aot_graph, plan)
-        self.constants = list(program.constants.values())
-        self.launches = sum(1 for _ in batched(plan))
+        self.device = gpu_of(aot_graph, plan, externals)
+        self.constants = [externals[constant.index] for constant in program.constants.values()]
+        self.launches = sum(1 for step in plan.steps if work_in(step))
         self.draws = any(map(draws_random_numbers, calls_of(plan)))
         self.lends = aot_graph.results is not None
         self.results = len(program.outputs[: aot_graph.results])  # The other outputs are saved for backward.
@@ -79,6 +78,6 @@ def _addressed_inputs(aot_graph: AOTGraph, plan: Plan, values: dict[int, Value])
     examples = (node.meta.get("val") for node in graph.find_nodes(op="placeholder"))
     calls = (step for step in plan.steps if isinstance(step, Invoke))
     whole = (*COPYING_STORAGE, triton_kernel_mutation, torch.ops.aten.as_strided_copy.default)
-    buffers = {buffer for step in calls if step.call.function in whole for buffer in step.memory.values()}
+    buffers = {buffer for step in calls if callee(step.call) in whole for buffer in step.memory.values()}
     viewed = {n for n, each in enumerate(examples) if isinstance(each, Tensor) and storage_key(each) in storages}
     return {position for position, value in values.items() if position in viewed or plan.entry[value] in buffers}

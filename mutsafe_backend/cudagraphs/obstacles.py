@@ -1,6 +1,6 @@
 """Why a plan cannot be captured, as far as the plan itself shows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,10 @@ from ..compat.higher_order import triton_kernel_mutation
 from ..compat.operators import Operator, bind_arguments
 from ..frontend.aot_graph import AOTGraph
 from ..ir.index import Symbol
-from ..ir.plan import Invoke, Plan
-from ..ir.program import Call, Output, flatten
+from ..ir.plan import Invoke, Launch, Plan
+from ..ir.program import EMPTY, Call, External, Output, flatten
 from ..ir.values import Host, Value, View
+from ..runtime.names import resolve
 
 aten = torch.ops.aten
 
@@ -31,19 +32,19 @@ class Uncapturable(Exception):
     """The message completes "it is launched plainly, because ..."."""
 
 
-def gpu_of(aot_graph: AOTGraph, plan: Plan) -> torch.device:
+def gpu_of(aot_graph: AOTGraph, plan: Plan, externals: Sequence[Any]) -> torch.device:
     """The one GPU that the plan works on. Raises Uncapturable unless a graph can do all of that work."""
     values = [*plan.program.given, *(value for call in calls_of(plan) for value in _values(call))]
-    values += [value for step in plan.steps if not isinstance(step, Invoke) for value in getattr(step, "memory", ())]
+    values += [value for work in plan.work if isinstance(work, Launch) for value in work.memory]
     gpus = {value.device for value in values if _is_on_gpu(value)}
     if len(gpus) != 1:
         raise Uncapturable("it uses several GPUs" if gpus else "it has no CUDA tensors")
-    if all(isinstance(step, Invoke) and step.call.function is torch.empty_strided for step in plan.steps):
+    if all(isinstance(work, Invoke) and work.call.function == EMPTY for work in plan.work):
         raise Uncapturable("it launches nothing")
     for call in calls_of(plan):
-        if reason := _obstacle_in(call):
+        if reason := _obstacle_in(call, externals):
             raise Uncapturable(f"{call.origin.operator} {reason}, at {call.origin.source}")
-    _require_scalars_on_the_host(aot_graph, plan, values)
+    _require_scalars_on_the_host(aot_graph, plan, values, externals)
     return gpus.pop()
 
 
@@ -51,16 +52,21 @@ def calls_of(plan: Plan) -> Iterator[Call]:
     return (step.call for step in plan.steps if isinstance(step, Invoke))
 
 
+def callee(call: Call) -> Any:
+    """The function that a call names. None if it has no name, and so is no operator."""
+    return resolve(call.function) if isinstance(call.function, str) else None
+
+
 def draws_random_numbers(call: Call) -> bool:
     """Attention operators are tagged as random whatever their dropout."""
-    function = call.function
+    function = callee(call)
     if not isinstance(function, Operator) or torch.Tag.nondeterministic_seeded not in function.tags:
         return False
     return bool(_dropout(function, call) != 0)
 
 
-def _obstacle_in(call: Call) -> str | None:
-    function = call.function
+def _obstacle_in(call: Call, externals: Sequence[Any]) -> str | None:
+    function = callee(call)
     if function is torch.empty_strided or function is triton_kernel_mutation:
         return None
     if not isinstance(function, Operator):  # Arithmetic on numbers is fixed by the numbers.
@@ -68,7 +74,8 @@ def _obstacle_in(call: Call) -> str | None:
     is_builtin = function.namespace in ("aten", "prims") or function.name() == "mutsafe::bernoulli_like"
     if not is_builtin or function is aten._print.default:
         return "may do work on the host, which a replay would leave out"
-    if any(isinstance(each, torch.Generator) for each in flatten((call.args, call.kwargs))):
+    opaque = (externals[each.index] for each in flatten((call.args, call.kwargs)) if isinstance(each, External))
+    if any(isinstance(each, torch.Generator) for each in opaque):
         return "draws from a generator of its own"
     if function in _SEEDED_ON_THE_HOST and _dropout(function, call) != 0:
         return "keeps the seed of its dropout on the host"
@@ -81,7 +88,9 @@ def _obstacle_in(call: Call) -> str | None:
     return None
 
 
-def _require_scalars_on_the_host(aot_graph: AOTGraph, plan: Plan, values: list[Value]) -> None:
+def _require_scalars_on_the_host(
+    aot_graph: AOTGraph, plan: Plan, values: list[Value], externals: Sequence[Any]
+) -> None:
     """A capture fixes whatever the host computes, so that may follow only from numbers that each call compares."""
     program = plan.program
     for node, item in zip(aot_graph.module.graph.find_nodes(op="placeholder"), program.inputs):
@@ -89,7 +98,7 @@ def _require_scalars_on_the_host(aot_graph: AOTGraph, plan: Plan, values: list[V
             raise Uncapturable(f"its input {node.name} is neither a plain tensor nor a number")
     for held, constant in program.constants.items():
         if isinstance(held, Host):
-            raise Uncapturable(f"it holds a {type(constant).__name__}, which is no plain tensor")
+            raise Uncapturable(f"it holds a {type(externals[constant.index]).__name__}, which is no plain tensor")
     results = (each.view.value for each in program.outputs[: aot_graph.results] if isinstance(each, Output))
     for verb, subjects in (("writes", program.obligations), ("returns", set(results) - set(program.given))):
         if on_host := [value for value in subjects if not _is_on_gpu(value)]:

@@ -57,7 +57,7 @@ class Replayer:
         self._token = object()  # The arena knows this replayer by it, and so does not keep it alive.
         self._is_capturable = False
         try:
-            self._interface = Interface(aot_graph, plan)
+            self._interface = Interface(aot_graph, plan, launcher.externals)
         except Uncapturable as error:
             self._note(str(error))
         else:

@@ -61,7 +61,7 @@ class Progress:
         log.info("%s: launched without a CUDA graph, because %s", self._title, reason)
 
     def finish(self, compilation: Compilation) -> Compilation:
-        kinds: list[Any] = [type(step) for step in compilation.plan.steps]
+        kinds: list[Any] = [type(step) for step in compilation.plan.work]
         nouns = {Launch: "kernel", Invoke: "call", Copy: "copy"}
         counts = ", ".join(counted(kinds.count(kind), noun) for kind, noun in nouns.items())
         log.info("%s: compiled in %.2f s to %s", self._title, time.perf_counter() - self._start, counts)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ..ir.arithmetic import bounds, less, mod, nonnegative
+from ..ir.arithmetic import Range, bounds, less, mod, nonnegative
 from ..ir.expr import Load, Reduce
 from ..ir.index import Index, Mod, Var, by_varying_part, hint, leaves_of, stride_along
 from ..ir.kernel import Kernel
@@ -64,14 +64,14 @@ def overlaps(read: Access, written: Iterable[Access]) -> bool:
 def _disjoint(a: Access, b: Access) -> bool:
     if a.address is None or b.address is None:
         return False
-    if _apart(a.address * a.size, a.size, b.address * b.size, b.size):
+    if _apart(span_of(a), span_of(b)):
         return True
     # Interleaved regions, such as two columns, lie apart within each period of some stride.
     strides = (c for address in (a.address, b.address) for part, c in by_varying_part(address).items() if part)
     for period in dict.fromkeys(strides) if a.size == b.size else ():
         if less(1, period):
             left, right = mod(a.address, period), mod(b.address, period)
-            if _is_linear(left) and _is_linear(right) and _apart(left, 1, right, 1):
+            if _is_linear(left) and _is_linear(right) and _apart(bounds(left), bounds(right)):
                 return True
     return False
 
@@ -80,11 +80,19 @@ def _is_linear(index: Index) -> bool:
     return not any(isinstance(atom, Mod) for part in by_varying_part(index) for atom in part)
 
 
-def _apart(a: Index, a_width: int, b: Index, b_width: int) -> bool:
-    first, second = bounds(a), bounds(b)
-    if first is None or second is None:
-        return False
-    return nonnegative(second[0] - first[1] - a_width) or nonnegative(first[0] - second[1] - b_width)
+def span_of(access: Access) -> Range | None:
+    """The first and the last byte that an access may touch, if they are known."""
+    found = None if access.address is None else bounds(access.address * access.size)
+    return found and (found[0], found[1] + access.size - 1)
+
+
+def precedes(a: Range, b: Range) -> bool:
+    """Whether `a` is known to end before `b` begins."""
+    return nonnegative(b[0] - a[1] - 1)
+
+
+def _apart(a: Range | None, b: Range | None) -> bool:
+    return a is not None and b is not None and (precedes(a, b) or precedes(b, a))
 
 
 def is_injective(address: Index, loops: Sequence[Var]) -> bool:

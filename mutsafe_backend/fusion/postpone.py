@@ -3,8 +3,6 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
-import torch
-
 from ..ir.kernel import Kernel
 from ..ir.program import Call, Node, Program, defined_by, used_by
 from ..ir.values import Value
@@ -12,7 +10,7 @@ from ..ir.values import Value
 Work = Kernel | Call
 
 _MOST_MOVES, _PLACES_TRIED, _LEAST_GAIN = 3, 4, 0.02
-_NEVER_FAILING = (torch.ops.aten.mm.default, torch.ops.aten.bmm.default, torch.ops.aten.convolution_backward.default)
+_NEVER_FAILING = ("aten.mm.default", "aten.bmm.default", "aten.convolution_backward.default")
 
 
 def postpone_calls(steps: Sequence[Work], followers: Mapping[Work, Sequence[Work]], program: Program) -> list[Work]:

@@ -9,8 +9,8 @@ import torch
 from .expr import TRUE, Const, Expr, Load, Moment, Negative, Op, Position, Reduce, Scalar
 from .index import Index, Var
 from .kernel import Kernel
-from .plan import Copy, Invoke, Launch, Placement, Plan
-from .program import Call, Node, Output, Program
+from .plan import Allocate, Batch, Copy, Free, Invoke, Launch, Placement, Plan
+from .program import Call, External, Named, Node, Output, Program
 from .statements import Check, Define, Partial, Statement, Store, Update, roots_of
 from .traversal import lookups_in, postorder
 from .values import Value, View
@@ -31,16 +31,27 @@ def format_kernel(kernel: Kernel) -> str:
 
 
 def format_plan(plan: Plan) -> str:
-    lines = [f"enter with {_placement(plan.entry)}"]
+    taken = ", ".join(buffer.name for buffer in plan.entry.values() if buffer in plan.taken)
+    lines = [f"enter with {_placement(plan.entry)}{taken and f', taking over {taken}'}"]
     for step in plan.steps:
         match step:
-            case Launch(kernel, memory):
-                lines += [*format_kernel(kernel).splitlines(), f"    with {_placement(memory)}"]
-            case Invoke(call, memory):
-                lines += [*_node(call), f"    with {_placement(memory)}"]
+            case Allocate(buffer):
+                lines.append(f"allocate {buffer} for {_declared(buffer.first)}")
+            case Free(items):
+                lines.append(f"free {', '.join(item.name for item in items)}")
+            case Batch((launch,)):
+                lines += _launch(launch)
+            case Batch(launches):
+                lines += [f"batch of {len(launches)}:", *(f"    {line}" for each in launches for line in _launch(each))]
+            case Invoke(call, memory, out):
+                lines += [*_node(call), f"    with {_placement(memory)}{', as out=' * out}"]
             case Copy():
                 lines.append(f"copy {step.value} from {step.source} to {step.target}  # {step.reason}")
     return _framed(plan.program, [*lines, f"leave with {_placement(plan.exit)}"])
+
+
+def _launch(launch: Launch) -> list[str]:
+    return [*format_kernel(launch.kernel).splitlines(), f"    with {_placement(launch.memory)}"]
 
 
 def _framed(program: Program, body: Sequence[str]) -> str:
@@ -129,6 +140,10 @@ def _argument(item: Any) -> str:
             return _argument(view)
         case View(value, layout, dtype):
             return value.name if item == value.whole() else f"{value}.view({_dtype(dtype)} {layout})"
+        case External(index):
+            return f"external{index}"
+        case Named(name):
+            return name
         case list() | tuple():
             return f"[{', '.join(map(_argument, item))}]"
     return repr(item)

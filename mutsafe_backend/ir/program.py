@@ -1,9 +1,12 @@
-"""Programs: a pure list of statements and library calls over immutable values."""
+"""Programs: a pure list of statements and library calls over immutable values.
+
+A program is plain data. It names the functions that it calls, and refers to any other object as an `External`.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -13,6 +16,22 @@ from .values import Host, Origin, Value, View
 
 # Steps from an object to a part of it: a key to subscript with, or a method to call and its arguments.
 Path: TypeAlias = tuple[int | str | tuple[Any, ...], ...]
+
+EMPTY = "torch.empty_strided"  # The function of a call that defines a value with unspecified contents.
+
+
+@dataclass(frozen=True)
+class External:
+    """An object that has no name, such as a tensor constant, by its place in a table that travels beside the plan."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Named:
+    """An argument that is an operator or a function, by its name."""
+
+    name: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,14 +51,16 @@ class Returned:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Call:
-    """A call of a library function. Arguments are views, hosts, indices, constants, and lists or dicts of those.
+    """A call of a library function.
+
+    Arguments are views, hosts, indices, plain constants, `Named`s, `External`s, and lists, tuples or dicts of those.
 
     `updates` maps each value that the call makes by writing to the value that it starts from. An
     argument that views one of the former is memory that holds the latter on entry, and the call
     may read and write its elements. It only reads all other views.
     """
 
-    function: Callable[..., Any]
+    function: str | External  # Such as "aten.mm.default" or "operator.add".
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     returns: tuple[Returned, ...] = ()
@@ -74,11 +95,11 @@ class Program:
 
     inputs: tuple[View | Host, ...]
     symbols: Mapping[Symbol, Path]  # Where in the list of inputs each is found.
-    constants: Mapping[Value | Host, Any]
+    constants: Mapping[Value | Host, External]
     nodes: tuple[Node, ...]
     obligations: Mapping[Value, Value]  # Each updated input, and the value of its layout that it ends up holding.
     outputs: tuple[Any, ...]  # `Output`s, hosts, indices and constants.
-    # Inputs that the program may treat as its own memory. The launcher copies one that anybody else still holds.
+    # Inputs that the program may treat as its own memory.
     donated: frozenset[Value] = frozenset()
 
     @property

@@ -62,7 +62,7 @@ class Statement:
 class Check(Statement):
     """Raises `error` unless `body` is true in every iteration."""
 
-    error: type[Exception]
+    error: str  # The name of an exception, such as "builtins.IndexError".
     message: str
 
 

@@ -75,3 +75,6 @@ class Origin:
 
     operator: str
     source: str
+
+    def __str__(self) -> str:
+        return f"{self.operator} at {self.source}"

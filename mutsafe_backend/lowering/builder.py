@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,6 +29,8 @@ from ..ir.layout import Layout, axes, iterations, loops_of
 from ..ir.program import Call, Node, Returned
 from ..ir.statements import Check, Define
 from ..ir.values import Host, Origin, Value, View
+from ..runtime.names import name_of
+from .externals import Externals
 from .history import History
 from .table import EmitterChoice, aten, require
 
@@ -73,7 +75,7 @@ class Builder:
         self.nodes: list[Node] = []
         self.borrows: dict[Value | Host, tuple[Value, ...]] = {}
         self.computed: set[Value] = set()  # The values that kernels define from scratch.
-        self.history = History()
+        self.history, self.externals = History(), Externals()
         self.is_written_back = False  # Whether the node's result is later scattered or copied into a base.
         self.is_read_by_kernels = False  # Whether nothing seems to need the node's result in memory.
         self.begin("", Origin("", ""), [])
@@ -125,9 +127,7 @@ class Builder:
 
     def _item(self, scalar: View) -> Expr:
         host = Host(self.temporary(scalar.dtype, scalar.layout).name)
-        self.nodes.append(
-            Call(function=aten.item.default, args=(scalar,), returns=(Returned(host, ()),), origin=self.origin)
-        )
+        self.call(aten.item.default, (scalar,), returns=(Returned(host, ()),))
         return Scalar(host, torch.float64 if scalar.dtype.is_floating_point else torch.int64).to(scalar.dtype)
 
     def define(self, value: Value, body: Expr | Over) -> View:
@@ -156,22 +156,20 @@ class Builder:
             at = axes(source.sizes)
             return self.define(value, Load(source.value, source.layout.address(at), TRUE, source.dtype))
         empty = self.allocate(replace(value, name=f"{value.name}.empty"))
-        arguments = (value.whole(), source)
-        self.nodes.append(Call(function=aten.copy_.default, args=arguments, updates={value: empty}, origin=self.origin))
+        self.call(aten.copy_.default, (value.whole(), source), updates={value: empty})
         return value.whole()
 
     def allocate(self, value: Value) -> Value:
         """Define `value` with unspecified contents."""
-        self.nodes.append(
-            Call(
-                function=torch.empty_strided,
-                args=(value.layout.sizes, value.layout.strides),
-                kwargs={"dtype": value.dtype, "device": value.device},
-                returns=(Returned(value.whole(), ()),),
-                origin=self.origin,
-            )
-        )
+        geometry, kind = (value.layout.sizes, value.layout.strides), {"dtype": value.dtype, "device": value.device}
+        self.call(torch.empty_strided, geometry, kind, returns=(Returned(value.whole(), ()),))
         return value
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, **fields: Any) -> None:
+        """Append a library call. `fields` are the other fields of `Call`."""
+        args, kwargs = self.externals.as_data((tuple(args), kwargs or {}))
+        named = name_of(function) or self.externals.add(function)
+        self.nodes.append(Call(function=named, args=args, kwargs=kwargs, origin=self.origin, **fields))
 
     def compiles(self, *views: View) -> bool:
         """Whether one kernel can access all these tensors."""
@@ -206,8 +204,9 @@ class Builder:
 
     def check(self, condition: Expr, error: type[Exception], message: str) -> None:
         if condition is not TRUE:
-            loops = tuple(sorted(condition.loops, key=repr))
-            self.nodes.append(Check(loops=loops, body=condition, error=error, message=message, origins=(self.origin,)))
+            loops, name = tuple(sorted(condition.loops, key=repr)), name_of(error)
+            assert name, f"a program cannot name {error}"
+            self.nodes.append(Check(loops=loops, body=condition, error=name, message=message, origins=(self.origin,)))
 
     def lookup(self, index: Expr, size: Index, error: type[Exception], *, wraps: bool = False) -> Index:
         """A position along a dimension of `size`, from data. `wraps` counts negative ones from the end."""

@@ -8,14 +8,19 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..compat.fakes import is_strided, storage_key
-from ..compat.higher_order import auto_functionalized, auto_functionalized_v2
+from ..compat.higher_order import (
+    auto_functionalized,
+    auto_functionalized_v2,
+    triton_kernel_functional,
+    triton_kernel_mutation,
+)
 from ..compat.operators import HigherOrderOperator, Operator
 from ..compat.schemas import returns_new_tensors
 from ..ir.layout import Layout
-from ..ir.program import Call, Path, Returned, flatten, subject
+from ..ir.program import Path, Returned, flatten, subject
 from ..ir.values import Host, Value, View
+from ..runtime.intrinsics import CONTROL_FLOW
 from .builder import Builder
-from .control_flow import RUNNERS
 from .sizes import Sizes
 from .table import aten, tensors_in, traced
 from .use_analysis import COPYING_STORAGE
@@ -23,6 +28,8 @@ from .use_analysis import COPYING_STORAGE
 _COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor")
 _ON_COPIES = (auto_functionalized, auto_functionalized_v2)
 _ASSERTIONS = (aten._assert_scalar, aten._assert_async, aten.sym_constrain_range, aten.sym_constrain_range_for_size)
+# These stand for a user's Triton kernel and its constants, in a table of torch's that only this process has.
+_TRITON_HANDLES = ("kernel_idx", "constant_args_idx")
 
 
 def whole_view(name: str, tensor: torch.Tensor, layout: Layout) -> View:
@@ -65,18 +72,11 @@ def call(
             function in COPYING_STORAGE or not statically_known_true(part.storage_offset() == 0)
         )
         returns.append(Returned(item, path, borrowed, is_inset))
-    b.nodes.append(
-        Call(
-            function=function,
-            args=arguments[0],
-            kwargs=arguments[1],
-            returns=tuple(returns),
-            updates=updates or {},
-            origin=b.origin,
-            ordered=is_barrier or _has_effect(function),
-            barrier=is_barrier,
-        )
-    )
+    args, kwargs = arguments
+    if function in (triton_kernel_functional, triton_kernel_mutation):
+        kwargs = {key: b.externals.add(arg) if key in _TRITON_HANDLES else arg for key, arg in kwargs.items()}
+    ordered = is_barrier or _has_effect(function)
+    b.call(function, args, kwargs, returns=tuple(returns), updates=updates or {}, ordered=ordered, barrier=is_barrier)
     return _rebuilt(result, (), items)
 
 
@@ -116,4 +116,4 @@ def _has_effect(function: Any) -> bool:
     if isinstance(function, Operator):
         is_builtin = function.namespace in ("aten", "prims")
         return not is_builtin or torch.Tag.nondeterministic_seeded in function.tags or not function._schema.returns
-    return isinstance(function, HigherOrderOperator) or function in RUNNERS.values()
+    return isinstance(function, HigherOrderOperator) or function in CONTROL_FLOW.values()

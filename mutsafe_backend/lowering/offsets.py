@@ -11,8 +11,9 @@ from torch.fx import Node
 
 from ..compat.higher_order import auto_functionalized_v2
 from ..compat.operators import bind_arguments
-from ..ir.program import Call, Returned
+from ..ir.program import Returned
 from ..ir.values import Host, View
+from ..runtime.intrinsics import real_offset
 from .builder import Builder
 from .sizes import Sizes
 from .table import aten, traced
@@ -28,8 +29,7 @@ def with_real_offsets(b: Builder, sizes: Sizes, node: Node, arguments: Arguments
         if offset is None or not isinstance(tensor, View):
             return offset
         host, start = Host(f"{node.name}.offset{len(b.nodes)}"), sizes.index(traced_tensor.storage_offset())
-        returns = (Returned(host, ()),)
-        b.nodes.append(Call(function=_move, args=(offset, start, tensor), returns=returns, origin=b.origin))
+        b.call(real_offset, (offset, start, tensor), returns=(Returned(host, ()),))
         return host
 
     target: Any = node.target
@@ -42,7 +42,3 @@ def with_real_offsets(b: Builder, sizes: Sizes, node: Node, arguments: Arguments
             base = kwargs[f"{name.removesuffix(_SUFFIX)}_base_index"]
             kwargs[name] = moved(kwargs[name], kwargs["_all_bases"][base], traced(node.kwargs["_all_bases"])[base])
     return args, kwargs
-
-
-def _move(offset: int, traced_start: int, tensor: torch.Tensor) -> int:
-    return offset - traced_start + int(tensor.storage_offset())

@@ -13,11 +13,11 @@ from ..compat.operators import HigherOrderOperator, Operator, bind_arguments
 from ..compat.schemas import with_effects
 from ..ir.expr import Expr
 from ..ir.index import Index
-from ..ir.program import Program, flatten
+from ..ir.program import External, Program, flatten
 from ..ir.values import Host, Origin, Value, View
+from ..runtime.intrinsics import CONTROL_FLOW, Body, call_method
 from .builder import Builder, Number, Over
 from .calls import call, is_plain, whole_view
-from .control_flow import RUNNERS, Body
 from .in_place import lower_in_place
 from .offsets import with_real_offsets
 from .ops.factories import literal
@@ -40,8 +40,9 @@ def lower(
     source_line: Callable[[Node], str],
     compile_body: Callable[[GraphModule], Body],
     donated: Collection[int] = (),
-) -> Program:
-    return _Walk(module, emitter_for, source_line, compile_body).program(donated)
+) -> tuple[Program, list[Any]]:
+    """The program for a graph, and the table of the objects that its `External`s refer to."""
+    return _Walk(module, emitter_for, source_line, compile_body).run(donated)
 
 
 class _Walk:
@@ -55,13 +56,13 @@ class _Walk:
         self._module, self._source_line, self._compile_body = module, source_line, functools.cache(compile_body)
         self._b, self._sizes = Builder(emitter_for), Sizes(module.graph)
         self._boundary = Boundary(self._b)
-        self._constants: dict[Value | Host, Any] = {}
+        self._constants: dict[Value | Host, External] = {}
         self._lowered: dict[Node, Any] = {}  # A view, a host, an index, or a list or dict of those.
         self._written_back = written_back_nodes(module.graph)
         self._read_by_kernels = read_by_kernels(module.graph)
         self._observed = observed_storages(module.graph)
 
-    def program(self, donated: Collection[int]) -> Program:
+    def run(self, donated: Collection[int]) -> tuple[Program, list[Any]]:
         graph = self._module.graph
         placeholders = graph.find_nodes(op="placeholder")
         symbols = self._sizes.bind([((place,), traced(node)) for place, node in enumerate(placeholders)])
@@ -75,15 +76,16 @@ class _Walk:
         returned = list(flatten(graph.output_node().args))
         self._b.begin("output", self._b.origin, [])
         outputs = self._boundary.outputs(returned, list(map_arg(returned, self._operand)))
-        return Program(
+        program = Program(
             inputs=inputs,
             symbols=symbols,
             constants=self._constants,
             nodes=tuple(self._b.nodes),
             obligations=self._boundary.obligations,
-            outputs=outputs,
+            outputs=self._b.externals.as_data(outputs),
             donated=self._boundary.spare([inputs[place] for place in donated]),
         )
+        return program, self._b.externals.objects
 
     def _input(self, node: Node) -> View | Host:
         example = traced(node)
@@ -100,10 +102,10 @@ class _Walk:
         if is_plain(constant) and not constant.is_conj() and not constant.is_neg():
             view = whole_view(node.name, constant, self._sizes.layout(constant))
             self._boundary.given[view.value] = None
-            self._constants[view.value] = constant
+            self._constants[view.value] = self._b.externals.add(constant)
             return view
         host = Host(node.name)
-        self._constants[host] = constant
+        self._constants[host] = self._b.externals.add(constant)
         return host
 
     def _attribute(self, node: Node) -> Any:
@@ -203,20 +205,22 @@ class _Walk:
         return lower_in_place(self._b, self._sizes, node, args, dict(kwargs))
 
     def _as_call(self, node: Node) -> Any:
-        function: Any = node.target if node.op == "call_function" else functools.partial(_call_method, str(node.target))
+        function: Any = node.target if node.op == "call_function" else call_method
         operand = self._operand
-        if isinstance(function, HigherOrderOperator) and function.name() in RUNNERS and not node.kwargs:
-            function, operand = RUNNERS[function.name()], self._compiled_operand
+        if isinstance(function, HigherOrderOperator) and function.name() in CONTROL_FLOW and not node.kwargs:
+            function, operand = CONTROL_FLOW[function.name()], self._compiled_operand
         arguments = with_real_offsets(
             self._b, self._sizes, node, made_safe(node, *map_arg((node.args, node.kwargs), operand))
         )
+        if function is call_method:
+            arguments = (node.target, *arguments[0]), arguments[1]
         return call(self._b, self._sizes, node, function, self._seen_through(arguments, function), traced(node))
 
     def _compiled_operand(self, node: Node) -> Any:
         if node.op != "get_attr" or not isinstance(body := self._attribute(node), GraphModule):
             return self._operand(node)
         host = Host(f"{node.name}.compiled")
-        self._constants[host] = self._compile_body(body)
+        self._constants[host] = self._b.externals.add(self._compile_body(body))
         return host
 
     def _seen_through(self, arguments: Any, function: Any) -> Any:
@@ -246,10 +250,6 @@ def _is_token(node: Node) -> bool:
 
 def _is_literal(node: Node, source: Node) -> bool:
     return node.target is aten.lift_fresh_copy.default and source.op == "get_attr" and traced(node).numel() == 1
-
-
-def _call_method(name: str, receiver: Any, *args: Any, **kwargs: Any) -> Any:
-    return getattr(receiver, name)(*args, **kwargs)
 
 
 def _operator_name(node: Node) -> str:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from ..ir.expr import TRUE, Combiner, Expr, Load
 from ..ir.index import Index
 from ..ir.layout import Layout, axes, loops_of
-from ..ir.program import Call
 from ..ir.statements import Update
 from ..ir.values import Value, View
 from .builder import Builder
@@ -75,9 +74,7 @@ def assign(b: Builder, destination: View, region: Layout, source: View) -> View:
         return replace(destination, value=value)
     if not b.compiles(target, source):
         result = edited(b, destination)
-        arguments = (replace(result, layout=region), source)
-        updates = {result.value: destination.value}
-        b.nodes.append(Call(function=aten.copy_.default, args=arguments, updates=updates, origin=b.origin))
+        b.call(aten.copy_.default, (replace(result, layout=region), source), updates={result.value: destination.value})
         return result
     at = axes(region.sizes)
     element = Load(source.value, source.layout.address(at), TRUE, source.dtype)

@@ -2,12 +2,13 @@
 
 import torch
 
+from mutsafe_backend.bufferize import place_lifetimes
 from mutsafe_backend.ir.expr import TRUE, Load
 from mutsafe_backend.ir.index import Var
 from mutsafe_backend.ir.kernel import Kernel
 from mutsafe_backend.ir.layout import Layout
-from mutsafe_backend.ir.plan import Buffer, Copy, Invoke, Launch, Plan
-from mutsafe_backend.ir.program import Call, Output, Program, Returned, flatten
+from mutsafe_backend.ir.plan import Batch, Buffer, Copy, Invoke, Launch, Plan
+from mutsafe_backend.ir.program import Call, External, Output, Program, Returned, flatten
 from mutsafe_backend.ir.statements import Define, Update
 from mutsafe_backend.ir.values import Origin, Value, View
 
@@ -49,11 +50,11 @@ def doubled(result, source, start=0):
     return define(result, [i], i * result.layout.strides[0], load(source, i + start) * 2)
 
 
-def call(name, *args, returns=(), borrows=(), **options):
+def call(name, *args, returns=(), borrows=(), function="builtins.print", **options):
     items = (item.whole() if isinstance(item, Value) else item for item in returns)
     returned = tuple(Returned(item, (n,), tuple(borrows)) for n, item in enumerate(items))
     args = tuple(arg.whole() if isinstance(arg, Value) else arg for arg in args)
-    return Call(function=print, args=args, returns=returned, origin=origin(name), **options)
+    return Call(function=function, args=args, returns=returned, origin=origin(name), **options)
 
 
 class Sketch:
@@ -77,13 +78,18 @@ class Sketch:
             name="kernel", device=CPU, parallel_axes=rows, reduction_axes=tuple(columns), statements=statements
         )
         self.nodes += statements
-        self.steps.append(Launch(kernel, self.placed(kernel.values)))
+        self.steps.append(Batch((Launch(kernel, self.placed(kernel.values)),)))
         return self
 
-    def invoke(self, call):
+    def batch(self, count):
+        """Makes one batch of the last `count` launches."""
+        self.steps[-count:] = [Batch(tuple(launch for step in self.steps[-count:] for launch in step.launches))]
+        return self
+
+    def invoke(self, call, out=False):
         items = flatten([call.operands, [returned.item for returned in call.returns]])
         self.nodes.append(call)
-        self.steps.append(Invoke(call, self.placed(item.value for item in items if isinstance(item, View))))
+        self.steps.append(Invoke(call, self.placed(item.value for item in items if isinstance(item, View)), out))
         return self
 
     def copy(self, value, to):
@@ -92,16 +98,18 @@ class Sketch:
         self.shares[value] = to
         return self
 
-    def plan(self, *results, obligations=None, order=None):
+    def plan(self, *results, obligations=None, order=None, donated=(), taken=()):
         """`order` lists the numbers of the steps to run, if not all in the program's order."""
         program = Program(
             inputs=tuple(item.whole() if isinstance(item, Value) else item for item in self.inputs),
             symbols=dict.fromkeys(self.symbols, ()),
-            constants=dict.fromkeys(self.constants),
+            constants={constant: External(n) for n, constant in enumerate(self.constants)},
             nodes=tuple(self.nodes),
             obligations=obligations or {},
             outputs=tuple(Output(item.whole()) if isinstance(item, Value) else item for item in results),
+            donated=frozenset(donated),
         )
         entry = {value: self.buffers.setdefault(value, Buffer(f"buffer_{value}", value)) for value in program.given}
         steps = self.steps if order is None else [self.steps[number] for number in order]
-        return Plan(program, entry, tuple(steps), self.placed(item for item in results if isinstance(item, Value)))
+        exit = self.placed(item for item in results if isinstance(item, Value))
+        return place_lifetimes(Plan(program, entry, tuple(steps), exit, frozenset(map(self.buffer, taken))))

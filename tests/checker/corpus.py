@@ -83,6 +83,14 @@ def masks_and_padding(x, y, index):
     return torch.cat([x, y]), x.roll(1, 0)
 
 
+def pieces(x, y, index):
+    edited = torch.zeros(24)
+    edited[:4], edited[12:] = x.sum(0).flip(0), y[1:].flatten()
+    edited[2:9] = x[:2].flatten()[:7]
+    x[0], x[2:] = y[0].exp(), y[2:] * 2
+    return edited
+
+
 def other_dtypes(x, y, index):
     x.view(torch.int16)[:, 1::2] = 0
     y.view(torch.int32).add_(1)
@@ -123,7 +131,7 @@ def arguments(*, gapped=False, requires_grad=False):
 CORPUS = [
     *((program, {}, {}) for program in (shift, transpose, swap, rows_and_columns, old_value_returned, scatters, cache)),
     *((program, {}, {}) for program in (two_edits_of_one_value, normalize, running_statistics, optimizer)),
-    *((program, {}, {}) for program in (masks_and_padding, other_dtypes, custom_operators, random_numbers)),
+    *((program, {}, {}) for program in (masks_and_padding, pieces, other_dtypes, custom_operators, random_numbers)),
     *((program, {"gapped": True}, {}) for program in (transpose, optimizer)),
     *((program, {}, {"dynamic": True}) for program in (shift, rows_and_columns)),
     (found_sizes, {}, {"fullgraph": True}),

@@ -53,14 +53,34 @@ def bytes_of(value, symbols):
 
 
 class PlannedMemory:
-    """A block for each buffer."""
+    """A block for each buffer that exists. The caller and borrowers keep theirs after a free, as tensors do."""
 
     def __init__(self, plan, symbols):
-        self.plan, self.symbols, self.blocks = plan, symbols, {}
+        self.plan, self.symbols, self.blocks, self.given = plan, symbols, {}, {}
+        self.constants = {plan.entry.get(constant) for constant in plan.program.constants}
+
+    def enter(self):
+        self.given = dict(self.blocks)
+        for value in self.plan.program.donated:
+            if self.plan.entry[value] not in self.plan.taken:
+                self.given[self.plan.entry[value]].valid = set()
+
+    def allocate(self, buffer):
+        self.blocks[buffer] = self._allocate(buffer.first)
+
+    def free(self, buffer):
+        if buffer in self.constants or not self.blocks.pop(buffer, None):
+            raise Fault(f"{buffer} cannot be freed")
+
+    def leaks(self):
+        return self.blocks.keys() - self.constants - set(self.plan.exit.values())
+
+    def in_any_order(self, launches, order):
+        return order(launches)
 
     def _block(self, buffer):
         if buffer not in self.blocks:
-            self.blocks[buffer] = self._allocate(buffer.first)
+            raise Fault(f"{buffer} has no memory")
         return self.blocks[buffer]
 
     def _allocate(self, value):
@@ -87,7 +107,7 @@ class PlannedMemory:
                 target.bytes.update({byte: source.bytes[byte] for byte in span})
 
     def final_block(self, given):
-        return self._block(self.plan.entry[given])
+        return self.given[self.plan.entry[given]]
 
     def returned_block(self, value):
         return self._block(self.plan.exit[value])
@@ -98,6 +118,22 @@ class IdealMemory:
 
     def __init__(self, plan, symbols):
         self.program, self.symbols, self.blocks = plan.program, symbols, {}
+
+    def enter(self):
+        """Every value may be written once, and never again."""
+
+    def allocate(self, buffer):
+        """A value gets its block as it is defined."""
+
+    def free(self, buffer):
+        """A value lasts for ever."""
+
+    def leaks(self):
+        return set()
+
+    def in_any_order(self, launches, order):
+        """An update starts from a copy of its destination, which must be complete by then."""
+        return launches
 
     def block(self, value, placement=None):
         return self.blocks.get(value) or self.fresh_block(value, placement)

@@ -12,7 +12,7 @@ import torch
 
 from mutsafe_backend.ir.expr import Const, Load, Negative, Position, Reduce, Scalar
 from mutsafe_backend.ir.index import Symbol, Symbolic
-from mutsafe_backend.ir.plan import Copy, Invoke, Launch
+from mutsafe_backend.ir.plan import Allocate, Batch, Copy, Free, Invoke
 from mutsafe_backend.ir.program import Output, flatten
 from mutsafe_backend.ir.statements import Check, Partial, Update
 from mutsafe_backend.ir.traversal import lookups_in
@@ -51,12 +51,18 @@ class _Machine:
         program = self.plan.program
         for value in program.given:
             self.receive(value, self.plan.entry, token(value.name))
+        self.memory.enter()
         for step in self.plan.steps:
             match step:
-                case Launch(kernel, placement):
-                    self.launch(kernel, placement)
-                case Invoke(call, placement):
-                    self.invoke(call, placement)
+                case Allocate(buffer):
+                    self.memory.allocate(buffer)
+                case Free(items):
+                    self.free(items)
+                case Batch(launches):
+                    for launch in self.memory.in_any_order(list(launches), self.order):
+                        self.launch(launch.kernel, launch.memory)
+                case Invoke(call, placement, out):
+                    self.invoke(call, placement, out)
                 case Copy():
                     self.memory.copy(step)
         returned = [item for item in program.results if isinstance(item, Value)]
@@ -69,10 +75,18 @@ class _Machine:
             "aliasing": [blocks.index(block) for block in blocks],
             "effects": self.effects,
             "checks": self.checks,
+            "leaks": self.memory.leaks() | (self.hosts.keys() - {*program.results, *program.constants}),
         }
 
-    def receive(self, value, placement, seed, lenders=()):
-        block = self.memory.fresh_block(value, placement)
+    def free(self, items):
+        for item in items:
+            if not isinstance(item, Host):
+                self.memory.free(item)
+            elif self.hosts.pop(item, None) is None:
+                raise Fault(f"{item} cannot be freed")
+
+    def receive(self, value, placement, seed, lenders=(), out=False):
+        block = (self.memory.block if out else self.memory.fresh_block)(value, placement)
         write_view(block, value.whole(), self.symbols, lambda n: token(seed, n))
         block.lenders = [(self.memory.block(lender, placement), lender.whole()) for lender in lenders]
 
@@ -84,7 +98,7 @@ class _Machine:
                 return self.hosts[item]
         return evaluate(item, self.symbols) if isinstance(item, Symbolic) else 0
 
-    def invoke(self, call, placement):
+    def invoke(self, call, placement, out):
         """The call scribbles on what it may write before it looks at the rest, as any function might."""
         for result, destination in call.updates.items():
             self.memory.begin_update(result, destination, placement)
@@ -109,7 +123,7 @@ class _Machine:
                     self.hosts[host] = token(seed, number)
         for number, returned in enumerate(call.returns):
             if isinstance(returned.item, View):
-                self.receive(returned.item.value, placement, token(seed, number), returned.borrows)
+                self.receive(returned.item.value, placement, token(seed, number), returned.borrows, out)
 
     def launch(self, kernel, placement):
         """Promises no more order than `Kernel` does. Every column loads for itself, as on a GPU."""

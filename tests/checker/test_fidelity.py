@@ -26,7 +26,9 @@ def difference(loops, at, shift=1):
 
 
 def positive(address):
-    return Check(loops=(i,), body=load(x, address) > 0, origins=(origin("y"),), error=IndexError, message="too low")
+    return Check(
+        loops=(i,), body=load(x, address) > 0, origins=(origin("y"),), error="builtins.IndexError", message="too low"
+    )
 
 
 def test_loops_may_be_split_and_merged():

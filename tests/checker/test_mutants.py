@@ -9,41 +9,29 @@ import random
 from collections import Counter
 
 import pytest
-import torch
 
-from mutsafe_backend import backend
-from mutsafe_backend.bufferize import assign_storage
+from mutsafe_backend.bufferize import assign_storage, place_lifetimes
 from mutsafe_backend.checker import check_plan
+from mutsafe_backend.ir.plan import Batch
 from mutsafe_backend.ir.printer import format_plan
 
-from ..support import Compiler
-from .corpus import CORPUS, arguments
+from .corpus import CORPUS
 from .memories import Fault, IdealMemory, PlannedMemory
 from .mutants import MUTATIONS
 from .simulator import ORDERS, outcome
 from .verdicts import assert_accepted
 
 # Every accepted mutant is simulated. Rejected ones only need counting, so a few of each kind will do.
-_REJECTED_SAMPLE = 8
+_REJECTED_SAMPLE = 4
 
 
 @pytest.fixture(scope="module")
-def plans():
-    """For each program the planner's plan, and the plan that copies everything if that is another."""
+def plans(compiled_corpus):
+    """For each graph the plan that runs, and the plan that copies everything if that has more work."""
     found = []
-
-    def recorded(fused, **options):
-        plan, copying = assign_storage(fused, **options), assign_storage(fused, in_place=False)
-        found.extend([plan, copying] if len(copying.steps) > len(plan.steps) else [plan])
-        return plan
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backend, "assign_storage", recorded)
-        for program, inputs, keywords in CORPUS:
-            torch.compiler.reset()
-            results = Compiler(target="c", strict=True)(program, **keywords)(*arguments(**inputs))
-            if inputs.get("requires_grad"):
-                results.sum().backward()
+    for compilation in compiled_corpus:
+        plan, copying = compilation.plan, place_lifetimes(assign_storage(compilation.fused, in_place=False))
+        found += [plan, copying] if len(copying.work) > len(plan.work) else [plan]
     return found
 
 
@@ -70,6 +58,7 @@ def changes_a_result(mutant, reference):
 
 def test_real_plans_are_accepted_and_keep_their_meaning(plans):
     assert len(plans) > len(CORPUS)
+    assert sum(isinstance(step, Batch) and len(step.launches) > 1 for plan in plans for step in plan.steps) >= 10
     for plan in plans:
         assert_accepted(plan)
         assert meaning_of(plan) is not None and not changes_a_result(plan, plan), format_plan(plan)

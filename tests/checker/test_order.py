@@ -31,7 +31,7 @@ def test_symbol_is_defined_before_use():
         return Sketch(x).invoke(call("count", x, returns=[size]))
 
     for sketch in (
-        counted().launch(doubled(tensor("y", size), x)),
+        counted().launch(doubled(y, x, start=size)),
         counted().invoke(call("y", size + 1)),
         counted().invoke(call("y", part(x, size, 1))),
     ):
@@ -48,7 +48,7 @@ def test_ordered_calls_keep_their_order():
 def test_nothing_that_needs_a_found_size_crosses_a_barrier_upwards():
     sketch = Sketch(x).invoke(call("count", x, returns=[size], barrier=True)).invoke(call("earlier", size))
     sketch.invoke(call("assertion", size, barrier=True))
-    sketch.launch(doubled(tensor("y", size), x)).invoke(call("later", size)).invoke(call("unrelated", x))
+    sketch.launch(doubled(y, x, start=size)).invoke(call("later", size)).invoke(call("unrelated", x))
     assert_accepted(sketch.plan(order=[5, 0, 2, 4, 3, 1]))
     assert_rejected(sketch.plan(order=[0, 1, 3, 2, 4, 5]), "make_y", "runs before make_assertion")
     assert_rejected(sketch.plan(order=[0, 1, 4, 2, 3, 5]), "make_later", "runs before make_assertion")

@@ -7,6 +7,7 @@ import torch
 
 from mutsafe_backend.ir.expr import const
 from mutsafe_backend.ir.index import Symbol, Var
+from mutsafe_backend.ir.plan import Batch
 
 from .building import Sketch, call, define, doubled, like, tensor, update
 from .verdicts import assert_accepted, assert_rejected
@@ -25,6 +26,13 @@ def test_only_updated_inputs_are_written():
     assert_accepted(Sketch(x, shares={x1: x}).launch(doubled(x1, x)).plan(obligations={x: x1}))
     for sketch in (Sketch(x, shares={y: x}), Sketch(constants=[x], shares={y: x})):
         assert_rejected(sketch.launch(doubled(y, x)).plan(), "write of y", "make_y", "does not update x")
+
+
+def test_a_donated_input_is_written_only_if_it_is_taken_over():
+    sketch = Sketch(x, shares={y: x}).launch(doubled(y, x))
+    assert_accepted(sketch.plan(y, donated=[x], taken=[x]))
+    assert_rejected(sketch.plan(y, donated=[x]), "write of y", "does not update x")
+    assert_rejected(sketch.plan(y, taken=[x]), "does not donate x")
 
 
 def test_borrowing_result_is_never_written():
@@ -50,7 +58,7 @@ def test_inputs_have_buffers_of_their_own():
 
 def test_every_value_is_placed():
     plan = Sketch(x).launch(doubled(y, x)).plan(y)
-    assert_rejected(replace(plan, steps=(replace(plan.steps[0], memory=plan.entry),)), "y is given no buffer")
+    assert_rejected(replace(plan, steps=(Batch((replace(plan.work[0], memory=plan.entry),)),)), "y is given no buffer")
 
 
 @pytest.mark.parametrize(

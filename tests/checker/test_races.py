@@ -63,7 +63,7 @@ def test_row_may_replace_an_element_that_only_it_loads():
 
 def test_row_may_not_replace_an_element_that_its_columns_load():
     centred, total = load(x, ELEMENT) - load(mean, i), Reduce("add", (j,), load(x, ELEMENT))
-    check = Check(loops=(i, j), body=centred > 0, origins=(origin("check"),), error=IndexError, message="")
+    check = Check(loops=(i, j), body=centred > 0, origins=(origin("check"),), error="builtins.IndexError", message="")
     assert_rejected(updating_mean(Reduce("add", (j,), centred)), "every column loads")
     assert_rejected(updating_mean(total, define(y, [i, j], ELEMENT, centred)), "every column loads")
     assert_rejected(updating_mean(total, check), "every column loads")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mutsafe_backend.checker import check_plan, contents
+from mutsafe_backend.checker import check_plan
 from mutsafe_backend.ir.expr import below, const
 from mutsafe_backend.ir.index import Lookup, Symbol, Var
 from mutsafe_backend.ir.values import Host
@@ -156,10 +156,6 @@ def test_one_clobbering_write_is_found_among_many(width):
 
 
 @pytest.mark.parametrize("width", [1, S])
-def test_late_reads_are_not_compared_with_every_write(width, monkeypatch):
-    comparisons = []
-    may_overlap, disjoint = contents.Access.may_overlap, contents.disjoint
-    monkeypatch.setattr(contents.Access, "may_overlap", lambda a, b: comparisons.append(a) or may_overlap(a, b))
-    monkeypatch.setattr(contents, "disjoint", lambda a, b: comparisons.append(a) or disjoint(a, b))
+def test_late_reads_are_not_compared_with_every_write(width, comparisons):
     assert_accepted(late_reads(256, width))
-    assert len(comparisons) < 256 * 20
+    assert 0 < len(comparisons) < 256 * 20

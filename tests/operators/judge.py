@@ -88,7 +88,7 @@ def judge(cases, settings):
                     batch, settings, backend="mutsafe", options={"target": settings.target, "strict": True}
                 )
             report.kernels += sum(
-                isinstance(step, Launch) for compilation in compilations for step in compilation.plan.steps
+                isinstance(step, Launch) for compilation in compilations for step in compilation.plan.work
             )
             report.verdicts += _verdicts(batch, found, settings)
     return report

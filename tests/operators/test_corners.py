@@ -24,7 +24,7 @@ def check(compile, target):
             assert_same(run(fn), run(compile(fn, fullgraph=True, **keywords)))
         assert compilations
         assert target == "aten" or any(
-            isinstance(step, Launch) for compilation in compilations for step in compilation.plan.steps
+            isinstance(step, Launch) for compilation in compilations for step in compilation.plan.work
         )
 
     return check

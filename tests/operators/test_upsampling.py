@@ -21,7 +21,7 @@ def _library_calls(compilations):
     return [
         step.call.origin.operator
         for compilation in compilations
-        for step in compilation.plan.steps
+        for step in compilation.plan.work
         if isinstance(step, Invoke)
     ]
 

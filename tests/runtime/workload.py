@@ -14,7 +14,7 @@ def step(x, total):
 
 
 def kernels_in(compilations):
-    return sum(isinstance(each, Launch) for compilation in compilations for each in compilation.plan.steps)
+    return sum(isinstance(each, Launch) for compilation in compilations for each in compilation.plan.work)
 
 
 def run_checked(target="c", *, strict=True, width=8):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from mutsafe_backend.bufferize.batches import batched
 from mutsafe_backend.diagnostics.record import recording
+from mutsafe_backend.ir.plan import Batch
 from tests.support import assert_same
 
 
@@ -18,7 +18,7 @@ def batch_sizes(compile, target):
         expected = x.clone()
         with recording() as compilations:
             assert_same([program(expected, a, b), expected], [compile(program, fullgraph=True)(x, a, b), x])
-        return [len(batch) for batch in batched(compilations[0].plan) if isinstance(batch, list)]
+        return [len(step.launches) for step in compilations[0].plan.steps if isinstance(step, Batch)]
 
     return run
 
@@ -30,6 +30,24 @@ def test_pieces_share_a_batch_unless_they_have_an_element_in_common(batch_sizes,
         x[start : start + 40] = b
 
     assert batch_sizes(program) == sizes
+
+
+def test_a_piece_stays_behind_an_earlier_piece_that_waits_for_its_source(batch_sizes):
+    def program(x, a, b):
+        x[:30] = a.view(5, 6).softmax(0).flatten().flip(0)
+        x[30:70] = b
+
+    assert batch_sizes(program)[-1] == 2
+
+
+def test_pieces_share_a_batch_in_whatever_order_they_are_written(batch_sizes):
+    def program(x, a, b):
+        for length, start in enumerate([40, 0, 80, 20, 60], 10):
+            x[start : start + length] = a[:length]
+        x[14:17] = b[:3]
+        x[5:25] = b[:20]
+
+    assert batch_sizes(program) == [6, 1]
 
 
 def test_a_piece_waits_for_a_reader_of_the_whole(batch_sizes):

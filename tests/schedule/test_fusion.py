@@ -64,7 +64,7 @@ def test_a_bias_is_added_by_the_kernel_that_reads_the_product(compile, target, d
         assert_same(f(*inputs), compile(f)(*inputs))
     assert len(kernels(compilations)) == 1
     if target != "triton" and device == "cpu":
-        assert [step.call.function.__name__ for step in steps(compilations) if isinstance(step, Invoke)] == [
-            "mm.default",
-            "addmm.default",
+        assert [step.call.function for step in steps(compilations) if isinstance(step, Invoke)] == [
+            "aten.mm.default",
+            "aten.addmm.default",
         ]

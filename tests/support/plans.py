@@ -11,7 +11,7 @@ def steps(compilations, kind=None):
         step
         for compilation in compilations
         if kind in (None, compilation.aot_graph.kind)
-        for step in compilation.plan.steps
+        for step in compilation.plan.work
     ]
 
 

@@ -63,7 +63,7 @@ class Bench:
         return Partial(loops=(*rows, *columns), body=body, origins=ORIGINS, **keywords)
 
     def check(self, over, body, message="index out of range"):
-        return Check(loops=over, body=body, origins=ORIGINS, error=IndexError, message=message)
+        return Check(loops=over, body=body, origins=ORIGINS, error="builtins.IndexError", message=message)
 
     def kernel(self, rows, columns, *statements):
         return Kernel(

@@ -34,12 +34,12 @@ def _in_order(function):
 
 
 def _lower_onto_the_cpu(*args, **kwargs):
-    program = lower(*args, **kwargs)
+    program, externals = lower(*args, **kwargs)
     inputs = [item.value for item in program.inputs if isinstance(item, View)]
     for value in (*inputs, *(item for node in program.nodes for item in defined_by(node))):
         if isinstance(value, Value):
             object.__setattr__(value, "device", torch.device("cpu"))
-    return program
+    return program, externals
 
 
 def _interpreted(function, args):
@@ -54,7 +54,7 @@ def _interpreted(function, args):
     with FakeTensorMode(), without_running(), onto_the_cpu, recording() as compilations:
         compiled(*map(fake, args))
     (compilation,) = compilations
-    assert all(step.call.function is aten.item.default for step in compilation.plan.steps if isinstance(step, Invoke))
+    assert all(step.call.function == "aten.item.default" for step in compilation.plan.work if isinstance(step, Invoke))
     return [compilation.launcher.run(list(args))]
 
 

@@ -26,8 +26,8 @@ def test_fake_cuda_tensors_take_an_inference_graph_through_every_stage():
         position, scale = torch.empty(64, device="cuda", dtype=torch.int64), torch.empty(())
         Compiler(strict=True)(layer, fullgraph=True)(x, weight, cache, position, scale)
     (compilation,) = compilations
-    calls = [step.call.origin.operator for step in compilation.plan.steps if isinstance(step, Invoke)]
-    kernels = [step.kernel for step in compilation.plan.steps if isinstance(step, Launch)]
+    calls = [step.call.origin.operator for step in compilation.plan.work if isinstance(step, Invoke)]
+    kernels = [step.kernel for step in compilation.plan.work if isinstance(step, Launch)]
     assert len(calls) == 2 and "aten.mm.default" in calls  # The other reads the CPU's scalar.
     assert len(kernels) >= 3 and all(kernel.device.type == "cuda" for kernel in kernels)
     assert all("@triton.jit" in compilation.launcher.kernel_sources[kernel] for kernel in kernels)

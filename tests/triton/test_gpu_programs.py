@@ -27,7 +27,7 @@ def _gpu(*shape, dtype=torch.float32):
 def _steps(kind, fn, *args):
     with recording() as compilations:
         Compiler(strict=True)(fn, fullgraph=True)(*args)
-    return [step for compilation in compilations for step in compilation.plan.steps if isinstance(step, kind)]
+    return [step for compilation in compilations for step in compilation.plan.work if isinstance(step, kind)]
 
 
 def _is_non_blocking(step):
@@ -72,7 +72,7 @@ def test_a_transfer_waits_only_if_the_graph_touches_the_hosts_side():
 
 def test_a_copy_from_the_host_goes_straight_to_its_destination():
     (step,) = _steps(object, lambda gpu, host: aten.copy_(gpu, host, True), _gpu(8), torch.empty(8))
-    assert step.call.function is aten.copy_.default and _is_non_blocking(step)
+    assert step.call.function == "aten.copy_.default" and _is_non_blocking(step)
 
 
 def test_a_gpu_whose_driver_triton_cannot_build_is_left_to_aten(monkeypatch):
@@ -85,7 +85,7 @@ def test_a_gpu_whose_driver_triton_cannot_build_is_left_to_aten(monkeypatch):
     monkeypatch.setattr(triton_compiler, "driver", without_a_c_compiler)
     with pytest.warns(MutsafeWarning, match="running on ATen.*Failed to find C compiler"), recording() as compilations:
         torch.compile(lambda x: x.sin() + 1, backend="mutsafe", options={"target": "auto"})(_gpu(8))
-    assert [type(step) for step in compilations[0].plan.steps if isinstance(step, Invoke | Launch)] == [Invoke, Invoke]
+    assert [type(step) for step in compilations[0].plan.work if isinstance(step, Invoke | Launch)] == [Invoke, Invoke]
 
 
 @pytest.mark.parametrize(

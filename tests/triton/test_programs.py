@@ -38,8 +38,8 @@ def check(compile, launches):
                 launches.clear()
                 assert_same(observe(program, each), observe(compiled, each))
         (compilation,) = compilations
-        calls = [step.call for step in compilation.plan.steps if isinstance(step, Invoke)]
-        assert [call.origin.operator for call in calls if call.function is not torch.empty_strided] == []
+        calls = [step.call for step in compilation.plan.work if isinstance(step, Invoke)]
+        assert [call.origin.operator for call in calls if call.function != "torch.empty_strided"] == []
         return len(launches)
 
     return run
@@ -57,7 +57,7 @@ def test_a_residual_norm_gelu_and_softmax_take_one_launch_and_three_backward(com
         assert len(launches) == 1
         gradients = torch.autograd.grad(result, inputs, tangent)
     assert 1 <= len(launches) - 1 <= 3
-    assert not any(isinstance(step, Invoke) for compilation in compilations for step in compilation.plan.steps)
+    assert not any(isinstance(step, Invoke) for compilation in compilations for step in compilation.plan.work)
     expected = block(*inputs)
     assert_same([expected, *torch.autograd.grad(expected, inputs, tangent)], [result, *gradients])
 

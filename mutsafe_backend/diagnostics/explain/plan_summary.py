@@ -1,5 +1,6 @@
 """Reading one compiled AOT graph for what a user asks about: its steps, writes, copies and buffers."""
 
+import itertools
 import math
 import operator
 import re
@@ -14,9 +15,9 @@ from ...compat.min_cut import is_tangent
 from ...compat.tensor_state import hint_of, storage_key
 from ...frontend.source import source_line
 from ...ir import plan as ir
-from ...ir.program import Output, flatten, subject, updates_of
+from ...ir.program import Output, flatten, updates_of
 from ...ir.statements import Define
-from ...ir.values import Origin, Value, View
+from ...ir.values import Origin, View
 from ..record import Compilation
 from ..wording import short_place
 from .findings import AOTGraphFindings, Copied, CudaGraph, Lifetime, Role, Saved, Step, Unfused, Write
@@ -36,7 +37,7 @@ def survey(
     return AOTGraphFindings(
         graph=graph,
         kind=compilation.aot_graph.kind,
-        steps=[summary.step(step) for step in compilation.plan.steps],
+        steps=[summary.step(step) for step in summary.work],
         in_place=list(dict.fromkeys(summary.writes_in_place())),
         copies=[*summary.copies(), *summary.saved_copies(), *summary.copies_back()],
         saved=list(summary.saved()),
@@ -49,12 +50,13 @@ def survey(
 class _Survey:
     def __init__(self, compilation: Compilation, names: Mapping[str, str], saved: _SavedNodes) -> None:
         self._compilation, self._plan, self._names, self._saved = compilation, compilation.plan, names, saved
-        sources = {origin.source for step in self._plan.steps for origin in _origins(step)}
+        self.work = list(_before_batching(compilation))
+        sources = {origin.source for step in self.work for origin in _origins(step)}
         self._rewording = {source: short_place(source) for source in sources} | dict(names)
-        copies = (step for step in self._plan.steps if isinstance(step, ir.Copy))
+        copies = (step for step in self.work if isinstance(step, ir.Copy))
         self._copy_of = {step.target: step.source for step in copies if step.target not in self._plan.entry.values()}
 
-    def step(self, step: ir.Step) -> Step:
+    def step(self, step: ir.Work) -> Step:
         operators = list(dict.fromkeys(origin.operator for origin in _origins(step)))
         sources = list(dict.fromkeys(origin.source for origin in _origins(step)))
         if isinstance(step, ir.Launch):
@@ -66,7 +68,7 @@ class _Survey:
 
     def writes_in_place(self) -> Iterator[Write]:
         inputs, copies = {self._plan.entry[value] for value in self._plan.program.obligations}, set()
-        for number, step in enumerate(self._plan.steps):
+        for number, step in enumerate(self.work):
             if isinstance(step, ir.Copy):
                 copies.add((step.value, step.target))
                 continue
@@ -78,7 +80,7 @@ class _Survey:
                 yield from (Write(self._label(target), number, node.origin.source) for target in targets)
 
     def copies(self) -> Iterator[Copied]:
-        for number, step in enumerate(self._plan.steps):
+        for number, step in enumerate(self.work):
             if isinstance(step, ir.Copy):
                 tensor, reason = self._label(self._copy_of.get(step.target, step.target)), self._reworded(step.reason)
                 yield Copied("copy", tensor, step.value.bytes_hint, number, reason, step.origin.source)
@@ -101,7 +103,7 @@ class _Survey:
             yield Saved(self._node_name(node), dtype, shape, _bytes(example), storage_key(example) in inputs, source)
 
     def saved_copies(self) -> Iterator[Copied]:
-        steps = {buffer: number for number, step in enumerate(self._plan.steps) for buffer in _accesses(step)[1]}
+        steps = {buffer: number for number, step in enumerate(self.work) for buffer in _accesses(step)[1]}
         for node, (position, reader) in self._saved.items():
             if (original := _original_of(node)) and isinstance(output := self._plan.program.outputs[position], Output):
                 name, step = self._node_name(original), steps.get(self._plan.exit[output.view.value])
@@ -114,7 +116,7 @@ class _Survey:
     def lifetimes(self) -> list[Lifetime]:
         inputs, outputs = set(self._plan.entry.values()), set(self._plan.exit.values())
         found: dict[ir.Buffer, Lifetime] = {}
-        for number, step in enumerate(self._plan.steps):
+        for number, step in enumerate(self.work):
             read, written = _accesses(step)
             for buffer in dict.fromkeys((*read, *written)):
                 if buffer not in found:
@@ -159,6 +161,13 @@ class _Survey:
         return re.sub(pattern, lambda found: self._rewording[found[0]], reason) if known else reason
 
 
+def _before_batching(compilation: Compilation) -> Iterator[ir.Work]:
+    """The plan's work, with each run of launches in the order of fusion, which follows the user's code."""
+    place = {step: number for number, step in enumerate(compilation.fused.steps)}
+    for _, run in itertools.groupby(compilation.plan.work, type):
+        yield from sorted(run, key=lambda work: place[work.kernel] if isinstance(work, ir.Launch) else 0)
+
+
 def _saved_for(backward: Compilation, forward: Compilation) -> _SavedNodes:
     """Forward returns what it saves after its results, in the order in which backward takes it."""
     placeholders = backward.aot_graph.module.graph.find_nodes(op="placeholder")
@@ -178,22 +187,20 @@ def _original_of(node: Node) -> Node | None:
     return copied.all_input_nodes[0] if copied.target is torch.ops.aten.as_strided.default else copied
 
 
-def _origins(step: ir.Step) -> list[Origin]:
+def _origins(step: ir.Work) -> list[Origin]:
     if isinstance(step, ir.Launch):
         return step.kernel.origins
-    return [step.call.origin if isinstance(step, ir.Invoke) else step.origin]
+    return [step.origin]
 
 
-def _accesses(step: ir.Step) -> tuple[list[ir.Buffer], list[ir.Buffer]]:
+def _accesses(step: ir.Work) -> tuple[list[ir.Buffer], list[ir.Buffer]]:
     """The buffers that a step reads, and those that it writes."""
     if isinstance(step, ir.Copy):
         return [step.source], [step.target]
     if isinstance(step, ir.Launch):
-        read, written = [load.value for load in step.kernel.loads], [store.result for store in step.kernel.stores]
-    else:
-        read = [item for item in map(subject, step.call.operands) if isinstance(item, Value)]
-        written = [*step.call.updates, *(each.item.value for each in step.call.returns if isinstance(each.item, View))]
-    return [step.memory[value] for value in read], [step.memory[value] for value in written]
+        return [step.memory[load.value] for load in step.kernel.loads], ir.written_by(step)
+    read = [step.memory[item.value] for item in step.call.operands if isinstance(item, View)]
+    return read, [*ir.written_by(step), *ir.returned_by(step)]
 
 
 def _example(node: object) -> Any:

@@ -14,7 +14,6 @@ from ...codegen.targets import Targets
 from ...frontend.source import source_line
 from ...ir.kernel import Kernel
 from ...ir.layout import Layout
-from ...ir.plan import Launch
 from ...ir.statements import Update
 from ...ir.values import Origin, Value
 from ...options import Decompositions, Options
@@ -69,7 +68,8 @@ def _wrong_kernel(
     tolerance, expected = _reference(functools.partial(_node_values, compilation.decomposed), inputs)
     counterparts = {value: each for value, each in counterparts_of(compilation).items() if each.name in expected}
     probe = _Probe(counterparts, expected)
-    launcher = build_launcher(compilation.plan, lambda device: probe.around(emitter_for(device)), trusts_inputs=False)
+    plan, externals = compilation.plan, compilation.launcher.externals
+    launcher = build_launcher(plan, externals, lambda device: probe.around(emitter_for(device)), trusts_inputs=False)
     observe(lambda *copies: launcher.run(list(copies)), inputs, backward=False)
 
     unchecked: dict[Value, list[Kernel]] = {}  # The kernels behind a value whose results could not be compared.
@@ -102,7 +102,7 @@ def _node_values(module: GraphModule, *inputs: Any) -> dict[str, Any]:
 
 
 def _kernels(compilation: Compilation) -> list[Kernel]:
-    return [step.kernel for step in compilation.plan.steps if isinstance(step, Launch)]
+    return [step for step in compilation.fused.steps if isinstance(step, Kernel)]
 
 
 def _describe(compilation: Compilation, kernel: Kernel) -> str:

@@ -8,7 +8,7 @@ import torch
 
 from ...ir.index import Index, product
 from ...ir.layout import Layout, axes
-from ...ir.program import Call, Returned
+from ...ir.program import Returned
 from ...ir.values import View
 from ..builder import Builder, Over, partition_loops
 from ..table import aten, require, rule
@@ -22,9 +22,7 @@ def _convolution(b: Builder, x: View, weight: View, bias: View | None, *geometry
     if _is_product(weight, *geometry):
         return _product(b, b.out, _pixels(x), _transposed(_filters(weight)), bias)
     arguments = (x, _channels_last(b, weight), bias, *geometry)
-    b.nodes.append(
-        Call(function=aten.convolution.default, args=arguments, returns=(Returned(b.out, ()),), origin=b.origin)
-    )
+    b.call(aten.convolution.default, arguments, returns=(Returned(b.out, ()),))
     return b.out
 
 
@@ -43,7 +41,7 @@ def _convolution_backward(b: Builder, grad: View, x: View, weight: View, bias_si
         ]
     arguments = (grad, x, _channels_last(b, weight), bias_sizes, *rest)
     returns = tuple(Returned(view, (place,)) for place, view in enumerate(results) if view)
-    b.nodes.append(Call(function=aten.convolution_backward.default, args=arguments, returns=returns, origin=b.origin))
+    b.call(aten.convolution_backward.default, arguments, returns=returns)
     return results
 
 

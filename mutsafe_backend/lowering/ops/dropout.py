@@ -6,7 +6,6 @@ import torch
 
 from ...ir.expr import Expr, where
 from ...ir.layout import axes
-from ...ir.program import Call
 from ...ir.values import View
 from ..builder import Builder
 from ..table import aten, require, rule
@@ -19,10 +18,7 @@ def _dropout(b: Builder, x: View, chance: Any, train: bool | None) -> tuple[Expr
     require(b.out.layout.is_dense and x.dtype.is_floating_point)
     # ATen draws 32-bit integers, and for any other type it would convert them in a pass of its own.
     empty, mask = b.allocate(b.temporary(torch.int32, b.out.layout)), b.temporary(torch.int32, b.out.layout)
-    arguments = (mask.whole(), 1 - chance)
-    b.nodes.append(
-        Call(function=aten.bernoulli_.float, args=arguments, updates={mask: empty}, origin=b.origin, ordered=True)
-    )
+    b.call(aten.bernoulli_.float, (mask.whole(), 1 - chance), updates={mask: empty}, ordered=True)
     at = axes(x.sizes)
     element = b.widened(x, at)
     # Eager's `dropout` multiplies by a tensor of the input's type, made by dividing the mask.

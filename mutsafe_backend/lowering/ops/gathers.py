@@ -9,12 +9,9 @@ from ...ir.expr import Expr
 from ...ir.index import Index
 from ...ir.layout import axes
 from ...ir.values import View
+from ...runtime.intrinsics import BadIndexError
 from ..builder import Builder, replaced
 from ..table import aten, require, rule
-
-
-class BadIndexError(IndexError, RuntimeError):
-    """For the operators where eager raises one or the other, depending on the shapes."""
 
 
 def indexed_shape(x: View, indices: Sequence[View | None]) -> tuple[list[Index], slice]:

@@ -6,7 +6,7 @@ import torch
 
 from ...ir.expr import Expr
 from ...ir.layout import Layout, axes
-from ...ir.program import Call, Returned
+from ...ir.program import Returned
 from ...ir.values import View
 from ..builder import Builder
 from ..table import aten, require, rule
@@ -24,5 +24,5 @@ def _addmm(b: Builder, bias: View, left: View, right: View, *, beta: Any, alpha:
 def matrix_product(b: Builder, left: View, right: View, bias: View | None = None) -> View:
     matrix = b.temporary(left.dtype, Layout.contiguous((left.sizes[0], right.sizes[1]))).whole()
     function, arguments = (aten.addmm.default, (bias, left, right)) if bias else (aten.mm.default, (left, right))
-    b.nodes.append(Call(function=function, args=arguments, returns=(Returned(matrix, ()),), origin=b.origin))
+    b.call(function, arguments, returns=(Returned(matrix, ()),))
     return matrix

@@ -10,10 +10,11 @@ from ...ir.expr import HALF_TYPES, TRUE, Combiner, Expr, const, position, where
 from ...ir.index import Index
 from ...ir.layout import Layout, axes
 from ...ir.values import View
+from ...runtime.intrinsics import BadIndexError
 from ..builder import Builder, arithmetic_type, replaced
 from ..table import aten, require, rule
 from ..writes import destination_for, update
-from .gathers import BadIndexError, fits_within, indexed, indexed_shape
+from .gathers import fits_within, indexed, indexed_shape
 
 _COMBINERS: dict[str | None, Combiner | None] = {None: None, "add": "add", "sum": "add", "multiply": "mul"}
 _COMBINERS |= {"prod": "mul", "amin": "minimum", "amax": "maximum"}

@@ -1,0 +1,45 @@
+"""The functions and the exception of our own that a plan may name."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Body = Callable[[list[Any]], Sequence[Any]]
+
+
+class BadIndexError(IndexError, RuntimeError):
+    """The error for a bad index in the operators where eager raises one or the other, depending on the shapes."""
+
+
+def cond(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Sequence[Any]:
+    return (if_true if predicate else if_false)(list(operands))
+
+
+def while_loop(condition: Body, body: Body, carried: Sequence[Any], captured: Sequence[Any]) -> Sequence[Any]:
+    state = initial = tuple(carried)
+    while condition([*state, *captured])[0]:
+        state = tuple(body([*state, *captured]))
+    # Results are new tensors, even of a loop that never ran.
+    return [item.clone() if state is initial and hasattr(item, "clone") else item for item in state]
+
+
+def invoke_subgraph(body: Body, identifier: str, *operands: Any) -> Sequence[Any]:
+    return body(list(operands))
+
+
+# What runs each higher-order operator whose subgraphs are compiled.
+CONTROL_FLOW: dict[str, Callable[..., Any]] = {
+    "cond": cond,
+    "while_loop": while_loop,
+    "invoke_subgraph": invoke_subgraph,
+}
+
+
+def call_method(name: str, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(receiver, name)(*args, **kwargs)
+
+
+def real_offset(offset: int, traced_start: int, tensor: torch.Tensor) -> int:
+    """A traced storage offset, moved by as much as `tensor` has moved in its storage since tracing."""
+    return offset - traced_start + int(tensor.storage_offset())
