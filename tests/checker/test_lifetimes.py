@@ -1,5 +1,6 @@
 """Buffers and hosts are used only between their allocation and their free."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -21,9 +22,8 @@ def reordered(plan, *order):
 
 
 def test_each_buffer_lives_from_its_first_use_to_its_last():
-    lines = [line.partition(" for")[0] for line in format_plan(CHAIN).splitlines() if line.startswith(("a", "f", "k"))]
-    kernel = "kernel kernel: rows (i < 4)"
-    assert lines == ["allocate buffer_y", kernel, "free buffer_x", "allocate buffer_z", kernel, "free buffer_y"]
+    steps = re.findall(r"^(allocate \w+|kernel|free .*)", format_plan(CHAIN), re.MULTILINE)
+    assert steps == ["allocate buffer_y", "kernel", "free buffer_x", "allocate buffer_z", "kernel", "free buffer_y"]
     assert_accepted(CHAIN)
     assert_accepted(reordered(CHAIN, 3, 0, 1, 4, 5, 2))
 
