@@ -10,14 +10,14 @@ from typing import Any
 
 from triton.backends.nvidia.compiler import get_ptxas
 
-from mutsafe_backend.codegen.triton.blocks import VECTOR_BYTES
 from mutsafe_backend.codegen.triton.kernel import TritonKernel
-from mutsafe_backend.codegen.triton.nest import Access, accesses
 from mutsafe_backend.compat.triton_compiler import registers_and_stack, target_named
 from mutsafe_backend.ir.index import by_varying_part, hint, leaves_of, stride_along
 from mutsafe_backend.ir.statements import Partial, Update
 from mutsafe_backend.ir.values import Value
 from mutsafe_backend.runtime.triton_devices import Variant, compile_for
+from mutsafe_backend.schedule.gpu.blocks import VECTOR_BYTES
+from mutsafe_backend.schedule.gpu.nest import Access, accesses
 
 _PTX_ACCESS = re.compile(r"\b(?:ld|st)\.global(?:\.[\w:]+)*?(?:\.v(\d))?\.[bufs](\d+)\s")
 _AMD_ACCESS = re.compile(r"\b(?:global|buffer|flat)_(?:load|store)_[us]?(byte|short|dword)(?:x(\d))?")

@@ -19,11 +19,11 @@ from dataclasses import dataclass
 import torch
 
 from mutsafe_backend.codegen.triton.batch import BatchLauncher
-from mutsafe_backend.codegen.triton.blocks import VECTOR_BYTES
 from mutsafe_backend.codegen.triton.kernel import TritonKernel
 from mutsafe_backend.errors import ToolchainError
 from mutsafe_backend.ir.plan import Batch, Invoke, Plan
 from mutsafe_backend.runtime.triton_devices import Gpu, Variant
+from mutsafe_backend.schedule.gpu.blocks import VECTOR_BYTES
 from tests.cuda import stub
 
 from .counts import bytes_moved

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..ir.arithmetic import nonnegative
-from ..ir.expr import Expr, Reduce
 from ..ir.index import Atom, Binary, FloorDiv, Index, Min, Mod, terms_of
 from ..ir.kernel import Kernel
 
@@ -60,17 +59,3 @@ class IndexSyntax:
 
 
 PYTHON = IndexSyntax("({} // {})", "({} % {})", "min({}, {})", "({} // {})", "({} % {})")
-
-
-def reduction_passes(kernel: Kernel) -> list[list[Reduce]]:
-    """The kernel's reductions, grouped so that each group needs only the results of earlier ones."""
-    depth: dict[Expr, int] = {}
-    passes: list[list[Reduce]] = []
-    for node in kernel.nodes:
-        depth[node] = max((depth[child] for child in node.children), default=0)
-        if isinstance(node, Reduce):
-            if depth[node] == len(passes):
-                passes.append([])
-            passes[depth[node]].append(node)
-            depth[node] += 1
-    return passes

@@ -9,17 +9,20 @@ from ..errors import ToolchainError, warn
 from ..options import Options
 from ..runtime import triton_devices
 from ..runtime.toolchain import toolchain
+from ..schedule.rewriting import Trace
 from . import c
 from .emitter import Emitter
 
 
 class Targets:
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    """The emitters that the options allow. `trace` is shown the schedules that they print."""
+
+    def __init__(self, options: Options, trace: Trace | None = None) -> None:
+        self._options, self._trace = options, trace
         self.choose = functools.cache(self._choose)
 
     def _choose(self, device: torch.device) -> Literal["c", "triton"] | None:
-        """None leaves the device's tensors to ATen."""
+        """The device's emitter, or None to leave its tensors to ATen."""
         target = self._options.target
         if (device.type == "cuda" and target in ("auto", "triton")) or (device.type == "cpu" and target == "triton"):
             return "triton" if self._is_usable("triton", triton_devices.obstacle(device)) else None
@@ -38,10 +41,10 @@ class Targets:
 
     def emitter(self, device: torch.device) -> Emitter:
         if self.choose(device) == "c":
-            return c.emit
+            return functools.partial(c.emit, trace=self._trace)
         from . import triton  # Importing Triton takes a while, and it may not be installed.
 
-        return functools.partial(triton.emit, autotune=self._options.autotune)
+        return functools.partial(triton.emit, autotune=self._options.autotune, trace=self._trace)
 
 
 def _missing_compiler() -> str | None:

@@ -43,6 +43,8 @@ _WORK = dict.fromkeys(TRANSCENDENTALS, 12) | {"div": 4, "sqrt": 4, "fmod": 20}
 _WORK |= dict.fromkeys(("sin", "cos", "tan", "pow"), 30)  # These reduce their arguments in extended precision.
 
 Combiner: TypeAlias = Literal["add", "mul", "minimum", "maximum"]
+# `cummin` and `cummax` are `minimum` and `maximum` that take the later of equal operands, such as 0.0 and -0.0.
+ScanCombiner: TypeAlias = Literal["add", "mul", "cummin", "cummax", "logaddexp"]
 Operand: TypeAlias = "Expr | float"
 
 
@@ -223,12 +225,34 @@ class Reduce(Aggregate):
 class Moment(Aggregate):
     """The mean of the float `body`, or the sum of its squared deviations from that, as accurate as Welford's.
 
-    Only programs have it. The scheduler expands it into sums, once it knows how the elements lie in memory.
+    Only programs have it. Fusion expands it into sums, once it knows how the elements lie in memory.
     """
 
     kind: Literal["mean", "squares"]
     over: tuple[Var, ...]
     body: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Expr):
+    """`body` combined over the iterations of one loop up to this one, in order but in any grouping.
+
+    `step` counts those iterations: it is the loop variable, or counts down from the loop's end.
+    """
+
+    combiner: ScanCombiner
+    step: Index
+    body: Expr
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.__dict__.update(dtype=self.body.dtype)
+
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.body,)
+
+    def indices(self) -> tuple[Index, ...]:
+        return (self.step,)
 
 
 def const(number: float, dtype: torch.dtype) -> Const:
@@ -262,12 +286,11 @@ def work_of(nodes: Iterable[Expr]) -> int:
     return sum(_WORK.get(node.name, 1) for node in nodes if isinstance(node, Op))
 
 
-def identity(combiner: Combiner, dtype: torch.dtype) -> Const:
+def identity(combiner: Combiner | ScanCombiner, dtype: torch.dtype) -> Const:
     if combiner in ("add", "mul"):
         return const(combiner == "mul", dtype)
-    if dtype.is_floating_point:
-        return const(math.inf if combiner == "minimum" else -math.inf, dtype)
-    return const(torch.iinfo(dtype).max if combiner == "minimum" else torch.iinfo(dtype).min, dtype)
+    least, most = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return const(most if combiner in ("minimum", "cummin") else least, dtype)
 
 
 def position(index: Index) -> Expr:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from .expr import Expr, Load, Scalar
+from .expr import Expr, Load, Scalar, Scan
 from .index import Index, Lookup, Symbol, Var, leaves_of
 from .statements import Check, Partial, Statement, Store, roots_of
-from .traversal import postorder
+from .traversal import Rewriter, postorder
 from .values import Origin, Value
 
 
@@ -49,6 +49,10 @@ class Kernel:
         return [node for node in self.nodes if isinstance(node, Load)]
 
     @property
+    def scans(self) -> list[Scan]:
+        return [node for node in self.nodes if isinstance(node, Scan)]
+
+    @property
     def stores(self) -> list[Store]:
         return [statement for statement in self.statements if isinstance(statement, Store)]
 
@@ -68,6 +72,9 @@ class Kernel:
     def indices(self) -> list[Index]:
         """Every index that an iteration evaluates."""
         return [*(index for node in self.nodes for index in node.indices()), *(s.address for s in self.stores)]
+
+    def rewritten(self, rewriter: Rewriter) -> Kernel:
+        return replace(self, statements=tuple(statement.rewritten(rewriter) for statement in self.statements))
 
     # A kernel is launched with a tensor for each of `values`, then `symbols`, then `scalars`.
 

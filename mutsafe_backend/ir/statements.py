@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from .expr import TRUE, Aggregate, Combiner, Expr, Load, Scalar
-from .index import Index, Var
+from .expr import TRUE, Aggregate, Combiner, Expr, Load, Scalar, Scan
+from .index import Index, Var, leaves_of
 from .traversal import Rewriter, lookups_in, postorder
 from .values import Host, Origin, Value
 
@@ -32,6 +32,12 @@ class Statement:
     def reduced(self) -> tuple[Var, ...]:
         """The loops that it combines over. In a program, an `Aggregate` is always a whole body."""
         return self.body.over if isinstance(self.body, Aggregate) else ()
+
+    @property
+    def scanned(self) -> tuple[Var, ...]:
+        """The loop that it scans along, if any. In a program, a `Scan` is always a whole body."""
+        steps = leaves_of(self.body.step) if isinstance(self.body, Scan) else ()
+        return tuple(leaf for leaf in steps if isinstance(leaf, Var))
 
     @property
     def scatters(self) -> bool:

@@ -3,7 +3,22 @@
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
 from . import arithmetic
-from .expr import TRUE, Expr, Load, Moment, Negative, Op, Position, Reduce, apply, as_index, below, position, where
+from .expr import (
+    TRUE,
+    Expr,
+    Load,
+    Moment,
+    Negative,
+    Op,
+    Position,
+    Reduce,
+    Scan,
+    apply,
+    as_index,
+    below,
+    position,
+    where,
+)
 from .index import Index, Lookup, Var, leaves_of
 
 Substitution = Mapping[Var, Index]
@@ -50,6 +65,7 @@ class Rewriter:
         self._done = dict(replace or {})
         self._on_load = on_load
         self._unwrap = unwrap
+        self._only_replaces = bool(replace) and not (self._leaves or on_load or unwrap)
 
     def expr(self, root: Expr) -> Expr:
         for node in postorder([root], self._done):
@@ -70,6 +86,8 @@ class Rewriter:
         return tuple(dict.fromkeys(leaf for image in images for leaf in image if isinstance(leaf, Var)))
 
     def _rebuild(self, node: Expr) -> Expr:
+        if self._only_replaces and all(self._done[child] is child for child in node.children):
+            return node
         match node:
             case Position(index):
                 return position(self.index(index))
@@ -82,6 +100,8 @@ class Rewriter:
                 return Reduce(combiner, tuple(sorted(self.loops(over), key=repr)), self._done[body])
             case Moment(kind, over, body):
                 return Moment(kind, tuple(sorted(self.loops(over), key=repr)), self._done[body])
+            case Scan(combiner, step, body):
+                return Scan(combiner, self.index(step), self._done[body])
             case Op(name, old, dtype) if (args := tuple(self._done[arg] for arg in old)) != old:
                 if name == "cast":
                     return args[0].to(dtype)

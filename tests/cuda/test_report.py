@@ -28,7 +28,8 @@ def test_a_slice_of_the_report_meets_its_targets(capsys, arguments):
 def test_the_report_notices_spills_narrow_accesses_and_needless_traffic(monkeypatch, capsys):
     from benchmarks import triton_report
     from benchmarks.workloads import MEMORY_BOUND, Case, Workload
-    from mutsafe_backend.codegen.triton import blocks, kernel
+    from mutsafe_backend.codegen.triton import kernel
+    from mutsafe_backend.schedule.gpu import blocks
 
     def wasteful(setting):
         x = setting.randn(1024, 16384)

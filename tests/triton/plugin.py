@@ -8,9 +8,9 @@ from unittest import mock
 
 import pytest
 
-from mutsafe_backend.codegen.triton import blocks
 from mutsafe_backend.codegen.triton.kernel import TritonKernel
 from mutsafe_backend.runtime import triton_devices
+from mutsafe_backend.schedule.gpu import blocks
 
 from .fence import fenced
 from .kernels import compile_for

@@ -8,9 +8,9 @@ from unittest import mock
 
 import numpy as np
 
-from mutsafe_backend.codegen.triton import blocks
 from mutsafe_backend.codegen.triton.kernel import TritonKernel
-from mutsafe_backend.codegen.triton.nest import has_ordered_stores
+from mutsafe_backend.schedule.gpu import blocks
+from mutsafe_backend.schedule.gpu.nest import has_ordered_stores
 from mutsafe_backend.triton_interpreter import Interpreter
 
 from .fence import launch_spans

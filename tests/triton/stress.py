@@ -3,9 +3,9 @@
 import contextlib
 from unittest import mock
 
-from mutsafe_backend.codegen.triton.blocks import Blocks
 from mutsafe_backend.codegen.triton.kernel import TritonKernel
-from mutsafe_backend.codegen.triton.nest import has_ordered_stores
+from mutsafe_backend.schedule.gpu.blocks import Blocks
+from mutsafe_backend.schedule.gpu.nest import has_ordered_stores
 from mutsafe_backend.triton_interpreter import Interpreter
 
 _MOST_BLOCKS = 6  # Along one axis. A large tensor gets larger blocks, or a test would take minutes.

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from mutsafe_backend.codegen.triton.body import Body
+from mutsafe_backend.codegen.printer import Printer
 from mutsafe_backend.codegen.triton.kernel import TritonKernel
 from mutsafe_backend.ir.arithmetic import mod
 from mutsafe_backend.ir.expr import Reduce
@@ -30,9 +30,9 @@ def test_a_missing_barrier_is_a_race(monkeypatch):
         bench.run((i,), (j,), shift, bench.define(maxima, (i,), Reduce("maximum", (j,), element)))
         return torch.equal(out, x - 1) and torch.equal(maxima, x.amax(1))
 
-    x, add = torch.rand(2, 20_000), Body.add
+    x, add = torch.rand(2, 20_000), Printer.line
     assert shift_by_the_last_maximum()
-    monkeypatch.setattr(Body, "add", lambda body, line: "barrier" in line or add(body, line))
+    monkeypatch.setattr(Printer, "line", lambda body, line: "barrier" in line or add(body, line))
     with pytest.raises(AssertionError, match=r"warps of \w+ race"):
         shift_by_the_last_maximum()
 

@@ -6,38 +6,55 @@ import os
 import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from ...ir.index import Atom
+from ...ir.expr import Scalar, work_of
+from ...ir.index import Atom, Index, Symbol
 from ...ir.kernel import Kernel
+from ...ir.layout import iterations
 from ...runtime.modules import execute
 from ...runtime.parallel import parallel_map
 from ...runtime.toolchain import Compiler, toolchain
+from ...schedule.cpu import schedule_for_cpu
+from ...schedule.offsets import Shared, share_offsets
+from ...schedule.rewriting import Trace
 from ..emitter import PYTHON, Batch, Built
-from .function import Function, function_for
+from .printer import Function, print_function
 
 _SMALLEST_UNIT = 2000  # Characters of kernels that are worth a compiler process of their own.
 
 
-def emit(batches: Sequence[Batch]) -> list[Built]:
-    tools = toolchain()
-    functions = {kernel: function_for(kernel) for batch in batches for kernel in batch}
-    distinct: dict[str, tuple[str, Function]] = {}
-    for kernel, function in functions.items():
-        distinct.setdefault(function.body, (f"{kernel.name}_{len(distinct)}", function))
-    addresses = _compile(tools.compiler, dict(distinct.values()))
+class _Job(NamedTuple):
+    """A kernel as the driver runs it."""
 
-    names: dict[str, object] = {"run_batch": tools.runtime.run_batch, **addresses}
-    launchers = []
-    for number, batch in enumerate(batches):
-        jobs = [(kernel, functions[kernel], distinct[functions[kernel].body][0]) for kernel in batch]
-        text, layout = _launcher(number, jobs)
-        launchers.append(text)
-        names[f"pack{number}"] = struct.Struct(layout).pack
-    namespace = execute("\n\n".join(launchers), names)
+    kernel: Kernel
+    function: Function
+    tasks: Index
+    integers: Mapping[Symbol, Index]  # The function's parameters that the launcher does not pass.
+
+
+def emit(batches: Sequence[Batch], *, trace: Trace | None = None) -> list[Built]:
+    tools = toolchain()
+    shared = share_offsets(kernel for batch in batches for kernel in batch)
+    jobs = {kernel: _job(kernel, each, trace) for kernel, each in shared.items()}
+    names: dict[str, str] = {}  # Of each distinct body.
+    for job in jobs.values():
+        names.setdefault(job.function.body, f"{job.kernel.name}_{len(names)}")
+    addresses = _compile(tools.compiler, {names[job.function.body]: job.function for job in jobs.values()})
+
+    launchers = [_launcher(number, [jobs[kernel] for kernel in batch], names) for number, batch in enumerate(batches)]
+    packers = {f"pack{number}": struct.Struct(layout).pack for number, (_, layout) in enumerate(launchers)}
+    scope = {"run_batch": tools.runtime.run_batch, **addresses, **packers}
+    namespace = execute("\n\n".join(text for text, _ in launchers), scope)
     return [
-        Built([functions[kernel].text(kernel.name) for kernel in batch], namespace[f"launch{number}"])
+        Built([jobs[kernel].function.text(kernel.name) for kernel in batch], namespace[f"launch{number}"])
         for number, batch in enumerate(batches)
     ]
+
+
+def _job(kernel: Kernel, shared: Shared, trace: Trace | None) -> _Job:
+    schedule = schedule_for_cpu(shared.kernel, trace)
+    return _Job(kernel, print_function(schedule), schedule.tasks, {**shared.offsets, **schedule.integers})
 
 
 def _compile(compiler: Compiler, functions: Mapping[str, Function]) -> dict[str, int | None]:
@@ -66,31 +83,20 @@ def _prelude() -> str:
     return Path(__file__).with_name("prelude.h").read_text("utf-8")
 
 
-def _launcher(number: int, jobs: Sequence[tuple[Kernel, Function, str]]) -> tuple[str, str]:
+def _launcher(number: int, jobs: Sequence[_Job], names: Mapping[str, str]) -> tuple[str, str]:
     """A Python function that packs a batch as the driver reads it, and the format that it packs with."""
     parameters: list[str] = []
-    words = [str(len(jobs))]
-    layout = "=q"
-
-    def parameter() -> str:
-        parameters.append(f"a{len(parameters)}")
-        return parameters[-1]
-
-    for kernel, function, name in jobs:
-        arguments = [f"{parameter()}.data_ptr()" for _ in kernel.values]
-        symbols: dict[Atom, str] = {symbol: parameter() for symbol in kernel.symbols}
-        arguments += [*symbols.values(), *(parameter() for _ in kernel.scalars)]
-        arguments += [PYTHON.format(length, symbols) for length in function.lengths]
-        words += [
-            name,
-            *(PYTHON.format(n, symbols) for n in (function.tasks, function.work, len(arguments))),
-            *arguments,
-        ]
-        layout += "q" * (4 + len(kernel.values) + len(symbols))
-        layout += "".join("d" if s.dtype.is_floating_point else "q" for s in kernel.scalars) + "q" * len(
-            function.lengths
-        )
-    return (
-        f"def launch{number}({', '.join(parameters)}):\n    return run_batch(pack{number}({', '.join(words)}))\n",
-        layout,
-    )
+    words, layout = [str(len(jobs))], "=q"
+    for kernel, function, tasks, integers in jobs:
+        own = (*kernel.values, *kernel.symbols, *kernel.scalars)
+        given: dict[Any, str] = {item: f"a{place}" for place, item in enumerate(own, len(parameters))}
+        parameters += given.values()
+        given |= {value: f"{given[value]}.data_ptr()" for value in kernel.values}
+        given |= {symbol: PYTHON.format(index, given) for symbol, index in integers.items()}
+        work = iterations(kernel.axes) * (1 + (work_of(kernel.nodes) + len(kernel.values)) // 8)
+        words += [names[function.body], *(PYTHON.format(n, given) for n in (tasks, work, len(function.parameters)))]
+        words += [given[parameter] for parameter in function.parameters]
+        is_float = (isinstance(each, Scalar) and each.dtype.is_floating_point for each in function.parameters)
+        layout += "qqqq" + "".join("d" if each else "q" for each in is_float)
+    call = f"run_batch(pack{number}({', '.join(words)}))"
+    return f"def launch{number}({', '.join(parameters)}):\n    return {call}\n", layout

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ...runtime.triton_devices import Device, Gpu, Run, Variant
-from .blocks import VECTOR_BYTES
+from ...schedule.gpu.blocks import VECTOR_BYTES
 from .kernel import Geometry, TritonKernel
 from .sharing import Work, shared_launches
 from .tuning import Tuner
@@ -23,12 +23,12 @@ _Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
 
 
 class _Place(NamedTuple):
-    """Where an argument is found in a call's pool: its tensors' addresses, all its arguments, a schedule's integers."""
+    """Where an argument is found in a call's pool: its tensors' addresses, all its arguments, its integers."""
 
     position: int
 
 
-class _Schedule(NamedTuple):
+class _Launches(NamedTuple):
     launches: list[tuple[Run, int, _Picker]]
     integers: list[int]
 
@@ -45,7 +45,7 @@ class BatchLauncher:
         addresses = {position: n for n, position in enumerate(tensors)}
         self._places = [_Place(addresses.get(n, len(tensors) + n)) for n in range(ends[-1])]
         self._first_integer = len(tensors) + ends[-1]
-        self._schedules: dict[object, _Schedule] = {}
+        self._remembered: dict[object, _Launches] = {}
         # Kernels that may share a launch need the same blocks, so they keep the heuristic's.
         sharers = Counter(kernel.expected.variant for kernel in kernels)
         self._tuners = {
@@ -58,7 +58,7 @@ class BatchLauncher:
         addresses = [tensor.data_ptr() for tensor in self._tensors(args)]
         is_aligned = math.gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES
         key = self._symbols(args), is_aligned or tuple([not address % VECTOR_BYTES for address in addresses])
-        launches, integers = self._schedules.get(key) or self._schedule(key, args)
+        launches, integers = self._remembered.get(key) or self._work_out(key, args)
         pool, failed = (*addresses, *args, *integers), 0
         for run, programs, pick in launches:
             failed |= run(programs, pick(pool))
@@ -68,7 +68,7 @@ class BatchLauncher:
         """What a call with the traced sizes and aligned tensors launches."""
         return [variant for variant, _, _ in self._launches(kernel.expected for kernel in self.kernels)]
 
-    def _schedule(self, key: object, args: Sequence[Any]) -> _Schedule:
+    def _work_out(self, key: object, args: Sequence[Any]) -> _Launches:
         launches = self._launches(self._geometry(kernel, args[span]) for kernel, span in zip(self.kernels, self._spans))
         self._device.prepare(variant for variant, _, _ in launches)
         integers = list({item for _, _, arguments in launches for item in arguments if isinstance(item, int)})
@@ -77,12 +77,12 @@ class BatchLauncher:
             (self._device.runner(variant), programs, _picker([places.get(item, item).position for item in arguments]))
             for variant, programs, arguments in launches
         ]
-        schedule = _Schedule(runs, integers)
+        found = _Launches(runs, integers)
         if not any(tuner.must_wait() for tuner in self._tuners.values()):
-            if len(self._schedules) >= _REMEMBERED_CALLS:
-                self._schedules.clear()
-            self._schedules[key] = schedule
-        return schedule
+            if len(self._remembered) >= _REMEMBERED_CALLS:
+                self._remembered.clear()
+            self._remembered[key] = found
+        return found
 
     def _geometry(self, kernel: TritonKernel, args: Sequence[Any]) -> Geometry:
         tuner = self._tuners.get(kernel)

@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 from ...ir.index import Index
 from ...ir.kernel import Kernel
 from ...runtime.triton_devices import Device, Variant
-from . import blocks as heuristic
-from .blocks import VECTOR_BYTES, Blocks
-from .nest import fold
+from ...schedule.gpu import blocks as heuristic
+from ...schedule.gpu import schedule_for_gpu
+from ...schedule.gpu.blocks import VECTOR_BYTES, Blocks
+from ...schedule.gpu.nest import fold_axes
+from ...schedule.gpu.strategy import Strategy
+from ...schedule.offsets import Shared
+from ...schedule.rewriting import Trace
+from .printer import Source, print_kernel
 from .signature import Signature, evaluated_indices
 from .sizes import Sizes, evaluate, peak
-from .source import write
-from .sweeps import Sweep
 
 _INT32_LIMIT = (1 << 31) - (1 << 21)  # Leaves room for the lanes of a block that lie beyond the end.
 
@@ -28,26 +31,31 @@ class Geometry(NamedTuple):
 
 
 class TritonKernel:
-    def __init__(self, kernel: Kernel, device: Device) -> None:
+    """A kernel, with a text for each strategy that its calls have needed."""
+
+    def __init__(self, kernel: Kernel, shared: Shared, device: Device, trace: Trace | None) -> None:
         # The kernel is given bare addresses, so nothing later would notice one on another device.
         assert all(value.device == kernel.device for value in kernel.values), kernel.name
         self.kernel, self.device = kernel, device
-        self.nest = fold(kernel)
+        self.nest, self._offsets, self._trace = fold_axes(shared.kernel), shared.offsets, trace
         self.signature = Signature(self.nest)
         self.arity = len(kernel.values) + len(kernel.symbols) + len(kernel.scalars)
         # Folding simplifies, which may drop or reorder what the kernel is given.
         self.tensors = [kernel.values.index(value) for value in self.signature.pointers]
         self.symbols = slice(len(kernel.values), len(kernel.values) + len(kernel.symbols))
         self._scalars = [self.symbols.stop + kernel.scalars.index(scalar) for scalar in self.signature.scalars]
-        self._source = functools.cache(functools.partial(write, self.nest, self.signature))
+        self._source = functools.cache(self._print)
+
+    def _print(self, strategy: Strategy) -> Source:
+        return print_kernel(schedule_for_gpu(self.nest, strategy, self._trace), self.nest, self.signature)
 
     @functools.cached_property
     def expected(self) -> Geometry:
-        """For the sizes that the graph was traced with, and aligned tensors."""
+        """The geometry for the sizes that the graph was traced with, and aligned tensors."""
         return self.geometry([symbol.hint for symbol in self.kernel.symbols], (), None)
 
     def geometry_for(self, args: Sequence[Any], blocks: Blocks | None = None) -> Geometry:
-        """For the launcher's `args`."""
+        """The geometry for the launcher's `args`."""
         misaligned = [n for n, position in enumerate(self.tensors) if args[position].data_ptr() % VECTOR_BYTES]
         return self.geometry(args[self.symbols], misaligned, blocks)
 
@@ -62,12 +70,12 @@ class TritonKernel:
 
     def geometry(self, symbols: Sequence[int], misaligned: Sequence[int], blocks: Blocks | None) -> Geometry:
         nest, signature = self.nest, self.signature
-        sizes = {**dict(zip(self.kernel.symbols, symbols)), **nest.offsets}
+        sizes = {**dict(zip(self.kernel.symbols, symbols)), **self._offsets}
         rows, columns = self.extents(symbols)
         blocks = blocks or self.blocks(rows, columns)
         down, across = -(-rows // (nest.run or blocks.rows)), -(-columns // blocks.columns)
         integers = tuple(evaluate(index, sizes) for index in signature.integers)
-        source = self._source(Sweep.of(nest, rows, columns, blocks))
+        source = self._source(Strategy.of(nest, rows, columns, blocks))
         index_type = "i32" if self._largest_index(sizes, rows, columns) < _INT32_LIMIT else "i64"
         variant = Variant(
             text=source.text,
@@ -97,7 +105,7 @@ class TritonKernel:
 
     def _divisor(self, index: Index, integer: int) -> int:
         """What Triton is told divides `integer`. Each answer costs a compilation, so only useful ones are given."""
-        if index in self.nest.offsets and self.nest.row.extent == 1:
+        if index in self._offsets and self.nest.row.extent == 1:
             return 1
         divisor = math.gcd(integer, heuristic.lanes(self.nest))
         return divisor if divisor >= 4 else 1

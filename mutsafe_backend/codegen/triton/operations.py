@@ -47,15 +47,6 @@ _LIBRARY = {
     quotient = tl.where(a < 0, -1 - a, a) // b
     return tl.where(a < 0, -1 - quotient, quotient)""",
     "floormod": "(a, b):\n    return a - floordiv(a, b) * b",
-    # Kahan's summation. Once the sum is infinite, its error would be NaN.
-    "add_compensated": """(total, error, term):
-    term = term - error
-    result = total + term
-    return result, tl.where(tl.abs(result) < float("inf"), (result - total) - term, 0.0)""",
-    # A running maximum, and a sum of exponentials relative to it. Two equal infinities are not NaN apart.
-    "add_exponential": """(peak, total, term):
-    ratio = libdevice.exp(tl.where(term == peak, 0.0, 0.0 - tl.abs(term - peak)))
-    return maximum(peak, term), tl.where(term > peak, total * ratio + 1.0, total + ratio)""",
     # Atomics order floats by their bits, so a NaN of one sign beats everything. It replaces any other that is met.
     **{
         f"atomic_{name}": f"""(pointer, term, mask, nan):

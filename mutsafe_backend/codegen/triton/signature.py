@@ -3,9 +3,9 @@
 import torch
 
 from ...ir.expr import Scalar
-from ...ir.index import Index, Lookup, Symbol, Var, leaves_of
+from ...ir.index import Atom, Index, Lookup, Symbol, leaves_of
 from ...ir.values import Value
-from .nest import Nest, accesses
+from ...schedule.gpu.nest import Nest, accesses
 
 _TYPES = {
     **{torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"},
@@ -15,19 +15,16 @@ _TYPES = {
 
 
 class Signature:
-    """Pointers, then integers, then scalars, then what is fixed when the kernel is compiled."""
+    """A kernel takes pointers, then integers, then scalars, then what is fixed when the kernel is compiled."""
 
     def __init__(self, nest: Nest) -> None:
         kernel = nest.kernel
         self.element_types = {access.value: access.dtype for access in reversed(accesses(kernel))}
         self.pointers: dict[Value, str] = {value: f"p{n}" for n, value in enumerate(kernel.values)}
-        # With its length as an argument, one flat kernel serves tensors of every size.
-        self.lengths: dict[Var, str] = {
-            axis: f"{axis}s" for axis in nest.axes if nest.is_flat or not isinstance(axis.extent, int)
-        }
-        self.symbols: dict[Symbol, str] = {symbol: f"s{n}" for n, symbol in enumerate(_symbols_in_text(nest))}
+        self.lengths = nest.lengths
+        self.symbols: dict[Atom, str] = {symbol: f"s{n}" for n, symbol in enumerate(_symbols_in_text(nest))}
         self.scalars: dict[Scalar, str] = {scalar: f"k{n}" for n, scalar in enumerate(kernel.scalars)}
-        self.constants = ("INDEX", *map(block_size, nest.axes))
+        self.constants = ("INDEX", *(nest.width(axis).name for axis in nest.axes))
 
     @property
     def integers(self) -> list[Index]:
@@ -35,7 +32,12 @@ class Signature:
 
     @property
     def names(self) -> list[str]:
-        return [*self.pointers.values(), *self.lengths.values(), *self.symbols.values(), *self.scalars.values()]
+        return [
+            *self.pointers.values(),
+            *map(str, self.lengths.values()),
+            *self.symbols.values(),
+            *self.scalars.values(),
+        ]
 
     def types(self, index_type: str) -> tuple[str, ...]:
         return (
@@ -43,10 +45,6 @@ class Signature:
             *[index_type] * len(self.integers),
             *("fp64" if scalar.dtype.is_floating_point else "i64" for scalar in self.scalars),
         )
-
-
-def block_size(axis: Var) -> str:
-    return f"{axis}s".upper()
 
 
 def evaluated_indices(nest: Nest) -> list[Index]:

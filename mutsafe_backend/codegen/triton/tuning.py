@@ -7,7 +7,7 @@ import torch
 
 from ...runtime import cache
 from ...runtime.triton_devices import Gpu
-from .blocks import VECTOR_BYTES, Blocks, alternatives, choose
+from ...schedule.gpu.blocks import VECTOR_BYTES, Blocks, alternatives, choose
 from .kernel import TritonKernel
 
 
@@ -19,11 +19,11 @@ class Tuner:
         self._winners: dict[tuple[int, int], Blocks] = {}
 
     def must_wait(self) -> bool:
-        """Timing waits for the GPU, which a stream may not do while a graph is captured from it."""
+        """Whether timing must be put off: it waits for the GPU, which a stream may not do during a capture."""
         return self._gpu.is_capturing()
 
     def blocks_for(self, args: Sequence[Any]) -> Blocks | None:
-        """None leaves the choice to the heuristic."""
+        """The fastest blocks for a call, or None to leave the choice to the heuristic."""
         kernel = self._kernel
         rows, columns = kernel.extents(args[kernel.symbols])
         scale = (rows - 1).bit_length(), (columns - 1).bit_length()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ...ir.expr import Reduce
+from ...ir.expr import Reduce, Scan
 from ...ir.index import leaves_of
 from .nest import Nest, accesses
 
@@ -20,6 +20,8 @@ _INTERPRETED_ELEMENTS = 1 << 16
 
 @dataclass(frozen=True)
 class Blocks:
+    """The sides of a program's block, and the warps that share it."""
+
     rows: int
     columns: int  # 1 if the nest has none.
     warps: int
@@ -94,7 +96,7 @@ def alternatives(nest: Nest, chosen: Blocks) -> list[Blocks]:
 
 
 def for_interpreter(nest: Nest, rows: int, columns: int) -> Blocks:
-    """The interpreter pays for each operation and hardly for its size. More rows leave the text as it is."""
+    """Taller blocks for Triton's interpreter, which pays for each operation and hardly for its size."""
     chosen = choose(nest, rows, columns)
     height = _height(nest, rows)
     if nest.is_flat:
@@ -108,7 +110,7 @@ def has_room_to_read_ahead(nest: Nest, width: int) -> bool:
 
 
 def _height(nest: Nest, rows: int) -> int:
-    """Of a block that covers all the rows that one program may take."""
+    """The height of a block that covers all the rows that one program may take."""
     return _power_above(min(rows, nest.run or rows))
 
 
@@ -122,11 +124,11 @@ def _room(nest: Nest) -> int:
 
 
 def _registers_per_element(nest: Nest) -> int:
-    """An estimate: every block that is loaded or stored stays live, and one more while a row is reduced."""
+    """An estimate of the registers that one element takes: all that is loaded or stored, and one for reducing."""
     kernel = nest.kernel
     held = [load.dtype for load in kernel.loads if nest.axes[-1] in load.loops]
     held += [store.body.dtype for store in kernel.stores if nest.axes[-1] in store.loops]
-    held += [node.dtype for node in kernel.nodes if isinstance(node, Reduce)][:1]
+    held += [node.dtype for node in kernel.nodes if isinstance(node, Reduce | Scan)][:1]
     return max(_registers(held), 1)
 
 

@@ -1,23 +1,25 @@
-"""A kernel's loops, folded onto the one or two axes of a Triton block."""
+"""A kernel's loops, folded onto the one or two axes of a GPU program's block."""
 
 from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
-from ...ir.arithmetic import floordiv, mod
-from ...ir.expr import TRUE, Load, Reduce
+from ...ir.expr import TRUE, Load, Reduce, Scan
 from ...ir.index import Index, Symbol, Var, hint, stride_along
 from ...ir.kernel import Kernel
 from ...ir.layout import iterations
-from ...ir.statements import Statement, Update
+from ...ir.loops import Block, Instruction
+from ...ir.statements import Store, Update
 from ...ir.traversal import Rewriter, lookups_in
 from ...ir.values import Value
+from ..plain import with_forward_scans
+from ..rewriting import digits
 
+ROWS, COLS = Symbol("ROWS", 1, 1), Symbol("COLS", 1, 1)  # The sides of a block, fixed when a kernel is compiled.
 _WIDE_ROW = 64  # Elements that make a row worth an axis of its own.
 
 
@@ -32,7 +34,7 @@ class Access:
 
 @dataclass(frozen=True, eq=False)
 class Nest:
-    """`kernel` has one loop of rows and at most one of columns.
+    """A kernel with one parallel axis, the row, and at most one other, the column.
 
     A program takes a block of rows or, if there are partials, a run of them. It takes all their
     columns, unless the nest is `tiled`: then the columns are divided among programs too.
@@ -43,8 +45,6 @@ class Nest:
     # The loops along which some load or store steps through adjacent elements.
     contiguous_rows: bool
     contiguous_columns: bool
-    # Where its stores begin, if they fill a piece of a tensor. As arguments, these let all pieces share a text.
-    offsets: Mapping[Symbol, int]
 
     @property
     def row(self) -> Var:
@@ -72,39 +72,47 @@ class Nest:
         """The loads that move along every axis, and need nothing but their position."""
         return [load for load in self.kernel.loads if load.loops == set(self.axes) and load.children == (TRUE,)]
 
+    @functools.cached_property
+    def lengths(self) -> dict[Var, Symbol]:
+        """The axes whose lengths are arguments. That lets one flat kernel serve tensors of every size."""
+        named = (axis for axis in self.axes if self.is_flat or not isinstance(axis.extent, int))
+        return {axis: Symbol(f"{axis}s", 0, hint(axis.extent)) for axis in named}
 
-def fold(kernel: Kernel) -> Nest:
-    if _reduces(kernel) or kernel.partials:
+    def length(self, axis: Var) -> Index:
+        return self.lengths.get(axis, axis.extent)
+
+    def width(self, axis: Var) -> Symbol:
+        return ROWS if axis is self.row else COLS
+
+    def block(self, axis: Var, start: Index, *body: Instruction) -> Block:
+        """A block of `axis` from `start`, which is a multiple of its width."""
+        stop = self.length(axis)
+        return Block(axis, start, stop, self.width(axis), stop if isinstance(stop, int) else 0, body=body)
+
+
+def fold_axes(kernel: Kernel) -> Nest:
+    spans_rows = any(isinstance(node, Reduce | Scan) for node in kernel.nodes)
+    if spans_rows or kernel.partials:
         rows, columns = kernel.parallel_axes, kernel.reduction_axes
         # Whatever is done once for a row must be done by the one program that reads all of that row.
-        by_element = all(set(statement.loops) & set(columns) for statement in kernel.statements)
-        tiled = by_element and not _reduces(kernel)
+        tiled = not spans_rows and all(set(statement.loops) & set(columns) for statement in kernel.statements)
     else:
         split = _tile_boundary(kernel)
         rows, columns = kernel.parallel_axes[:split], kernel.parallel_axes[split:]
         tiled = bool(columns)
     row, column = Var("row", iterations(rows)), Var("col", iterations(columns))
-    rewriter = Rewriter(_digits(row, rows) | _digits(column, columns))
-    offsets: dict[Symbol, int] = {}
+    statements = with_forward_scans(kernel).rewritten(Rewriter(digits(row, rows) | digits(column, columns))).statements
     folded = replace(
         kernel,
         parallel_axes=(row,),
-        reduction_axes=(column,) if columns or _reduces(kernel) else (),
-        statements=tuple(_with_named_offset(each.rewritten(rewriter), row, offsets) for each in kernel.statements),
+        reduction_axes=(column,) if columns or spans_rows else (),
+        statements=tuple(
+            replace(s, loops=(row, column) if column in s.loops else (row,)) if isinstance(s, Store) else s
+            for s in statements
+        ),
     )
     steps = _unit_steps(kernel)
-    return Nest(folded, tiled, any(steps[var] for var in rows), any(steps[var] for var in columns), offsets)
-
-
-def _with_named_offset(statement: Statement, row: Var, offsets: dict[Symbol, int]) -> Statement:
-    if not isinstance(statement, Update) or statement.result.layout.numel == row.extent:
-        return statement
-    along = 0 if row.extent == 1 else row
-    if not isinstance(offset := statement.address - along, int):
-        return statement
-    symbol = Symbol(f"offset{len(offsets)}", 0, 0)
-    offsets[symbol] = offset
-    return replace(statement, address=symbol + along)
+    return Nest(folded, tiled, any(steps[var] for var in rows), any(steps[var] for var in columns))
 
 
 def accesses(kernel: Kernel) -> list[Access]:
@@ -115,10 +123,6 @@ def accesses(kernel: Kernel) -> list[Access]:
 def has_ordered_stores(kernel: Kernel) -> bool:
     """Whether iterations may overwrite each other, so that on a CPU their order shows."""
     return any(isinstance(s, Update) and not s.combiner and lookups_in(s.address) for s in kernel.statements)
-
-
-def _reduces(kernel: Kernel) -> bool:
-    return any(isinstance(node, Reduce) for node in kernel.nodes)
 
 
 def _tile_boundary(kernel: Kernel) -> int:
@@ -145,14 +149,3 @@ def _unit_steps(kernel: Kernel) -> Counter[Var]:
         if loops and strides[loops[-1]] != 0:
             steps.update([var for var in loops if strides[var] == 1][-1:])
     return steps
-
-
-def _digits(flat: Var, loops: Sequence[Var]) -> dict[Var, Index]:
-    """Each of `loops` in terms of `flat`, which counts their iterations."""
-    if flat.extent == 0:
-        return dict.fromkeys(loops, flat)
-    digits: dict[Var, Index] = {}
-    for depth, var in enumerate(loops):
-        quotient = floordiv(flat, iterations(loops[depth + 1 :]))
-        digits[var] = mod(quotient, var.extent) if depth else quotient
-    return digits

@@ -1,0 +1,196 @@
+"""A schedule as the body of a C function."""
+
+from dataclasses import dataclass
+
+from ...ir.arithmetic import floordiv
+from ...ir.expr import TRUE, Const, Expr, Load, Negative, Op, Position, Scalar, identity
+from ...ir.index import Atom, Index, Lookup, Symbol, leaves_of
+from ...ir.loops import (
+    Assert,
+    Assign,
+    Bind,
+    Declare,
+    Fold,
+    If,
+    Instruction,
+    Kind,
+    Let,
+    Local,
+    Loop,
+    Perform,
+    Read,
+    Schedule,
+    Transpose,
+    walk,
+)
+from ...ir.statements import Statement, Store, Update
+from ...ir.values import Value
+from ..printer import Printer
+from .operations import (
+    INDEX,
+    MEMORY_TYPE,
+    REGISTER_TYPE,
+    declaration,
+    from_memory,
+    literal,
+    operation,
+    rounded,
+    to_memory,
+)
+
+
+@dataclass(frozen=True)
+class Function:
+    """A C function but for its name. It takes a word for each of `parameters`."""
+
+    body: str
+    declarations: tuple[str, ...]  # What has to stand before it.
+    parameters: tuple[Value | Symbol | Scalar, ...]
+
+    def text(self, name: str) -> str:
+        return f"int {name}(const i64 *arguments, i64 begin, i64 end) {{\n{self.body}\n}}\n"
+
+
+def print_function(schedule: Schedule) -> Function:
+    kernel = schedule.kernel
+    parameters = (*kernel.values, *dict.fromkeys((*kernel.symbols, *schedule.integers)), *kernel.scalars)
+    printer = _CPrinter()
+    for number, parameter in enumerate(parameters):
+        printer.parameter(number, parameter)
+    printer.line("int failed = 0;")
+    printer.body(schedule.body)
+    for node in schedule.body:
+        if isinstance(node, Declare) and node.local.on_heap:
+            printer.line(f"__builtin_free({printer.local(node.local)});")
+    printer.line("return failed;")
+    return Function("\n".join(printer.lines), tuple(printer.declarations), parameters)
+
+
+class _CPrinter(Printer):
+    indent = "  "
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.declarations: dict[str, None] = {}
+
+    def parameter(self, number: int, parameter: Value | Symbol | Scalar) -> None:
+        word = f"arguments[{number}]"
+        if isinstance(parameter, Value):
+            kind = MEMORY_TYPE.get(parameter.dtype, "void")  # Complex numbers are only ever seen through real views.
+            self.names[parameter] = self._define(f"{kind} *", f"({kind} *){word}", "p")
+        elif isinstance(parameter, Scalar):
+            text = f"BITS(i64, f64, {word})" if parameter.dtype.is_floating_point else word
+            self.names[parameter] = self._define(REGISTER_TYPE[parameter.dtype], text)
+        else:
+            self.names[parameter] = self._define("i64", word, "n")
+
+    def instruction(self, node: Instruction) -> None:
+        match node:
+            case Loop():
+                self._loop(node)
+            case If(condition):
+                with self.scope(f"if ({self.names[condition]}) {{", "}"):
+                    self.body(node.body)
+            case Bind(name, index):
+                self.line(f"i64 {name} = {self._index(index)};")
+            case Declare(local, initial):
+                self._declare(local, initial)
+            case Assign(targets, values):
+                for target, value in zip(targets, values):
+                    self.line(f"{self._slot(target)} = {self.names[value]};")
+            case Perform(statements):
+                for statement in statements:
+                    self._statement(statement)
+            case Fold(result, combiner, array, count):
+                kind, neutral = REGISTER_TYPE[result.dtype], literal(identity(combiner, result.dtype))
+                self.declarations[f"FOLD({combiner}, {kind})"] = None
+                call = f"fold_{combiner}_{kind}({self.local(array)}, {self._index(count)}, {neutral})"
+                self.line(f"{kind} {self.local(result)} = {call};")
+            case Transpose(tile, pitch, corner, stride, height, width):
+                kind, numbers = MEMORY_TYPE[tile.dtype], ", ".join(map(self._index, (stride, height, width)))
+                self.declarations[f"TURN({kind}, i{8 * tile.dtype.itemsize}, {pitch})"] = None
+                self._declare(tile)
+                source = self._element(corner.value, corner.address, corner)
+                self.line(f"turn_{kind}({self.local(tile)}, &{source}, {numbers});")
+            case _:
+                assert isinstance(node, Let), node
+
+    def _loop(self, node: Loop) -> None:
+        (axis,) = node.axes
+        var, start, stop, step = axis.var, *map(self._index, (axis.start, axis.stop, axis.step))
+        header = f"for (i64 {var} = {start}; {var} < {stop}; {var} += {step}) {{"
+        if node.kind is Kind.VECTOR:
+            performed = (each for inner in walk(node.body) if isinstance(inner, Perform) for each in inner.statements)
+            may_fail = any(isinstance(statement, Assert) for statement in performed)
+            self.line(f"#pragma omp simd{' reduction(| : failed)' * may_fail}")
+        elif node.kind is Kind.UNROLLED:
+            # The compiler sees a constant count only in a loop that starts from 0.
+            count = floordiv(axis.stop - axis.start, axis.step)
+            self.line(f"#pragma GCC unroll {count}")
+            header = f"for (i64 member = 0; member < {count}; member++) {{ i64 {var} = {start} + member * {step};"
+        with self.scope(header, "}"):
+            self.body(node.body)
+
+    def _declare(self, local: Local, initial: Const | None = None) -> None:
+        kind, name = REGISTER_TYPE[local.dtype], self.local(local)
+        if local.size is None:
+            self.line(f"{kind} {name} = {literal(initial)};" if initial else f"{kind} {name};")
+        elif local.on_heap:
+            self.line(f"{kind} *{name} = __builtin_malloc(sizeof({kind}) * ({self._index(local.size)}));")
+            self.line(f"if (!{name}) return -1;")
+        else:
+            self.line(f"{kind} {name}[{local.size}] __attribute__((aligned(64)));")
+
+    def _statement(self, statement: Statement) -> None:
+        dtype, text = statement.body.dtype, self.names[statement.body]
+        if isinstance(statement, Assert):
+            return self.line(f"failed |= ({text} ^ 1) << {statement.number};")
+        assert isinstance(statement, Store)
+        target = self._element(statement.result, statement.address, statement.body)
+        mask, combiner = (statement.mask, statement.combiner) if isinstance(statement, Update) else (TRUE, None)
+        if combiner:
+            old = self._define(REGISTER_TYPE[dtype], from_memory(target, dtype))
+            text = rounded(f"{combiner}({old}, {text})", dtype)
+        self.line(f"{'' if mask is TRUE else f'if ({self.names[mask]}) '}{target} = {to_memory(text, dtype)};")
+
+    def expression(self, node: Expr) -> str:
+        match node:
+            case Const():
+                return literal(node)
+            case Position(index):
+                text = self._index(index)
+            case Negative(index):
+                text = f"{self._index(index)} < 0"
+            case Read():
+                text = self._slot(node)
+            case Load(value, address, mask, dtype):
+                element = self._element(value, address, node)
+                text = from_memory(element if mask is TRUE else f"({self.names[mask]} ? {element} : 0)", dtype)
+            case _:
+                assert isinstance(node, Op), node
+                if prototype := declaration(node):
+                    self.declarations[prototype] = None
+                text = operation(node, [self.names[arg] for arg in node.args])
+        return self._define(REGISTER_TYPE[node.dtype], text)
+
+    def _define(self, kind: str, text: str, prefix: str = "v") -> str:
+        name = self.fresh(prefix)
+        self.line(f"{kind} {name} = {text};")
+        return name
+
+    def _slot(self, read: Read) -> str:
+        return self.local(read.local) + ("" if read.local.size is None else f"[{self._index(read.place)}]")
+
+    def _element(self, value: Value, address: Index, content: Expr) -> str:
+        pointer = self.names[value]
+        pointer = pointer if content.dtype == value.dtype else f"(({MEMORY_TYPE[content.dtype]} *){pointer})"
+        return f"{pointer}[{self._index(address)}]"
+
+    def _index(self, index: Index) -> str:
+        def spelled(leaf: Atom) -> str:
+            if not isinstance(leaf, Lookup):
+                return self.names.get(leaf) or str(leaf)
+            source = self.names[leaf.source]
+            return f"((u64){source} < (u64)({self._index(leaf.extent)}) ? {source} : 0)"
+
+        return INDEX.format(index, {leaf: spelled(leaf) for leaf in leaves_of(index)})

@@ -1,0 +1,67 @@
+"""Pointwise kernels with transposed operands. Those are turned tile by tile, so that every access is in sequence."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from ...ir.arithmetic import minimum, substitute
+from ...ir.expr import HALF_TYPES, TRUE, Expr, Load, Op
+from ...ir.index import Var, hint, stride_along
+from ...ir.kernel import Kernel
+from ...ir.loops import Axis, Kind, Local, Loop, Read, Schedule, Transpose, loop, replaced
+from ...ir.traversal import lookups_in
+from ..rewriting import each_loop
+from .tasks import outermost
+
+HEIGHT, _WIDTH = 32, 64
+_LEAST_SIDE = 8
+# Elements are moved as they lie in memory, and these types are wider in registers.
+_RAW = {torch.bool: torch.uint8, **dict.fromkeys(HALF_TYPES, torch.int16)}
+
+
+def transposed_loads(kernel: Kernel) -> tuple[Var, list[Load]] | None:
+    """The outer loop along which most loads run that jump in the inner one, and those loads."""
+    loops = [var for var in kernel.parallel_axes if hint(var.extent) >= _LEAST_SIDE]
+    if kernel.reduction_axes or len(loops) < 2 or loops[-1] is not kernel.parallel_axes[-1]:
+        return None
+    plain = (load for load in kernel.loads if load.mask is TRUE and not lookups_in(load.address))
+    jumping = [load for load in plain if hint(stride_along(load.address, loops[-1]) or 0) >= _LEAST_SIDE]
+    candidates = ((var, [load for load in jumping if stride_along(load.address, var) == 1]) for var in loops[:-1])
+    var, loads = max(candidates, key=lambda candidate: len(candidate[1]))
+    return (var, loads) if loads else None
+
+
+def interchange(down: Var, schedule: Schedule) -> Schedule:
+    """Moves the loop `down` next to the innermost, which becomes a loop of its own that no task divides."""
+    rows = outermost(schedule)
+    *outer, across = rows.axes
+    outer.sort(key=lambda axis: axis.var is down)
+    return replace(schedule, body=(loop(Kind.PARALLEL, outer, loop(Kind.PARALLEL, across, *rows.body)),))
+
+
+def stage_transposes(down: Var, loads: Sequence[Load], schedule: Schedule) -> Schedule:
+    """Tiles `down` and the innermost loop, and takes `loads` from transposed copies of each tile."""
+
+    def tiled(nest: Loop) -> list[Loop]:
+        (*outer, tall), (inner,) = nest.axes, nest.body
+        assert isinstance(inner, Loop)
+        across = inner.axes[0].var
+        top, left = Var("top", down.extent), Var("left", across.extent)
+        bottom, right = minimum(top + HEIGHT, tall.stop), minimum(left + _WIDTH, across.extent)
+        copies: list[Transpose] = []
+        staged: dict[Expr, Expr] = {}
+        for load in loads:
+            tile = Local(f"tile{len(copies)}", _RAW.get(load.dtype, load.dtype), size=HEIGHT * _WIDTH)
+            corner = Load(load.value, substitute(load.address, {down: top, across: left}), TRUE, tile.dtype)
+            stride = stride_along(load.address, across) or 0
+            copies.append(Transpose(tile, _WIDTH, corner, stride, bottom - top, right - left))
+            raw = Read(tile, (down - top) * _WIDTH + across - left)
+            staged[load] = Op("bitcast", (raw,), load.dtype) if load.dtype in HALF_TYPES else raw.to(load.dtype)
+        within = loop(
+            Kind.PARALLEL, [Axis(down, top, bottom), Axis(across, left, right)], *replaced(inner.body, staged)
+        )
+        tiles = [*outer, Axis(top, tall.start, tall.stop, HEIGHT), Axis(left, 0, across.extent, _WIDTH)]
+        return [loop(Kind.PARALLEL, tiles, *copies, within)]
+
+    return each_loop(schedule, tiled, over=down)

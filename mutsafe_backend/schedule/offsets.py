@@ -1,0 +1,57 @@
+"""Making arguments of constant offsets, so that kernels which differ only in those share one function."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+from typing import NamedTuple
+
+from ..ir.index import Index, Symbol, terms_of
+from ..ir.kernel import Kernel
+from ..ir.traversal import Rewriter
+
+
+class Shared(NamedTuple):
+    """A kernel that has symbols in place of some offsets, and the values of those."""
+
+    kernel: Kernel
+    offsets: Mapping[Symbol, int]
+
+
+def share_offsets(kernels: Iterable[Kernel]) -> dict[Kernel, Shared]:
+    """Names the offsets that differ among similar kernels, such as the pieces of a `stack` or a recurrence's steps.
+
+    Similarity is only a guess, since emitters share a function only if its text is equal.
+    """
+    similar: defaultdict[Hashable, dict[Kernel, list[Index]]] = defaultdict(dict)
+    for kernel in kernels:
+        steps = {scan.step for scan in kernel.scans}
+        indices = [index for index in dict.fromkeys(kernel.indices) if index not in steps]
+        similar[kernel.name, len(kernel.nodes), *(repr(index - _offset(index)) for index in indices)][kernel] = indices
+    shared = {}
+    for group in similar.values():
+        differs = [len(set(map(_offset, column))) > 1 for column in zip(*group.values())]
+        for kernel, indices in group.items():
+            named = [index for index, is_named in zip(indices, differs) if is_named]
+            symbols = {index: Symbol(f"offset{n}", _lower(index), _offset(index)) for n, index in enumerate(named)}
+            offsets = {symbol: symbol.hint for symbol in symbols.values()}
+            shared[kernel] = Shared(kernel.rewritten(_Naming(symbols)) if named else kernel, offsets)
+    return shared
+
+
+def _offset(index: Index) -> int:
+    return terms_of(index).get((), 0)
+
+
+def _lower(index: Index) -> int | None:
+    return 0 if _offset(index) >= 0 else None
+
+
+class _Naming(Rewriter):
+    """Puts a symbol in place of the offset of each of some indices."""
+
+    def __init__(self, symbols: Mapping[Index, Symbol]) -> None:
+        super().__init__()
+        self._symbols = symbols
+
+    def index(self, index: Index) -> Index:
+        rebuilt = super().index(index)
+        return rebuilt - _offset(index) + self._symbols[index] if index in self._symbols else rebuilt
