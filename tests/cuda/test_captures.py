@@ -60,6 +60,13 @@ def test_forward_and_backward_are_replayed_in_steady_memory(make, shape):
     assert torch.cuda.memory_reserved() == reserved
 
 
+@pytest.mark.parametrize("dtype", [torch.uint32, torch.float8_e8m0fnu], ids=str)
+def test_types_that_foreach_copy_refuses_are_copied_in_and_out(dtype):
+    step = compile(lambda x: (x.view(torch.uint8) + 1).view(dtype))
+    given = [(torch.empty(16, dtype=dtype, device="cuda"),) for _ in range(5)]
+    assert counts_of(step, given).replays == 3 and step(*given[0]).dtype == dtype
+
+
 def test_the_generator_advances_as_in_eager():
     model, x = Encoder(), torch.randn(2, 16, 64, device="cuda")
     offsets = []

@@ -123,6 +123,18 @@ def test_an_input_that_is_read_beyond_its_elements_is_never_staged(seen):
     assert seen.replays and not any(seen.captures)
 
 
+def test_an_input_that_only_gives_its_shape_may_lose_its_storage(seen):
+    def case(compile):
+        step, x = compile(lambda x, model: (x + 1, torch.rand_like(model))), torch.randn(8)
+        models = [torch.ones(16)[8:] for _ in range(6)]
+        results = [step(x, model) for model in models[:5]]
+        models[5].untyped_storage().resize_(16)
+        return results, step(x, models[5])
+
+    check(case)
+    assert seen.captures == [[(8,)]] and len(seen.replays) == 3
+
+
 def test_inputs_that_come_to_overlap_are_still_noticed(seen):
     def case(compile):
         step, x, y = compile(lambda a, b: a.add_(1) * b), torch.randn(8), torch.randn(8)

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from mutsafe_backend import MutsafeWarning
+from mutsafe_backend.bufferize import batches
 from mutsafe_backend.diagnostics.record import recording
 from mutsafe_backend.ir.plan import Batch
 from tests.support import assert_same
@@ -13,11 +15,11 @@ def batch_sizes(compile, target):
     if target == "aten":
         pytest.skip("needs generated kernels")
 
-    def run(program):
+    def run(program, **options):
         x, a, b = torch.zeros(100), torch.randn(30), torch.randn(40)
         expected = x.clone()
         with recording() as compilations:
-            assert_same([program(expected, a, b), expected], [compile(program, fullgraph=True)(x, a, b), x])
+            assert_same([program(expected, a, b), expected], [compile(program, fullgraph=True, options=options)(x, a, b), x])
         return [len(step.launches) for step in compilations[0].plan.steps if isinstance(step, Batch)]
 
     return run
@@ -30,6 +32,17 @@ def test_pieces_share_a_batch_unless_they_have_an_element_in_common(batch_sizes,
         x[start : start + 40] = b
 
     assert batch_sizes(program) == sizes
+
+
+def test_a_batch_that_races_gives_way_to_a_plan_that_batches_nothing(batch_sizes, monkeypatch):
+    def program(x, a, b):
+        x[:30] = a
+        x[29:69] = b
+        return a.sum(), b.amax()
+
+    monkeypatch.setattr(batches, "precedes", lambda a, b: True)
+    with pytest.warns(MutsafeWarning, match="races with the write .* in the same batch"):
+        assert set(batch_sizes(program, strict=False)) == {1}
 
 
 def test_a_piece_stays_behind_an_earlier_piece_that_waits_for_its_source(batch_sizes):
