@@ -29,20 +29,20 @@ class Footprint(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Footprint":
-        """Counted from the beginning of the tensor's storage."""
+        """The tensor's footprint, counted from the beginning of its storage."""
         width = tensor.element_size()
         return cls.at(tensor.storage_offset() * width, tensor.shape, tensor.stride(), width)
 
     @property
     def length(self) -> Any:
-        """From the first byte to the last, gaps included."""
+        """The number of bytes from the first to the last, gaps included."""
         return 0 if self._is_empty() else 1 + sum((size - 1) * stride for size, stride in self.axes)
 
     def ends_within(self, room: int) -> bool:
         return self._is_empty() or guard_or_false(self.start + self.length <= room)
 
     def same_as(self, other: "Footprint") -> bool:
-        """Whether equal indices are known to mean equal addresses."""
+        """Whether equal indices are known to give equal addresses in both footprints."""
         return len(self.axes) == len(other.axes) and statically_known_true(sym_eq(tuple(self), tuple(other)))
 
     def is_dense(self) -> bool:
@@ -60,7 +60,7 @@ class Footprint(NamedTuple):
         return False
 
     def contains(self, other: "Footprint") -> bool:
-        """True if each step that `other` takes is a step along these axes, and together they stay in bounds."""
+        """Whether `other` is known to lie inside: its steps are steps along these axes, and stay in bounds."""
         if other._is_empty() or self._is_empty():
             return other._is_empty()
         axes = self._coalesced()[::-1]
@@ -73,13 +73,13 @@ class Footprint(NamedTuple):
         return in_bounds and guard_or_false(other.start >= self.start)
 
     def in_this_call(self) -> "Footprint":
-        """With the values that the symbols have now. An axis whose size depends on data counts as empty."""
+        """The footprint at the symbols' present values. It is empty if any of them depends on data."""
         start, axes = hint_of(self.start), [(hint_of(size), hint_of(stride)) for size, stride in self.axes]
         known = start is not None and not any(None in axis for axis in axes)
         return Footprint(start, tuple(axes)) if known else Footprint(0, ((0, 1),))
 
     def overlaps(self, other: "Footprint") -> bool:
-        """For footprints without symbols."""
+        """Whether the two footprints may share a byte. Neither may have symbols."""
         if self._is_empty() or other._is_empty():
             return False
         # Counting the other's indices downwards from its last byte leaves a sum with positive terms only.
@@ -96,7 +96,7 @@ class Footprint(NamedTuple):
         return sorted(self.axes, key=lambda axis: (_rank(axis[1]), _rank(axis[0])))
 
     def _coalesced(self) -> list[Axis]:
-        """The same addresses on as few axes as possible, the innermost first."""
+        """The footprint's axes, merged into as few as possible, the innermost first."""
         axes: list[Axis] = [(1, 1)]
         for size, stride in self._ascending():
             if guard_or_false(stride == axes[-1][0] * axes[-1][1]):
@@ -124,7 +124,7 @@ def neighbourhoods(starts: Sequence[int], lengths: Sequence[int]) -> Iterator[li
 
 
 def collisions(footprints: Sequence[Footprint], written: Container[int]) -> Iterator[tuple[int, int]]:
-    """Each position in `written` with each other position whose footprint shares a byte with it."""
+    """Pair each position in `written` with each other position whose footprint shares a byte with it."""
     for group in neighbourhoods([each.start for each in footprints], [each.length for each in footprints]):
         for target in group:
             if target in written:

@@ -1,7 +1,5 @@
-"""AOTAutograd's entry point, the fake tensors that it traces with, and Dynamo's graphs as it wants them."""
+"""AOTAutograd's entry point and records, the fake tensors that it traces with, and copies of Dynamo's graphs."""
 
-import operator
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,24 +7,16 @@ import torch
 from functorch.compile import make_boxed_func
 from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.utils import counters
 from torch._functorch import config
 from torch._functorch._aot_autograd.schemas import OutputType, SubclassCreationMeta
 from torch._guards import TracingContext, detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.autograd.grad_mode import _enter_inference_mode, _exit_inference_mode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from .kept_whole import operators_kept_whole
 from .tensor_state import hint_of
-
-set_grad_enabled = torch._C._set_grad_enabled
-
-# Dynamo's own signals, such as the one to trace the frame again, which must reach it.
-DynamoSignal = TorchDynamoException
 
 _SETTINGS = {
     "backward_pass_autocast": "off",  # Eager's backward runs outside autocast, in the dtypes that forward chose.
@@ -37,17 +27,13 @@ _SETTINGS = {
     # We put off compiling backward ourselves. Torch would do it without Dynamo's lock, in state that all threads share.
     "force_non_lazy_backward_lowering": True,
 }
-_SHIFTS = {
-    **dict.fromkeys((operator.lshift, operator.ilshift), operator.mul),
-    **dict.fromkeys((operator.rshift, operator.irshift), operator.floordiv),
-}
 _OWN_RESULTS = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
 
 
 def run_aot_autograd(
     module: GraphModule, inputs: Sequence[Any], *, partition: Callable[..., Any], compile_module: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """Trace with no decomposition table. `compile_module(kind, module, donated)` returns a boxed function."""
+    """Run AOTAutograd with no decompositions. `compile_module(kind, module, donated)` returns a boxed function."""
     donated: list[int] = []
 
     def compiler(kind: str) -> Callable[..., Any]:
@@ -67,12 +53,12 @@ def run_aot_autograd(
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    with config.patch(_SETTINGS), operators_kept_whole():
+    with config.patch(_SETTINGS):
         return backend(module, inputs)
 
 
 def stock_error(module: GraphModule, inputs: Sequence[Any]) -> Exception | None:
-    """What AOTAutograd raises for Dynamo's graph when nothing of ours takes part."""
+    """The error that AOTAutograd raises for Dynamo's graph when mutsafe takes no part, if any."""
     backend = aot_autograd(fw_compiler=lambda module, _: make_boxed_func(module), keep_inference_input_mutations=True)
     try:
         backend(editable_copy(module), inputs)
@@ -84,12 +70,12 @@ def stock_error(module: GraphModule, inputs: Sequence[Any]) -> Exception | None:
 
 
 def forget_failed_trace() -> None:
-    """DDP's graph splitter takes a rise in this counter to mean that it holds a function of AOTAutograd's."""
+    """Take back AOTAutograd's count of a trace, by which DDP's graph splitter would think that it had succeeded."""
     counters["aot_autograd"]["total"] -= 1
 
 
 def guard_inputs_as_they_arrive(module: GraphModule, inputs: Sequence[Any]) -> None:
-    """Dynamo derives its guards from fake inputs, and may have let the program reshape those in place."""
+    """Have Dynamo derive its guards from the inputs' first layouts, which the trace may have changed in place."""
     shape_env = fake_mode_for(*inputs).shape_env
     placeholders = module.graph.find_nodes(op="placeholder")
     arrivals = {id(node.meta.get("example_value")): value for node, value in zip(placeholders, inputs)}
@@ -99,7 +85,7 @@ def guard_inputs_as_they_arrive(module: GraphModule, inputs: Sequence[Any]) -> N
 
 
 def _take_donated_positions() -> list[int]:
-    """The inputs of backward that only autograd holds. While torch lists any, `retain_graph=True` raises."""
+    """Take AOTAutograd's list of backward's donated inputs. While it lists any, `retain_graph=True` raises."""
     context = TracingContext.try_get()
     listed = (context and context.fw_metadata and context.fw_metadata.bw_donated_idxs) or []
     positions = list(listed)
@@ -108,7 +94,7 @@ def _take_donated_positions() -> list[int]:
 
 
 def tangent_slots() -> list[int]:
-    """While forward is compiled: which of the autograd node's gradients become tangents. None with subclasses."""
+    """Which of the autograd node's gradients become tangents. It is empty with subclasses, and valid in forward."""
     context = TracingContext.try_get()
     meta: Any = context and context.fw_metadata
     if not meta or any(
@@ -152,47 +138,6 @@ def editable_copy(module: GraphModule) -> GraphModule:
     return copy
 
 
-def spell_out_certain_dropout(module: GraphModule) -> None:
-    """Torch 2.11 traces one that returns its input as a copy. Every torch draws numbers for one that drops all."""
-    for node in module.graph.find_nodes(op="call_function", target=torch.nn.functional.dropout):
-        arguments = dict(zip(("input", "p", "training", "inplace"), node.args), **node.kwargs)
-        if arguments.get("training") is False or arguments.get("p") == 0:
-            node.replace_all_uses_with(arguments["input"])
-            module.graph.erase_node(node)
-        elif arguments.get("p") == 1 and not arguments.get("inplace"):
-            node.target, node.args, node.kwargs = torch.mul, (arguments["input"], 0), {}
-
-
-def spell_out_long_shifts(module: GraphModule) -> None:
-    """Torch's algebra takes a power of two beyond 64 bits for infinite, so that `n >> 64` would be traced as zero."""
-    for graph in (each.graph for each in module.modules() if isinstance(each, GraphModule)):
-        for node in graph.nodes:
-            if node.target in _SHIFTS and isinstance(node.meta.get("example_value"), torch.SymInt):
-                number, bits = node.args
-                if isinstance(bits, int) and 2**bits > sys.maxsize:
-                    node.target, node.args = _SHIFTS[node.target], (number, 2**bits)
-
-
-def trace_inference_mode_as_no_grad(module: GraphModule) -> None:
-    """Under the graph's own `inference_mode`, functionalization fails on any view of an input."""
-    enabled, inside, before = torch.is_grad_enabled(), False, {}
-    for node in module.graph.nodes:
-        if node.target is _enter_inference_mode:
-            before[node] = enabled, inside
-            enabled, inside = not node.args[0], node.args[0]
-        elif node.target is _exit_inference_mode:
-            enabled, inside = before[node.args[0]]
-        elif node.target is set_grad_enabled:
-            enabled = node.args[0]
-        else:
-            continue
-        node.target, node.args = set_grad_enabled, (enabled and not inside,)
-
-
-def enters_inference_mode(node: Node) -> bool:
-    return node.target is _enter_inference_mode
-
-
 def plain_function(module: GraphModule) -> Callable[..., Any]:
     """The graph's generated code, without the wrapper that prints it when it raises."""
     _LazyGraphModule.force_recompile(module)
@@ -200,7 +145,7 @@ def plain_function(module: GraphModule) -> Callable[..., Any]:
 
 
 def forget_sources(module: GraphModule) -> None:
-    """For a graph whose placeholders are no longer those that Dynamo made."""
+    """Stop AOTAutograd from looking up Dynamo's sources, for a graph whose placeholders have changed."""
     module.meta.pop("dynamo_compile_id", None)
 
 
@@ -221,7 +166,7 @@ def fake_mode_for(*values: Any) -> FakeTensorMode:
 
 
 def with_dynamos_symbols(fake: Tensor, placeholder: Node) -> Tensor:
-    """`fake`, or else Dynamo's own: the base of another variable can get new symbols, which no guard may mention."""
+    """`fake`, or Dynamo's own fake tensor if `fake` has new symbols, which no guard may mention."""
     own: Any = placeholder.meta.get("example_value")
     if type(own) is not FakeTensor or free_symbols(fake) <= free_symbols(own):
         return fake

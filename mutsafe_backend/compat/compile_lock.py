@@ -1,4 +1,4 @@
-"""Compiling after Dynamo has returned, under its lock, since tracing changes state that all threads share."""
+"""Takes Dynamo's lock to compile after Dynamo has returned, since tracing changes state that all threads share."""
 
 import contextlib
 import sys
@@ -21,13 +21,13 @@ class WouldDeadlock(Exception):
 
 
 def compiling_later() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """The context that a compiler is in at present, for entering again during a call. Entry may raise WouldDeadlock."""
+    """Capture the present tracing context, to enter it again under the lock. Entry may raise WouldDeadlock."""
     context = TracingContext.try_get()
     return lambda: _compiling(context)
 
 
 def compiling_during_a_call() -> contextlib.AbstractContextManager[None]:
-    """What Dynamo sets up around a backend, for tracing with static shapes. Entry may raise WouldDeadlock."""
+    """A new tracing context with static shapes, under the lock. Entry may raise WouldDeadlock."""
     return _compiling(TracingContext(FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)))
 
 

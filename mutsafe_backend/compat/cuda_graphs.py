@@ -97,7 +97,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def _on_side_stream(self, streams: list[torch.cuda.Stream]) -> Iterator[None]:
-        """In torch 2.11, beginning a capture resets the generator's offset on the GPU, which replays still read."""
+        """Run on the capture stream, between the others' work. Torch 2.11 resets an RNG offset that replays read."""
         for stream in streams:
             self._side.wait_stream(stream)
         try:
@@ -131,7 +131,7 @@ def _begin(pool: Any) -> torch.cuda.CUDAGraph:
 
 @contextlib.contextmanager
 def _without_collections() -> Iterator[None]:
-    """The garbage collector might destroy another graph, which spoils the capture under way."""
+    """Turn off the garbage collector, which might destroy another graph and so spoil the capture under way."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

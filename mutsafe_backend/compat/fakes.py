@@ -55,7 +55,7 @@ def is_strided(value: Any) -> bool:
 
 
 def equal_unless_empty(first_stride: Any, second_stride: Any) -> bool:
-    """Torch multiplies sizes into strides both with and without clamping them to one."""
+    """Whether two strides are equal but for `Max(1, size)`, which torch writes in some strides and not in others."""
 
     def unclamped(stride: Any) -> Any:
         if not isinstance(stride, torch.SymInt):

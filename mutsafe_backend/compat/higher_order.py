@@ -10,6 +10,8 @@ from .operators import Operator
 
 auto_functionalized = auto_functionalize.auto_functionalized
 auto_functionalized_v2 = auto_functionalize.auto_functionalized_v2
+can_auto_functionalize = auto_functionalize.can_auto_functionalize
+is_tensorlist_like_type = torch._library.utils.is_tensorlist_like_type
 triton_kernel_functional = triton_kernel_wrap.triton_kernel_wrapper_functional
 triton_kernel_mutation = triton_kernel_wrap.triton_kernel_wrapper_mutation
 

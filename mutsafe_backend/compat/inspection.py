@@ -75,7 +75,7 @@ def outside_saved_tensor_hooks() -> Iterator[None]:
 
 
 class AfterEachOperator(TorchDispatchMode):
-    """Calls `hook(name, args, result, writes)` below autograd. `writes` says that the schema declares a write."""
+    """A dispatch mode that calls `hook(name, args, result, writes)`. `writes` says that the schema declares a write."""
 
     supports_higher_order_operators = True
 
@@ -95,7 +95,7 @@ class AfterEachOperator(TorchDispatchMode):
 
 
 def with_type_and_bits_of(original: Tensor, plain: Tensor) -> Tensor:
-    """`plain`, in the subclass of `original`, and lazily conjugated or negated as that is."""
+    """Give `plain` the subclass of `original`, and its lazy conjugation and negation."""
     torch._C._set_conj(plain, original.is_conj())
     torch._C._set_neg(plain, original.is_neg())
     return plain if type(original) is Tensor else Tensor._make_subclass(type(original), plain)

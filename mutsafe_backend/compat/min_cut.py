@@ -1,19 +1,18 @@
 """Torch's min-cut partitioner, with our own answers to what is a view, what fuses and what may be recomputed."""
 
-import operator
 from collections.abc import Callable, Sequence
 from types import FunctionType, SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 from functorch.compile import min_cut_rematerialization_partition
-from torch import SymInt, Tensor
 from torch._functorch import config, partitioners
-from torch._prims.rng_prims import run_and_save_rng_state
+from torch._prims import rng_prims
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 NodeTest = Callable[[Node], bool]
 
+run_and_save_rng_state = rng_prims.run_and_save_rng_state
 is_checkpointed: NodeTest = partitioners.must_recompute
 _STOCK = partitioners.get_default_op_list()
 recomputable_in_torch: NodeTest = _STOCK.is_recomputable
@@ -48,8 +47,12 @@ def min_cut(
     is_view: NodeTest,
     is_fusible: NodeTest,
     is_recomputable: NodeTest,
+    amend_saved: Callable[..., list[Node]],
 ) -> tuple[GraphModule, GraphModule]:
-    """Cut the graph without merging any nodes and without saving any view. `keep_order` applies to backward."""
+    """Cut the graph without merging any nodes and without saving any view. `keep_order` applies to backward.
+
+    `amend_saved(chosen, backward_nodes, is_forward)` has the last word on what is saved.
+    """
     kinds = SimpleNamespace(
         **vars(_STOCK),
         is_view=is_view,
@@ -65,48 +68,13 @@ def min_cut(
         scope["reordering_to_mimic_autograd_engine"] = lambda backward: backward
     scope.update({name: _in_scope(scope[name], scope) for name in _CALL_CHAIN})
     choose = scope["choose_saved_values_set"]
-    scope["choose_saved_values_set"] = lambda graph, passes, **budget: _with_mandatory_saves(
-        choose(graph, passes, **budget), passes, is_view
+    scope["choose_saved_values_set"] = lambda graph, passes, **budget: amend_saved(
+        choose(graph, passes, **budget), passes.required_bw_nodes, passes.is_required_fw
     )
     with config.patch(_SETTINGS):
-        forward, backward = _in_scope(min_cut_rematerialization_partition, scope)(
+        return _in_scope(min_cut_rematerialization_partition, scope)(
             joint, joint_inputs, num_fwd_outputs=num_fwd_outputs, static_lifetime_input_indices=list(free_inputs)
         )
-    _give_values_to_replayed_draws(forward, backward)
-    return forward, backward
-
-
-def _with_mandatory_saves(chosen: Sequence[Node], passes: Any, is_view: NodeTest) -> list[Node]:
-    """The chosen values, and the results of `must_save` calls that backward would otherwise repeat.
-
-    Under a small `activation_memory_budget` the partitioner skips its solver, which alone obeys that mark.
-    """
-    saved = [node for node in dict.fromkeys(chosen) if not isinstance(node.meta.get("val"), tuple | list)]
-    seen, pending = set(saved), [node for node in passes.required_bw_nodes if node.op != "output"]
-    while pending:
-        call = node = pending.pop()
-        if node in seen:
-            continue
-        seen.add(node)
-        while call.target is operator.getitem:
-            call = call.args[0]
-        is_marked = call.meta.get("recompute") == CheckpointPolicy.MUST_SAVE and passes.is_required_fw(call)
-        if is_marked and isinstance(node.meta.get("val"), Tensor | SymInt) and not is_view(node):
-            saved.append(node)
-        else:
-            pending += node.all_input_nodes
-    return saved
-
-
-def _give_values_to_replayed_draws(forward: GraphModule, backward: GraphModule) -> None:
-    """The partitioner leaves no `val` on the nodes with which a checkpoint saves and restores the generator."""
-    draws = forward.graph.find_nodes(op="call_function", target=run_and_save_rng_state)
-    states = [node for node in backward.graph.find_nodes(op="placeholder") if node.name.startswith("rng_state_output")]
-    for draw, saved_state in zip(draws, states, strict=True):
-        state, result = sorted(draw.users, key=lambda item: cast(int, item.args[1]))
-        draw.meta = result.meta | {"val": (state.meta["val"], result.meta["val"])}
-        (replay,) = saved_state.users
-        replay.meta = result.meta.copy()
 
 
 def _in_scope(function: Any, scope: dict[str, Any]) -> Callable[..., Any]:
@@ -124,7 +92,7 @@ def traced_in_backward(node: Node) -> bool:
 
 
 def must_save(node: Node) -> None:
-    """Forbid backward to compute this node again."""
+    """Forbid the partitioner to recompute this node in backward."""
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 

@@ -35,7 +35,7 @@ def bind_arguments(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any])
 
 
 def direct_callable(function: Any) -> Any:
-    """The same function with less Python in front of it."""
+    """An operator's C++ entry point, which skips a layer of Python. Any other function is returned as it is."""
     return function._op if type(function) is Operator else function
 
 

@@ -1,6 +1,6 @@
 """Traces one function into a pure graph, and gives access to torch's stock decompositions."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,22 +14,20 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from .operators import Operator
-
 __all__ = ["LazyGraphModule", "stock_decompositions", "trace_pure", "tree_leaves", "tree_map"]
 
 
 def trace_pure(
-    function: Callable[..., Any], inputs: Sequence[Any], substitutes: Mapping[Operator, Callable[..., Any]]
+    function: Callable[..., Any], inputs: Sequence[Any], substitute: Callable[[Any], Callable[..., Any]]
 ) -> tuple[GraphModule, list[int]]:
     """The graph of `function` with its writes made functional, and the positions of the inputs that it wrote.
 
-    Where it calls an operator in `substitutes`, functionalization sees the substitute. A fake mode must be active.
+    Functionalization sees `substitute(operator)` in place of each operator. A fake mode must be active.
     """
     written: list[int] = []
 
     def watched(*arguments: Any) -> Any:
-        with _Substituting(substitutes):
+        with _Substituting(substitute):
             result = function(*arguments)
         written.extend(position for position, argument in enumerate(arguments) if _was_written(argument))
         return result
@@ -51,9 +49,9 @@ def _was_written(value: Any) -> bool:
 class _Substituting(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, substitutes: Mapping[Operator, Callable[..., Any]]) -> None:
+    def __init__(self, substitute: Callable[[Any], Callable[..., Any]]) -> None:
         super().__init__()
-        self.substitutes = substitutes
+        self.substitute = substitute
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.substitutes.get(func, func)(*args, **(kwargs or {}))
+        return self.substitute(func)(*args, **(kwargs or {}))

@@ -1,14 +1,15 @@
-"""What an operator's schema says it writes and aliases, and the places where schemas fall short."""
+"""What an operator's schema and the dispatcher say about it."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._higher_order_ops.auto_functionalize import auto_functionalized, auto_functionalized_v2
 from torch._higher_order_ops.effects import with_effects
-from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
 
 from .operators import Operator
+
+__all__ = ["with_effects"]
 
 aten = torch.ops.aten
 
@@ -17,35 +18,45 @@ INPUT_UPDATES = frozenset(
     {aten.copy_.default, aten.set_.source_Tensor, torch.ops.inductor.resize_storage_bytes_.default}
 )
 
-FUNCTIONALIZING_WRAPPERS = frozenset({auto_functionalized, auto_functionalized_v2})
 
-# These update their running statistics in training, although their schemas deny it.
-_BATCH_NORMS = frozenset(
-    {aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default}
-)
-
-# These return an alias, although their schemas deny it, and have no safe form.
-_UNDECLARED_ALIASES = frozenset({aten.set, aten.lift})
+@functools.cache
+def is_view(operator: Operator) -> bool:
+    return any(result.alias_info and not result.alias_info.is_write for result in operator._schema.returns)
 
 
-def written_arguments(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
-    """The names of the arguments that a call writes."""
-    if target is triton_kernel_wrapper_mutation:
-        return ["kwargs"]
-    if target is with_effects:
-        return written_arguments(args[1], args[2:], kwargs)
-    if not isinstance(target, Operator) or not (target._schema.is_mutable or target in _BATCH_NORMS):
-        return []
-    parameters = target._schema.arguments
-    given = dict(zip((parameter.name for parameter in parameters), args), **kwargs)
-    if target in _BATCH_NORMS:
-        names = ["running_mean", "running_var"] if given["training"] else []
-    else:
-        names = [parameter.name for parameter in parameters if parameter.alias_info and parameter.alias_info.is_write]
-    return [name for name in names if given.get(name) is not None]
+@functools.cache
+def written_parameters(operator: Operator) -> tuple[str, ...]:
+    return tuple(each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write)
 
 
-def returns_new_tensors(target: Any) -> bool:
-    if not isinstance(target, Operator) or target.overloadpacket in _UNDECLARED_ALIASES:
-        return False
-    return not any(result.alias_info for result in target._schema.returns)
+def writes_a_list(operator: Operator, *, as_out: bool) -> bool:
+    """Whether the operator writes a list of tensors that it takes as `out`, or one that it takes by position."""
+    written = (each for each in operator._schema.arguments if each.name in written_parameters(operator))
+    return any(isinstance(each.type, torch.ListType) and each.kwarg_only == as_out for each in written)
+
+
+def by_name(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument of a call, defaults included."""
+    return {
+        parameter.name: args[n] if n < len(args) else kwargs.get(parameter.name, parameter.default_value)
+        for n, parameter in enumerate(operator._schema.arguments)
+    }
+
+
+def returns_argument(operator: Operator) -> bool:
+    return any(result.alias_info for result in operator._schema.returns)
+
+
+def is_foreach(operator: Operator) -> bool:
+    return operator.name().startswith("aten::_foreach_")
+
+
+def has_kernel(operator: Operator, key: str) -> bool:
+    name = operator.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def has_python_kernel(operator: Operator) -> bool:
+    """Whether a real kernel, and not only a fake one, was registered through `torch.library`."""
+    prefix = operator.name().replace("::", "/") + "/"
+    return any(kernel.startswith(prefix) and not kernel.endswith("/Meta") for kernel in torch.library._impls)

@@ -5,11 +5,11 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch._prims_common import are_strides_like_channels_last_or_false
+from torch._prims_common import are_strides_like_channels_last_or_false, suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-__all__ = ["FakeTensor"]
+__all__ = ["FakeTensor", "suggest_memory_format"]
 
 StorageKey = int
 
@@ -21,7 +21,7 @@ untracked = torch._C._AutoDispatchBelowADInplaceOrView
 
 
 def storage_key(value: Any) -> StorageKey | None:
-    """Equal for two live tensors exactly when they share a storage. None for what has no storage."""
+    """A key that two live tensors share exactly when they share a storage, or None for a value without one."""
     if isinstance(value, Tensor) and value.layout == torch.strided and torch._C._has_storage(value):
         return torch._C._storage_address(value)  # type: ignore[attr-defined]
     return None
@@ -32,7 +32,7 @@ def storage_keys(value: Any) -> list[StorageKey | None]:
 
 
 def is_wrapper(value: Any) -> bool:
-    """A tensor subclass made of other tensors, or a list such as compiled autograd passes."""
+    """Whether a value is made of other tensors: a wrapper subclass, or a list such as compiled autograd passes."""
     return isinstance(value, list | tuple) or is_traceable_wrapper_subclass(value)
 
 
@@ -64,7 +64,7 @@ def is_autograd_view(tensor: Tensor) -> bool:
 
 
 def only_forwards_gradients(tensor: Tensor) -> bool:
-    """Whether it is its own autograd base, or a view whose gradient goes there unseen and unchanged."""
+    """Whether a tensor is its own autograd base, or a view whose gradient goes there unseen and unchanged."""
     base = tensor._base
     return base is None or (
         (tensor.dtype, tensor.requires_grad) == (base.dtype, base.requires_grad)
@@ -74,5 +74,5 @@ def only_forwards_gradients(tensor: Tensor) -> bool:
 
 
 def looks_channels_last(sizes: Sequence[Any], strides: Sequence[Any]) -> bool:
-    """What convolutions and others choose their layout by. The strides of dimensions of size 1 count too."""
+    """Whether convolutions take this layout for channels-last. The strides of dimensions of size 1 count too."""
     return are_strides_like_channels_last_or_false(sizes, strides)

@@ -34,7 +34,7 @@ def torch_library() -> ctypes.CDLL:
 
 
 def _holders(tensor: torch.Tensor) -> tuple[int, int, int]:
-    """How many hold the tensor in C++, its storage in C++, and its storage in Python."""
+    """The reference counts of the tensor in C++, of its storage in C++, and of its storage in Python."""
     storage = tensor.untyped_storage()
     return _use_count(tensor), torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
 
@@ -43,7 +43,7 @@ _NO_OTHER_HOLDERS = _holders(empty_on_cpu((1,), (1,), torch.uint8))
 
 
 def is_only_tensor_on_its_memory(tensor: torch.Tensor) -> bool:
-    """Whether C++ does not hold the tensor, nothing else holds its storage, and that is torch's own and all of it."""
+    """Whether the tensor covers a storage that torch allocated, and nothing else holds either."""
     if storage_key(tensor) is None or _holders(tensor) != _NO_OTHER_HOLDERS:
         return False
     storage = tensor.untyped_storage()

@@ -1,4 +1,4 @@
-"""What the partitioner hands to the later stages."""
+"""The AOT graph, which tracing and partitioning hand to the later stages."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

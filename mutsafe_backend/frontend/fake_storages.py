@@ -7,8 +7,7 @@ from torch.fx import Node, map_arg
 
 from ..compat.fakes import is_strided, on_new_storage, on_storage, storage_key
 from ..compat.pure_trace import tree_leaves, tree_map
-from ..compat.schemas import returns_new_tensors
-from .quirks.unsafe_views import SAFE_VIEWS
+from ..quirks import Remedy, find, returns_new_tensors
 
 
 def values_of(nodes: Any) -> Any:
@@ -17,7 +16,7 @@ def values_of(nodes: Any) -> Any:
 
 
 def follow_replaced_inputs(copy: Node, original: Node, replacements: Mapping[Node, Any]) -> None:
-    """A view of a replaced value was traced in that value's storage, and belongs in that of the replacement."""
+    """Move the fake value of a copied view to the storage of whatever has replaced its source."""
     owners = {}
     for source in original.all_input_nodes:
         before, after = source.meta.get("val"), values_of(replacements[source])
@@ -34,11 +33,11 @@ def follow_replaced_inputs(copy: Node, original: Node, replacements: Mapping[Nod
 
 
 def correct_aliasing(node: Node) -> None:
-    """Turn an unsafe view into the safe one, and part any other result from an argument that it cannot alias."""
+    """Turn an unsafe view into the safe one, and give any result that cannot be an alias a storage of its own."""
     traced = node.meta.get("val")
-    if node.target in SAFE_VIEWS:
+    if quirk := find(Remedy.SAFE_VIEW, node.target):
         source = node.all_input_nodes[0].meta["val"]
-        node.target = SAFE_VIEWS[node.target]
+        node.target = quirk.fix(node.target)
         node.meta["val"] = tree_map(lambda piece: on_storage(piece, source), traced)
     elif returns_new_tensors(node.target):
         # Fake kernels are often decompositions, and take their short cuts: `channel_shuffle(x, 1)` is `x`.

@@ -1,4 +1,4 @@
-"""The last resort: running a graph uncompiled."""
+"""Refusals: why a graph runs uncompiled, and how the user is told."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ LOCK_IS_HELD = "another thread holds Dynamo's lock while it waits for autograd"
 
 
 class Unrepresentable(Exception):
-    """The program does something that a pure graph over separate inputs cannot express."""
+    """Raised when the program does something that a pure graph over separate inputs cannot express."""
 
     def __init__(self, reason: str, line: str | None = None) -> None:
         # Kept apart from `args`, to which FX appends a dump of the node.
@@ -22,14 +22,14 @@ class Unrepresentable(Exception):
 
 
 class Refusals:
-    """The announcements that one graph runs uncompiled. `report` is told each reason once, with its source line."""
+    """Announces why one of Dynamo's graphs runs uncompiled. `report` gets each reason once, with its source line."""
 
     def __init__(self, report: Callable[[str, str], None], *, strict: bool) -> None:
         self._report, self._strict = report, strict
         self._announced: set[str] = set()
 
     def announce(self, refusal: Unrepresentable) -> None:
-        """Call this before anything runs uncompiled. Under `strict` it raises."""
+        """Warn of a refusal, or raise under `strict`. It must be called before anything runs uncompiled."""
         if self._strict:
             raise UnsupportedError(f"under `strict`, a graph may not run uncompiled: {refusal.description}") from None
         if refusal.description not in self._announced:

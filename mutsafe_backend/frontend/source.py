@@ -16,7 +16,7 @@ _UNKNOWN = "an unknown line"
 
 
 def source_line(node: Node) -> str:
-    """`file:line: code` of the innermost frame outside torch, or of torch's own if there is no other."""
+    """The node's `file:line: code`, from the innermost frame outside torch, or torch's own if there is no other."""
     return _innermost_line(node.meta.get("stack_trace") or "")
 
 

@@ -15,10 +15,10 @@ from ..compat.higher_order import (
     triton_kernel_mutation,
 )
 from ..compat.operators import HigherOrderOperator, Operator
-from ..compat.schemas import returns_new_tensors
 from ..ir.layout import Layout
 from ..ir.program import Path, Returned, flatten, subject
 from ..ir.values import Host, Value, View
+from ..quirks import returns_new_tensors
 from ..runtime.intrinsics import CONTROL_FLOW
 from .builder import Builder
 from .sizes import Sizes

@@ -17,6 +17,7 @@ from torch.fx import Graph
 from ..compat import symbols
 from ..compat.fakes import is_strided
 from ..compat.pure_trace import tree_leaves
+from .exact_division import expression_of
 
 INT64_LIMIT = 2**63
 _MOST_ELEMENTS = 2**48  # No address space holds more.
@@ -68,7 +69,7 @@ class Magnitudes:
 
 
 def _expression(number: int | torch.SymInt) -> Any:
-    return symbols.expression_of(number) if isinstance(number, torch.SymInt) else number
+    return expression_of(number) if isinstance(number, torch.SymInt) else number
 
 
 def _terms(expression: Any) -> list[Term]:

@@ -13,6 +13,7 @@ from ..ir import arithmetic
 from ..ir.index import Index, Symbol, product, total
 from ..ir.layout import Layout
 from ..ir.program import Path
+from .exact_division import expression_of, known_divisor
 from .magnitudes import INT64_LIMIT, Magnitudes
 
 
@@ -30,18 +31,18 @@ class Sizes:
         self._names = (f"s{number}" for number in itertools.count())
 
     def index(self, number: int | torch.SymInt) -> Index:
-        return int(number) if isinstance(number, int) else self._convert(symbols.expression_of(number))
+        return int(number) if isinstance(number, int) else self._convert(expression_of(number))
 
     def exact_index(self, number: torch.SymInt) -> Index:
         """The index for a number that is no size of a tensor, and so need not fit in 64 bits."""
-        expression = symbols.expression_of(number)
+        expression = expression_of(number)
         if not (expression.is_Integer or expression in self._bound or self._magnitudes.fits(expression)):
             raise UnknownSize(expression)
         return self._convert(expression)
 
     def may_need_65_bits(self, number: torch.SymInt) -> bool:
         """Whether to expect an unsigned 64-bit number, such as a hash. ATen takes those, and kernels do not."""
-        expression = symbols.expression_of(number)
+        expression = expression_of(number)
         is_masked = any(abs(atom) >= INT64_LIMIT for atom in expression.atoms() if atom.is_Integer)
         is_large = abs(symbols.typical_value(number)) >= INT64_LIMIT
         return (is_masked or is_large) and not self._magnitudes.fits(expression)
@@ -59,15 +60,15 @@ class Sizes:
         numbers = [entry for path, traced in found for entry in _symbolic_numbers(path, traced)]
         bound = {}
         # Plain symbols go first, since the compound sizes may then be computed.
-        for path, number, is_size in sorted(numbers, key=lambda entry: not symbols.expression_of(entry[1]).is_Symbol):
+        for path, number, is_size in sorted(numbers, key=lambda entry: not expression_of(entry[1]).is_Symbol):
             try:
                 self.index(number) if is_size else self.exact_index(number)
             except UnknownSize:
                 # A multiple of 4 becomes 4 * s, so that dividing it is exact in the algebra too.
-                divisor = symbols.known_divisor(number)
+                divisor = known_divisor(number)
                 symbol = self._new_symbol(number, divisor, is_size)
-                self._known[symbols.expression_of(number)] = symbol * divisor
-                self._bound.add(symbols.expression_of(number))
+                self._known[expression_of(number)] = symbol * divisor
+                self._bound.add(expression_of(number))
                 bound[symbol] = path if divisor == 1 else (*path, ("__floordiv__", divisor))
         return bound
 
@@ -81,7 +82,7 @@ class Sizes:
         if isinstance(number, int):
             return number
         # Torch multiplies strides by max(1, size). Where that differs from the size, there are no elements.
-        expression = symbols.expression_of(number)
+        expression = expression_of(number)
         if expression not in self._known:
             expression = expression.replace(_is_at_least_one, lambda clamp: clamp.args[clamp.args[0] == 1])
         return self._convert(expression)

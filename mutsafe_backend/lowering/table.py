@@ -14,9 +14,9 @@ from torch.fx import Node
 
 from ..compat.fakes import is_strided
 from ..compat.operators import Operator, OperatorPacket
-from ..compat.refused_types import eager_refuses_types
 from ..ir.expr import KERNEL_TYPES
 from ..ir.program import flatten
+from ..quirks import eager_refuses_types
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -4,7 +4,10 @@ import pytest
 import torch
 
 from mutsafe_backend.compat import triton_compiler
+from mutsafe_backend.quirks import Remedy
+from mutsafe_backend.quirks.table import QUIRKS
 from mutsafe_backend.runtime import triton_devices
+from tests.quirks import test_table
 from tests.support import Compiler, assert_matches_eager
 
 from . import stub
@@ -94,6 +97,14 @@ def test_a_shuffle_that_moves_nothing_shares_its_inputs_memory(groups):
         return x, compile(lambda x: torch.channel_shuffle(x, groups))(x)
 
     assert_matches_eager(case, target="auto", uncompiled="moves no channel")
+
+
+@pytest.mark.parametrize(
+    ("quirk", "arguments"),
+    list(test_table.cases(q for q in QUIRKS if q.device == "cuda" and q.remedy is not Remedy.ROUND_STATISTICS)),
+)
+def test_torch_has_the_quirks_that_show_without_values(quirk, arguments):
+    test_table.assert_entry_is_current(quirk, arguments)
 
 
 def test_each_launcher_is_built_once_beside_its_kernel_and_outside_the_lock(monkeypatch):

@@ -187,3 +187,20 @@ def test_strict_refuses_a_call_before_it_writes_anything(compile):
     with pytest.raises(UnsupportedError, match=r"test_admit_inputs\.py:\d+: written\.add_\(100\)"):
         compile(bump_then_read)(buffer[:4], buffer.view(torch.int16)[6:])
     assert_same(ramp(8, dtype=torch.int32), buffer)
+
+
+@torch.compiler.allow_in_graph
+def head_of_storage(x):
+    return x.as_strided((2,), (1,), 0) * 2
+
+
+_LIBRARY = torch.library.Library("mutsafe_tests", "FRAGMENT")
+_LIBRARY.define("composite_head(Tensor x) -> Tensor")
+_LIBRARY.impl("composite_head", head_of_storage, "CompositeImplicitAutograd")
+
+
+@conformance
+def test_as_strided_where_dynamo_does_not_see_it(compile):
+    by_function = compile(lambda x: head_of_storage(x))
+    by_operator = compile(lambda x: torch.ops.mutsafe_tests.composite_head(x))
+    return [fn(ramp(8)[start : start + 4]) for fn in (by_function, by_operator) for start in (2, 0, 3)]

@@ -13,7 +13,7 @@ from ..conformance.test_unused_results import (
     pieces_of_one_tensor,
     updated_input,
 )
-from ..support import assert_matches_eager, ramp
+from ..support import assert_matches_eager, conformance, ramp
 
 
 def gradients_of_subsets(results, inputs):
@@ -55,3 +55,19 @@ def test_compilations_are_bounded(target, monkeypatch):
     with recording() as compilations:
         assert_matches_eager(case, target=target)
     assert sum(each.aot_graph.kind == "backward" for each in compilations) == 4  # Two pruned, the masked and the whole.
+
+
+@torch.library.custom_op("mutsafe_tests::doubled_like", mutates_args=())
+def doubled_like(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+doubled_like.register_fake(torch.empty_like)
+doubled_like.register_autograd(lambda ctx, grad: doubled_like(grad))
+
+
+@conformance
+def test_an_operator_that_is_only_named_like_a_factory_passes_gradients_on(compile):
+    x = ramp(3).requires_grad_()
+    used, _ = compile(lambda x: (doubled_like(x), x.sin()))(x)
+    return torch.autograd.grad(used.sum(), x)

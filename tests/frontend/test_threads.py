@@ -15,8 +15,9 @@ from torch._dynamo.convert_frame import compile_lock
 
 from mutsafe_backend import MutsafeWarning
 from mutsafe_backend.compat import compile_lock as locking
-from mutsafe_backend.compat.kept_whole import operators_kept_whole
+from mutsafe_backend.compat.python_dispatch import python_kernels_in_this_thread
 from mutsafe_backend.diagnostics.journal import Journal
+from mutsafe_backend.frontend.capture.fixups import own_python_kernels
 
 from ..support import Compiler, assert_same, ramp
 from ..support.graphs import operators, traced
@@ -86,7 +87,7 @@ def test_other_threads_keep_torchs_upsampling():
             return operators(traced(lambda x: F.interpolate(x, scale_factor=2.0), ramp(1, 2, 3, 3)))
 
     stock = trace()
-    with operators_kept_whole(), ThreadPoolExecutor(1) as pool:
+    with python_kernels_in_this_thread(own_python_kernels()), ThreadPoolExecutor(1) as pool:
         assert trace() == [torch.ops.aten.upsample_nearest2d.default] != stock
         assert pool.submit(trace).result() == stock
     assert trace() == stock

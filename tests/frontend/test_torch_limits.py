@@ -179,7 +179,7 @@ def test_a_mismatch_that_we_cause_is_raised(target, monkeypatch):
         (call,) = module.graph.find_nodes(op="call_method", target="double")
         call.target, call.op = torch.ops.mutsafe_tests.widened.default, "call_function"
 
-    monkeypatch.setattr(admit, "spell_out_certain_dropout", mistyped)
+    monkeypatch.setattr(admit, "split_off_views", mistyped)
     with pytest.raises(MutsafeError, match="was traced as"):
         Compiler(target=target)(lambda x: x.double() * 2)(ramp(3))
 

@@ -5,18 +5,11 @@ from typing import Any, NoReturn
 
 from torch.fx import GraphModule, Node
 
-from ...compat.aot import (
-    editable_copy,
-    enters_inference_mode,
-    plain_function,
-    spell_out_certain_dropout,
-    spell_out_long_shifts,
-    trace_inference_mode_as_no_grad,
-)
-from ...compat.calls import call_name, is_mistraced_with_out
-from ...compat.dynamo_faults import function_with_ignored_jvp, guard_absent_hooks, makes_dual_tensor
-from ...compat.streams import is_on_another_stream, run_frame_in_python, synchronises
+from ...compat.aot import editable_copy, plain_function
+from ...compat.calls import call_name, nested_nodes
+from ...compat.dynamo import guard_empty_hooks, is_on_another_stream, run_frame_in_python, synchronises
 from ...compat.tensor_state import bump_versions, hint_of, storage_key
+from ...quirks import Remedy, entries, find
 from ..guards.overlap import Overlap, OverlapGuard, picker
 from ..guards.variants import Variant, Variants
 from ..refusals import Refusals, Unrepresentable
@@ -26,33 +19,34 @@ from .returned_views import Rebuild, split_off_views
 from .torch_limits import refusal_if_torch_fails
 from .trace import CompileGraph, Traced
 
+# A frame must be compiled again if a module gains one of these. By default Dynamo drops the guards that would notice.
+_HOOKS = ("._forward_pre_hooks", "._forward_hooks", "._backward_pre_hooks", "._backward_hooks")
+
 
 def admit(
     graph: GraphModule, inputs: Sequence[Any], compile_graph: CompileGraph, refusals: Refusals
 ) -> Callable[..., Any]:
     def uncompiled(refusal: Unrepresentable) -> Callable[..., Any]:
-        """Dynamo's graph as it came, which does what eager does."""
+        """Announce the refusal, and return Dynamo's graph as it came, which does what eager does."""
         refusals.announce(refusal)
         return plain_function(graph)
 
     def in_python(refusal: Unrepresentable) -> NoReturn:
-        """The user's own function, for what even Dynamo's graph gets wrong."""
+        """Announce the refusal, and have Dynamo run the user's own function, since even its graph is wrong."""
         refusals.announce(refusal)
         run_frame_in_python(refusal.description)
 
-    guard_absent_hooks()
+    guard_empty_hooks(_HOOKS)
     if switched := _first(graph, is_on_another_stream):
         in_python(Unrepresentable("it switches streams", source_line(switched)))
-    if (dual := _first(graph, makes_dual_tensor)) and (name := function_with_ignored_jvp()):
-        in_python(Unrepresentable(f"Dynamo ignores the `jvp` of the autograd function {name}", source_line(dual)))
-    if call := _first(graph, is_mistraced_with_out):
-        return uncompiled(Unrepresentable(f"torch loses a write of {call_name(call)} given `out`", source_line(call)))
-    module = editable_copy(graph)
-    spell_out_certain_dropout(module)
-    spell_out_long_shifts(module)
-    trace_inference_mode_as_no_grad(module)
-    if entry := _first(module, enters_inference_mode):
-        return uncompiled(Unrepresentable("a nested body enters inference mode", source_line(entry)))
+    if refused := _refusal_by_quirk(graph, Remedy.RUN_IN_PYTHON):
+        in_python(refused)
+    module, calls = editable_copy(graph), set(map(call_name, nested_nodes(graph)))
+    for quirk in entries(Remedy.REWRITE_GRAPH):
+        if any(map(quirk.covers, calls)):
+            quirk.fix(module)
+    if refused := _refusal_by_quirk(module, Remedy.REFUSE_CALL):
+        return uncompiled(refused)
     rebuild = split_off_views(module)
     try:
         traced = compile_graph(module, inputs, refusals)
@@ -78,8 +72,14 @@ def _rebuilding(function: Callable[..., Sequence[Any]], rebuild: Rebuild | None)
 
 
 def _first(module: GraphModule, test: Callable[[Node], bool]) -> Node | None:
-    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
-    return next((node for graph in graphs for node in graph.nodes if test(node)), None)
+    return next(filter(test, nested_nodes(module)), None)
+
+
+def _refusal_by_quirk(module: GraphModule, remedy: Remedy) -> Unrepresentable | None:
+    for node in nested_nodes(module):
+        if (quirk := find(remedy, call_name(node))) and (reason := quirk.fix(node)):
+            return Unrepresentable(reason, source_line(node))
+    return None
 
 
 def _guarded(
@@ -111,7 +111,7 @@ def _guarded(
 
 
 class _PlacementGuard:
-    """What the trace assumed about the inputs whose storage the graph addresses directly."""
+    """Checks the storage offsets and sizes that the trace assumed for inputs whose storage the graph addresses."""
 
     def __init__(self, traced: Traced) -> None:
         effects, examples = traced.effects, traced.examples
@@ -127,7 +127,7 @@ class _PlacementGuard:
         )
 
     def overlaps(self, arguments: Sequence[Any]) -> list[Overlap]:
-        """An input that is read outside its own elements counts as overlapping all of its storage."""
+        """The written inputs on the storage of an input that the graph reads outside its own elements."""
         return [
             (written, read)
             for read in self._room

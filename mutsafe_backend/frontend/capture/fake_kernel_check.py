@@ -20,7 +20,7 @@ Function = Callable[..., Sequence[Any]]
 def with_fake_kernel_check(
     compiled: Function, graph: GraphModule, uncompiled: Callable[[Unrepresentable], Function]
 ) -> Function:
-    """The graph must write no input and have no effect, so that a call that failed halfway can be made again."""
+    """Wrap `compiled` in that check. The graph must have no write or effect, since a failed call is made again."""
     function: Function
 
     def first_call(*arguments: Any) -> Sequence[Any]:

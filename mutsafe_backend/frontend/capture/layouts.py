@@ -1,7 +1,5 @@
 """Gives a tensor that is being traced another layout, by a copy that the later stages fuse away."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -34,12 +32,7 @@ def toggled(tensor: Tensor, bits: tuple[bool, bool]) -> Tensor:
 
 
 def with_bits_of(model: Tensor, tensor: Tensor) -> Tensor:
-    """The elements of `tensor`, with the layout and the lazy bits of `model`."""
+    """A copy of `tensor` with the layout and the lazy bits of `model`."""
     bits = lazy_bits(model)
     with functional.keeping_offsets():
         return toggled(aten.copy(toggled(model, bits), toggled(tensor, bits)), bits)
-
-
-def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
-    """The same elements, with the dimensions in this order in memory."""
-    return aten.copy(aten.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device), tensor)

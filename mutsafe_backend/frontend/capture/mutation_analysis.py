@@ -1,6 +1,6 @@
-"""The analysis behind stage 1: which storages a graph writes, and through which views.
+"""Mutation analysis: which storages a graph writes, and through which views.
 
-The analysis is kept during AOTAutograd's own traces. So it costs no trace of its own, and sees inside composite
+It runs during AOTAutograd's own traces. So it costs no trace of its own, and sees inside composite
 operators, checkpointed regions and the backward pass.
 """
 
@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ...compat.functionalization import hide_writes, in_backward, value_of, writes_reach_base
+from ...compat.functionalization import hide_writes, in_backward, value_of, views_behind
 from ...compat.tensor_state import (
     StorageKey,
     autograd_base,
@@ -23,6 +23,7 @@ from ...compat.tensor_state import (
     version_of,
 )
 from ...footprint import Footprint
+from ...quirks import Remedy, find
 from ..refusals import Unrepresentable
 from ..source import traced_line
 
@@ -54,7 +55,7 @@ class Input(Storage):
 
 
 class MutationAnalysis:
-    """What the latest trace of one graph did to memory."""
+    """The storages that the latest trace of one graph has touched, and what it did to each."""
 
     def __init__(self) -> None:
         self._storages: dict[StorageKey | None, Storage] = {}
@@ -92,7 +93,7 @@ class MutationAnalysis:
             hide_writes(each.root)
 
     def storage_of(self, tensor: Tensor) -> Storage:
-        """The first tensor met on a storage is its root, since making a view is a meeting."""
+        """The record of a tensor's storage. The observer asks before each view, so the first tensor seen is the root."""
         key = storage_key(tensor)
         if key not in self._storages:
             self._storages[key] = Storage(tensor)
@@ -102,7 +103,7 @@ class MutationAnalysis:
         return storage_key(tensor) in self._storages
 
     def note_write(self, tensor: Tensor, *, tracked: bool) -> Storage:
-        """`tracked` says whether autograd gives the tensor a new history."""
+        """Record a write, or refuse it. `tracked` says whether autograd gives the tensor a new history."""
         storage, line = self.storage_of(tensor), traced_line()
         if storage.written_at is None and Footprint.of(storage.root).may_overlap_itself():
             raise Unrepresentable("it writes to a tensor whose elements overlap each other")
@@ -123,7 +124,7 @@ class MutationAnalysis:
         return storage
 
     def note_restride(self, source: Tensor, sizes: Sequence[Any], strides: Sequence[Any], offset: Any) -> None:
-        """`as_strided` addresses the storage, whatever elements `source` has."""
+        """Record an `as_strided`, which addresses the storage whatever elements `source` has."""
         storage, width = self.storage_of(source), source.element_size()
         view = Footprint.at((source.storage_offset() if offset is None else offset) * width, sizes, strides, width)
         storage.read_outside |= not Footprint.of(storage.root).contains(view)
@@ -143,7 +144,7 @@ class MutationAnalysis:
         return {each.traced_as for each in self.inputs if version_of(each.root) != each.version_after_forward}
 
     def _check_results(self, results: Sequence[Any]) -> None:
-        """Plain views are rebuilt after the graph. AOTAutograd gets the others right only if nothing is written."""
+        """Refuse results that share written or reshaped memory. AOTAutograd gets those wrong, unless they are plain views."""
         sharing: dict[Storage, list[Tensor]] = defaultdict(list)
         for result in results:
             for tensor in inner_tensors(result):
@@ -164,13 +165,18 @@ class MutationAnalysis:
                 )
 
 
+def writes_reach_base(tensor: Tensor) -> bool:
+    """Whether functionalization can undo each of the views that led to this tensor."""
+    return not any(find(Remedy.SCATTER_BY_ADDRESS, name) for name in views_behind(tensor))
+
+
 def _note_addressed(storage: Storage | None, line: str | None) -> None:
     while storage is not None:
         storage.addressed_at, storage = line, storage.placed_like
 
 
 def _check_reach(storage: Storage) -> None:
-    """Only an input that is never replaced by a new value still has its surroundings."""
+    """Refuse a read outside a tensor's elements, unless it is an unwritten input, which still has its surroundings."""
     if storage.read_outside and (storage.written_at or not isinstance(storage, Input)):
         raise Unrepresentable("as_strided reaches outside the elements of a tensor", storage.addressed_at)
 

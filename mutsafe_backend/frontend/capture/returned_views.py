@@ -13,16 +13,17 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from ...compat.aot import set_grad_enabled
-from ...compat.calls import call_name, changes_metadata, may_return_alias, takes_tensors_as_models, written_operands
+from ...compat.calls import call_name
+from ...compat.dynamo import set_grad_enabled
 from ...compat.tensor_state import FakeTensor, StorageKey, is_autograd_view, storage_key
+from .dynamo_calls import changes_metadata, may_return_alias, takes_tensors_as_models, written_operands
 
 # From the graph's arguments and its remaining results, the results that Dynamo expects.
 Rebuild = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
 
 
 def split_off_views(module: GraphModule) -> Rebuild | None:
-    """Edit the graph so that it returns no plain view. None if it returned none."""
+    """Edit the graph so that it returns no plain view. Returns what rebuilds the views, or None if there were none."""
     output = module.graph.output_node()
     origins = _Origins(module.graph)
     results = output.args[0]
@@ -66,7 +67,7 @@ class _Origins:
         self._observable = (self.differentiable | shared | inputs) - self._relaid - {None}
 
     def first(self, node: Node) -> Node:
-        """An in-place call, or a cast that changes nothing, returns a tensor that an earlier node made."""
+        """The node that made this node's tensor. An in-place call, or a cast that changes nothing, returns an earlier one."""
         return self._first.get(node, node)
 
     def is_rebuilt(self, node: Node) -> bool:
@@ -92,7 +93,7 @@ class _Origins:
 
 
 class _Epilogue:
-    """The graph that runs after the compiled one."""
+    """Builds the graph that runs after the compiled one, and makes the returned views again."""
 
     def __init__(self, body: Graph, origins: _Origins) -> None:
         self._body, self._origins, self._graph = body, origins, Graph()
@@ -130,7 +131,7 @@ class _Epilogue:
         self.steps.add(step)
 
     def _export_as_read(self, operand: Node, step: Node) -> Any:
-        """The graph may go on to change it, as in `row = table[position]; position += 1`."""
+        """Export a copy of `operand` as `step` read it, since the graph may change it: `row = table[i]; i += 1`."""
         with self._body.inserting_before(step):
             return self._export(self._body.call_method("clone", (operand,)), None)
 

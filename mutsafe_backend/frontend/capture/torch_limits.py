@@ -7,6 +7,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from ...compat import aot
+from ...compat.dynamo import DynamoSignal
 from ...errors import MutsafeError
 from ..refusals import Unrepresentable
 from ..source import first_line, source_line
@@ -14,7 +15,7 @@ from ..source import first_line, source_line
 
 def refusal_if_torch_fails(error: Exception, graph: GraphModule, inputs: Sequence[Any]) -> Unrepresentable | None:
     """The refusal for a failed compilation, if AOTAutograd alone fails in the same way on Dynamo's own graph."""
-    if isinstance(error, MutsafeError | aot.DynamoSignal):
+    if isinstance(error, MutsafeError | DynamoSignal):
         return None
     stock = aot.stock_error(graph, inputs)
     if stock is None or _summary(stock) != _summary(error):

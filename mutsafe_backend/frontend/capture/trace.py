@@ -10,9 +10,11 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ...compat import aot
-from ...compat.calls import call_name
+from ...compat.calls import call_name, nested_nodes
+from ...compat.python_dispatch import python_kernels_in_this_thread
 from ...compat.schemas import with_effects
 from ...compat.tensor_state import is_autograd_view, is_wrapper, storage_key
+from ...quirks import Remedy, entries
 from ..aot_graph import AOTGraph, BoxedFunction
 from ..guards.runtime_wrappers import hide_from_autograd
 from ..partition.cut import partition
@@ -21,19 +23,12 @@ from ..passes.channels_last import prefer_channels_last
 from ..passes.mutation_check import check_mutations
 from ..passes.rng_ordering import remove_anchors
 from ..refusals import Refusals, Unrepresentable
+from .dynamo_calls import may_address_storage
+from .fixups import own_python_kernels
 from .lazy_backward import LazyBackward
 from .mutation_analysis import MutationAnalysis
 from .observer import Observer
 from .unused_results import noting_absent_gradients
-
-# Calls whose results can depend on where in its storage a tensor starts.
-_ADDRESSING = ("as_strided", "storage_offset", "slice_scatter", "select_scatter", "diagonal_scatter")
-
-# Eager raises these only if backward runs. AOTAutograd raises them at once.
-_BACKWARD_FAILURES = {
-    "modified by an inplace operation": "it overwrites a tensor that its backward pass needs",
-    "is not implemented": "one of its operators has no derivative",
-}
 
 
 @dataclass(frozen=True)
@@ -51,7 +46,7 @@ class Effects:
 
 @dataclass(frozen=True)
 class Traced:
-    """Right for calls in which no written input overlaps another, and no addressed input has moved."""
+    """A compiled graph. It is right for calls in which no written input overlaps another, and no addressed one moves."""
 
     function: Callable[..., Sequence[Any]]
     examples: Sequence[Any]  # The inputs as traced, with Dynamo's symbols.
@@ -69,9 +64,9 @@ def trace(
     compile_aot_graph: Callable[[AOTGraph], BoxedFunction],
     fusible: Container[Any],
 ) -> Traced:
-    """Raises Unrepresentable before anything is compiled, if at all."""
-    calls = {call_name(node) for each in graph.modules() if isinstance(each, GraphModule) for node in each.graph.nodes}
-    addresses_storage = any(word in name for name in calls for word in _ADDRESSING)
+    """Trace, partition and compile Dynamo's graph. If it raises Unrepresentable, nothing has been compiled yet."""
+    nodes = nested_nodes(graph)
+    addresses_storage = any(map(may_address_storage, nodes))
     examples = _separate_examples(graph, inputs, keep_places=addresses_storage)
     tracing = _Tracing(compile_aot_graph, Recomputation(fusible), refusals)
     try:
@@ -91,14 +86,14 @@ def trace(
             if each.addressed_at and addresses_storage and not each.wrapped
         },
         read_outside=[each.position for each in stored if each.read_outside],
-        differentiates=tracing.forward_results is not None or "grad" in calls,
+        differentiates=tracing.forward_results is not None or "grad" in map(call_name, nodes),
         has_ordered_calls=tracing.has_ordered_calls,
     )
     return Traced(noting_absent_gradients(function) if len(tracing.tangent_slots) > 1 else function, examples, effects)
 
 
 def _separate_examples(graph: GraphModule, inputs: Sequence[Any], *, keep_places: bool) -> list[Any]:
-    """Each input on a storage of its own. AOTAutograd would merge inputs that share one, and not guard that."""
+    """Fake inputs, each on a storage of its own. AOTAutograd would merge those that share one, and not guard that."""
     sharing = Counter(map(storage_key, inputs))
 
     def example(value: Any, placeholder: Node) -> Any:
@@ -129,12 +124,13 @@ class _Tracing:
 
     def run(self, graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Sequence[Any]]:
         try:
-            with self._observer.installed():
+            with self._observer.installed(), python_kernels_in_this_thread(own_python_kernels()):
                 return aot.run_aot_autograd(
                     self._with_forward_markers(graph), examples, partition=self._partition, compile_module=self._compile
                 )
         except RuntimeError as error:
-            reason = next((reason for words, reason in _BACKWARD_FAILURES.items() if words in str(error)), None)
+            known = (quirk for quirk in entries(Remedy.REFUSE_ERROR) for words in quirk.listed if words in str(error))
+            reason = next((quirk.fix for quirk in known), None)
             if reason is None or not _came_from_backward(error):
                 raise
             raise Unrepresentable(reason, self.analysis.last_write) from error
@@ -144,7 +140,7 @@ class _Tracing:
         return tuple((each.position, each.written_at) for each in inputs if each.copied_back and each.written_at)
 
     def _with_forward_markers(self, module: GraphModule) -> GraphModule:
-        """A copy that tells the analysis where its forward pass begins and ends."""
+        """A copy of the graph that tells the mutation analysis where the forward pass begins and ends."""
         analysis, module = self.analysis, aot.editable_copy(module)
         graph = module.graph
 

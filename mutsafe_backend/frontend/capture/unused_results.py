@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from ...compat import aot
-from ...compat.calls import call_name
 from ...compat.fakes import fake_mode_of
 from ...compat.min_cut import is_tangent
+from ...quirks.meta_fixups import bernoulli_like
 from ..aot_graph import BoxedFunction
 from ..new_nodes import add_call
 
@@ -25,6 +25,13 @@ aten = torch.ops.aten
 Tangents = frozenset[int]
 
 _ABSENT = "mutsafe: absent gradients"
+_FACTORIES = frozenset(
+    {
+        *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
+        *(aten.rand_like, aten.randn_like, aten.randint_like, bernoulli_like),
+        *(aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full),
+    }
+)
 
 
 def noting_absent_gradients(function: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
@@ -44,13 +51,13 @@ def _note_absent(gradients: Sequence[Tensor | None]) -> None:
 
 
 def absent_tangents(slots: dict[int, int]) -> Tangents:
-    """Those of the running backward pass. `slots` says which of the autograd node's gradients each tangent is."""
+    """The tangents that the running backward pass lacks. `slots` says which of the node's gradients each one is."""
     is_absent = aot.notes_of_running_node().get(_ABSENT)
     return frozenset(position for position, slot in slots.items() if is_absent and is_absent[slot])
 
 
 def pruned(backward: GraphModule, absent: Tangents) -> GraphModule:
-    """What follows from absent gradients alone is absent too. Where it meets a present one, it counts as zero."""
+    """A backward graph without what follows from absent tangents alone. Beside a present value, that counts as zero."""
     module = aot.editable_copy(backward)
     graph = module.graph
     sources = _sources(graph)
@@ -122,6 +129,5 @@ def _among(nodes: Collection[Node], user: Node) -> list[Node]:
 
 
 def _passes_gradients_on(node: Node) -> bool:
-    name = call_name(node)
-    takes_only_a_shape = name.endswith("_like") or name.startswith("new_")
+    takes_only_a_shape = getattr(node.target, "overloadpacket", None) in _FACTORIES
     return isinstance(node.meta.get("val"), Tensor | tuple | list) and not takes_only_a_shape

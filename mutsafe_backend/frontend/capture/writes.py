@@ -16,14 +16,16 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_aggregate
 
 from ...compat import functionalization as functional
-from ...compat.functionalization import FunctionalTensor, holding, is_foreach, value_of
+from ...compat.functionalization import FunctionalTensor, holding, value_of
 from ...compat.operators import Operator
+from ...compat.schemas import by_name, is_foreach, returns_argument, written_parameters
 from ...compat.tensor_state import bump_versions, storage_key
 from ...footprint import Footprint, collisions
-from ..quirks.meta_fixups import call_with_meta_fixups
 from ..refusals import Unrepresentable
+from .custom_operators import call_on_copies, has_own_rule, kernel_bumps_versions, runs_on_copies
+from .fixups import call_with_meta_fixups
 from .layouts import lazy_bits, same_layout, with_bits_of
-from .mutation_analysis import MutationAnalysis, Storage
+from .mutation_analysis import MutationAnalysis, Storage, writes_reach_base
 
 aten = torch.ops.aten
 
@@ -35,15 +37,15 @@ _ADDED_PRODUCTS = (aten.addmm.out, aten.addmv.out, aten.addbmm.out, aten.baddbmm
 
 def write(analysis: MutationAnalysis, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Trace an operator that writes some of its arguments."""
-    arguments = functional.by_name(operator, args, kwargs)
-    targets = tensors_in([arguments[name] for name in functional.written_parameters(operator)])
+    arguments = by_name(operator, args, kwargs)
+    targets = tensors_in([arguments[name] for name in written_parameters(operator)])
     operands = tensors_in(list(arguments.values()))
     if not targets:
         return operator(*args, **kwargs)
-    if not functional.has_own_rule(operator):
-        if not functional.runs_on_copies(operator):
+    if not has_own_rule(operator):
+        if not runs_on_copies(operator):
             raise Unrepresentable(f"{operator} writes an argument and returns something other than new tensors")
-        if not functional.returns_argument(operator):
+        if not returns_argument(operator):
             _record(analysis, operator, targets, operands)
             return _call_custom(analysis, operator, arguments, targets, operands)
     if is_foreach(operator) and len(args[0]) > 1 and _entries_share_storage(args, targets):
@@ -52,8 +54,6 @@ def write(analysis: MutationAnalysis, operator: Operator, args: Sequence[Any], k
             write(analysis, operator, [each[n : n + 1] if isinstance(each, list) else each for each in args], kwargs)
         return None
     _check_operands(operator, targets, operands)
-    if operator is aten.normal_.default and not Footprint.of(targets[0]).is_dense():
-        raise Unrepresentable("normal_ fills a tensor with gaps, for which it draws other numbers than for a copy")
     # A composite operator hands such tensors on for the results that it does not need.
     targets = [each for each in targets if analysis.is_known(each) or not statically_known_true(each.numel() == 0)]
     _record(analysis, operator, targets, operands)
@@ -71,7 +71,7 @@ def _record(
     tracked = torch.is_grad_enabled() and _changes_history(operator) and any(each.requires_grad for each in operands)
     for target in targets:
         analysis.note_write(target, tracked=tracked)
-    if functional.kernel_bumps_versions(operator):
+    if kernel_bumps_versions(operator):
         bump_versions(targets)
 
 
@@ -82,7 +82,7 @@ def _call_builtin(
     kwargs: Mapping[str, Any],
     targets: Sequence[Tensor],
 ) -> Any:
-    """A view is written by way of a stand-in, so that the new value can be looked at before it reaches the base."""
+    """Trace an ATen write. A view is written through a temporary, whose layout is checked before it reaches the base."""
     regions = [_without_broadcast(target) if operator in _FILLS else target for target in targets]
     before = [value_of(region) for region in regions]
     temporaries = [each if _is_base(analysis, each) else holding(old) for each, old in zip(regions, before)]
@@ -101,14 +101,13 @@ def _call_custom(
     targets: Sequence[Tensor],
     operands: Sequence[Tensor],
 ) -> Any:
-    """All arguments on a written storage become views of one copy of it, so each sees the writes to the others."""
+    """Trace a custom operator's write. Arguments on one storage become views of one copy, and so see each other's writes."""
     written = {storage_key(target) for target in targets}
     uses = Counter(storage_key(operand) for operand in operands)
     placed = [
         name
         for name, value in arguments.items()
-        if name in functional.written_parameters(operator)
-        or any(storage_key(t) in written for t in tensors_in([value]))
+        if name in written_parameters(operator) or any(storage_key(t) in written for t in tensors_in([value]))
     ]
     bases: dict[int, Tensor] = {}
     base_ids = {}
@@ -121,7 +120,7 @@ def _call_custom(
                 raise Unrepresentable(f"{operator} gets views of one written tensor in different dtypes")
         bases[id(base)], base_ids[id(tensor)] = base, id(base)
     indices = {key: index for index, key in enumerate(bases)}
-    results, updated = functional.call_on_copies(
+    results, updated = call_on_copies(
         operator, arguments, placed, list(bases.values()), lambda tensor: indices[base_ids[id(tensor)]]
     )
     for base, new in zip(bases.values(), updated):
@@ -137,7 +136,7 @@ def _store(storage: Storage, target: Tensor, old: Tensor, new: Tensor) -> None:
     root = storage.root
     if target is not root:
         old_root = value_of(root)
-        if functional.writes_reach_base(target):
+        if writes_reach_base(target):
             functional.assign(target, _laid_out_like(old, new))
             new = value_of(root)
             if _same_form(old_root, new):
@@ -153,7 +152,7 @@ def _laid_out_like(old: Tensor, new: Tensor) -> Tensor:
 
 
 def _same_form(old: Tensor, new: Tensor) -> bool:
-    """Views are made again from the new value, and `real` and `imag` were chosen by the old one's lazy bits."""
+    """Whether two values agree in layout and lazy bits, so that the old one's views can be made of the new one."""
     return same_layout(old, new) and lazy_bits(old) == lazy_bits(new)
 
 
@@ -176,7 +175,7 @@ def _scatter(root: Tensor, view: Tensor, contents: Tensor) -> Tensor:
 
 
 def _check_operands(operator: Operator, targets: Sequence[Tensor], operands: Sequence[Tensor]) -> None:
-    """Eager refuses to read and write overlapping operands, or its result depends on the order of its loop."""
+    """Refuse a write that overlaps another operand. Eager raises then, or its result depends on its loop's order."""
     uses = Counter(storage_key(operand) for operand in operands)
     for key in {key for target in targets if uses[key := storage_key(target)] > 1}:
         places = [place for place, operand in enumerate(operands) if storage_key(operand) == key]
@@ -221,5 +220,5 @@ def _is_elementwise(operator: Operator) -> bool:
 
 @functools.cache
 def _changes_history(operator: Operator) -> bool:
-    """True of in-place operators. Autograd ignores a write on the side, such as batch norm's to its statistics."""
-    return functional.returns_argument(operator) or is_foreach(operator)
+    """Whether autograd records the operator's write. It ignores one on the side, such as batch norm's to its statistics."""
+    return returns_argument(operator) or is_foreach(operator)

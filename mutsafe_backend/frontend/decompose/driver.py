@@ -1,7 +1,7 @@
 """Stage 4: decompose one AOT graph, after the cut.
 
 Nodes are copied one by one into a new graph. Where a decomposition applies, the pieces of its
-traced are added in the same way, so that they are decomposed in turn, and then replace the node.
+traced graph are added in the same way, so that they are decomposed in turn, and then replace the node.
 """
 
 import contextlib
@@ -17,9 +17,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ...compat import fakes
 from ...compat.pure_trace import LazyGraphModule, tree_leaves
-from ...compat.refused_types import eager_refuses_types
 from ...errors import DecompositionError, warn
 from ...options import Decompositions
+from ...quirks import eager_refuses_types
 from ..fake_storages import correct_aliasing, follow_replaced_inputs, values_of
 from .output_metadata import MetadataMatcher, Mismatch
 from .stock import STOCK
@@ -62,7 +62,7 @@ class _Decomposer:
         return decomposed
 
     def _decompose(self, node: Node) -> Any:
-        """What stands for the graph's last node: itself, or the results of the pieces that have replaced it."""
+        """Decompose the graph's last node. Returns that node, or the results of the pieces that have replaced it."""
         if node.op != "call_function":
             return node
         traced_target = node.target
@@ -88,7 +88,7 @@ class _Decomposer:
         return self._replace(node, result)
 
     def _apply_stock(self, decomposition: Decomposition, node: Node) -> Any:
-        """Only ever for speed, so it may not add a guard: those of a backward graph are never checked."""
+        """Apply a stock decomposition if all its pieces fuse. It may add no guard, since backward's are never checked."""
         values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
         result = None
         if all(map(_suits_stock, tree_leaves(values))) and not eager_refuses_types(node):

@@ -1,6 +1,6 @@
 """Decompositions of the elementwise losses.
 
-Torch's compute in float32 throughout. Eager's kernels round their steps and their scalars to half precision, so a
+Torch's own compute in float32 throughout. Eager's kernels round their steps and their scalars to half precision, so a
 squared error overflows and the `2 / n` of a mean loses digits. These take the same steps in the operands' own type.
 """
 
@@ -49,7 +49,7 @@ def _widened(x: Tensor) -> Tensor:
 
 
 def _distance_and_limit(x: Tensor, target: Tensor, limit: float) -> tuple[Tensor, Tensor]:
-    """Both in float32, as the robust losses use them. CUDA has rounded them to half precision first."""
+    """`|x - target|` and `limit` in float32, for the robust losses. CUDA rounds the difference to half precision first."""
     if x.is_cpu:
         x, target = _widened(x), _widened(target)
     return _widened(x - target).abs(), _widened(x.new_full((), limit))

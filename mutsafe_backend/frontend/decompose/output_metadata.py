@@ -17,11 +17,11 @@ aten = torch.ops.aten
 
 
 class Mismatch(Exception):
-    """How a result differs from the operator's, beyond repair."""
+    """Raised when a decomposition's result differs from the operator's beyond repair."""
 
 
 class MetadataMatcher:
-    """Fits results to those of `node`, adding what nodes it needs through `call`."""
+    """Gives a decomposition's results the layouts and storages of those of `node`, adding nodes through `call`."""
 
     def __init__(self, node: Node, pieces: list[Node], call: Callable[..., Node]) -> None:
         self._call = call
@@ -32,7 +32,7 @@ class MetadataMatcher:
         self._taken: set[Hashable] = self._argument_storages | {storage_key(c) for c in constants if is_strided(c)}
 
     def match(self, result: Any, wanted: Any) -> Any:
-        """`result` is a tree of nodes, and `wanted` the operator's traced value."""
+        """The nodes in `result`, or copies of them, with the metadata of `wanted`, the operator's traced value."""
         if wanted is None:
             return None
         if isinstance(wanted, list | tuple):

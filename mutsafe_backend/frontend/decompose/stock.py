@@ -50,7 +50,7 @@ def _from_torch(*families: str) -> dict[Operator, Callable[..., Any]]:
 
 
 def _roll(x: torch.Tensor, shifts: list[int], dims: Sequence[int] = ()) -> torch.Tensor:
-    """Torch's calls `roll` again for each further dimension, which would not be decomposed."""
+    """Decompose `roll` in all dimensions. Torch's decomposition calls `roll` again, which would then stay whole."""
     roll_once = stock_decompositions[aten.roll.default]
     if not dims:
         return roll_once(x.reshape(-1), shifts, [0]).view(x.shape)
@@ -60,12 +60,12 @@ def _roll(x: torch.Tensor, shifts: list[int], dims: Sequence[int] = ()) -> torch
 
 
 def _cross(x: torch.Tensor, y: torch.Tensor, *, dim: int = -1) -> torch.Tensor:
-    """Eager rounds each product to half precision, and torch's does not."""
+    """Decompose `linalg_cross`, rounding each product to half precision as eager does and torch's decomposition does not."""
     return x.roll(-1, dim) * y.roll(1, dim) - x.roll(1, dim) * y.roll(-1, dim)
 
 
 def _unless_half_on_the_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
-    """There eager rounds the logarithm before it multiplies."""
+    """A decomposition that declines half precision on the CPU, where eager rounds the logarithm before it multiplies."""
 
     def decomposition(*operands: Any) -> Any:
         tensors = [each for each in operands if isinstance(each, torch.Tensor)]

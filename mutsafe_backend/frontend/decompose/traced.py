@@ -1,4 +1,4 @@
-"""A decomposition, traced once for each kind of call."""
+"""Traces a decomposition into a pure graph, once for each signature of a call."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -10,24 +10,8 @@ from torch.fx import GraphModule, Node, map_arg
 from ...compat.fakes import GuardNeeded, is_strided, on_storage
 from ...compat.pure_trace import trace_pure
 from ...errors import DecompositionError
-from ..quirks.unsafe_views import SAFE_VIEWS
+from ...quirks import Remedy, find
 from ..source import source_line
-
-aten = torch.ops.aten
-
-
-def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *constants: float) -> Any:
-    if training:
-        return aten._native_batch_norm_legit.default(x, weight, bias, mean, var, True, *constants)
-    return aten._native_batch_norm_legit_no_training.default(x, weight, bias, mean, var, *constants)
-
-
-# What functionalization gets wrong, and what it is shown instead.
-_SUBSTITUTES: dict[Any, Callable[..., Any]] = {
-    **SAFE_VIEWS,  # It loses the writes through these,
-    torch.ops.prims.copy_to.default: aten.copy_.default,  # refuses this one,
-    aten._native_batch_norm_legit.default: _batch_norm,  # and takes this for a write even in evaluation.
-}
 
 
 @dataclass(frozen=True)
@@ -43,7 +27,7 @@ class Decomposition:
 
 
 class _Declined(Exception):
-    """The decomposition returned NotImplemented, which is torch's way of keeping the operator."""
+    """Raised when a decomposition returns NotImplemented, which is torch's way of keeping the operator."""
 
 
 def trace_decomposition(decomposition: Decomposition, node: Node) -> GraphModule | None:
@@ -63,7 +47,7 @@ def trace_decomposition(decomposition: Decomposition, node: Node) -> GraphModule
         return list(result) if isinstance(result, tuple) else result  # A named tuple would be traced as a call.
 
     try:
-        traced, written = trace_pure(call, [_own_copy(each.meta["val"]) for each in inputs], _SUBSTITUTES)
+        traced, written = trace_pure(call, [_own_copy(each.meta["val"]) for each in inputs], _substitute)
     except _Declined:
         return None
     if written:
@@ -72,8 +56,15 @@ def trace_decomposition(decomposition: Decomposition, node: Node) -> GraphModule
     return traced
 
 
+def _substitute(operator: Any) -> Callable[..., Any]:
+    """What functionalization is shown in place of an operator that it would get wrong."""
+    if quirk := find(Remedy.SAFE_VIEW, operator):
+        return quirk.fix(operator)
+    return quirk.fix if (quirk := find(Remedy.SUBSTITUTE, operator)) else operator
+
+
 def signature(node: Node) -> Hashable:
-    """Equal for two calls of one operator that a decomposition cannot tell apart."""
+    """A key that is equal for two calls of one operator that a decomposition cannot tell apart."""
     inputs = node.all_input_nodes
     # Constants go in as text, because 1, 1.0 and True are equal, and so are 0.0 and -0.0.
     constants = repr(map_arg((node.args, node.kwargs), lambda each: f"%{inputs.index(each)}"))
@@ -88,7 +79,7 @@ def _describe(value: Any) -> Hashable:
 
 
 def _own_copy(value: Any) -> Any:
-    """The tracer would merge two inputs that are one object, and would fold an input whose value it knows."""
+    """A new fake tensor like `value`. The tracer would merge inputs that are one object, and fold a known value."""
     if not isinstance(value, torch.Tensor):
         return value
     return on_storage(value, value) if is_strided(value) else value.detach()
@@ -101,5 +92,5 @@ def _parameter_holding(argument: Node, node: Node) -> str:
 
 
 def _editable(argument: Any) -> Any:
-    """FX freezes lists, but the dispatcher would give a decomposition ordinary ones."""
+    """An argument with FX's frozen list thawed, since the dispatcher would give a decomposition an ordinary one."""
     return list(argument) if isinstance(argument, list) else argument

@@ -1,4 +1,4 @@
-"""The check, made on every call, that no input which a graph writes shares a byte with another."""
+"""The overlap guard: checks on every call that no input which a graph writes shares a byte with another."""
 
 import functools
 from collections.abc import Callable, Collection, Sequence
@@ -15,10 +15,10 @@ Overlap = tuple[int, int]
 
 
 class OverlapGuard:
-    """Compares addresses and not storages: one buffer often holds many inputs, and two storages can share memory."""
+    """Finds overlapping inputs by address, since one storage often holds many inputs and two can share memory."""
 
     def __init__(self, examples: Sequence[Any], written: Collection[int]) -> None:
-        """`examples` have symbols for the sizes and strides that may change between calls."""
+        """Prepare for calls like `examples`, which have symbols for the sizes and strides that may change."""
         tensors = [(position, tensor) for position, each in enumerate(examples) for tensor in inner_tensors(each)]
         self._positions = [position for position, _ in tensors]
         self._written = [position in written for position in self._positions]
@@ -66,7 +66,7 @@ class OverlapGuard:
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """Like `itemgetter`, but gives a sequence however few the positions are."""
+    """A function like `itemgetter(*positions)`, which gives a sequence however few the positions are."""
     if len(positions) > 1:
         return itemgetter(*positions)
     return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))

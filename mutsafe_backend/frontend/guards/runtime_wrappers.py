@@ -1,4 +1,4 @@
-"""What has to happen around each call of a compiled AOT graph."""
+"""The wrappers that run around each call of a compiled AOT graph."""
 
 from collections.abc import Container, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from .overlap import OverlapGuard, picker
 def hide_from_autograd(
     aot_graph: AOTGraph, function: BoxedFunction, versioned: Container[StorageKey | None]
 ) -> BoxedFunction:
-    """Hide from autograd how the graph gets its results. `versioned` is what eager's backward is seen to write."""
+    """Wrap a compiled graph so that autograd sees only what eager shows it. `versioned` is what eager's backward writes."""
     updated = updated_inputs(aot_graph.module)
     if aot_graph.kind == "forward" or updated:
         function = _untracked(function)
@@ -28,7 +28,7 @@ def hide_from_autograd(
 
 
 def unless_batched(aot_graph: AOTGraph, function: BoxedFunction, refusals: Refusals) -> BoxedFunction:
-    """Under `is_grads_batched`, backward gets gradients that have no memory for a kernel to read."""
+    """Run backward uncompiled when its gradients have no memory for a kernel to read, as under `is_grads_batched`."""
     tangents = {n: node for n, node in aot_graph.tangents.items() if storage_key(node.meta.get("val"))}
 
     def call(inputs: list[Any]) -> Sequence[Any]:
@@ -43,7 +43,7 @@ def unless_batched(aot_graph: AOTGraph, function: BoxedFunction, refusals: Refus
 
 
 def _untracked(function: BoxedFunction) -> BoxedFunction:
-    """Else an update bumps a version that eager leaves, and a result made as a view may not be written to."""
+    """Run `function` unseen by autograd, which would bump versions and forbid writes to results made as views."""
 
     def call(inputs: list[Any]) -> Sequence[Any]:
         with untracked():
@@ -55,7 +55,7 @@ def _untracked(function: BoxedFunction) -> BoxedFunction:
 def _guarded(
     function: BoxedFunction, examples: Sequence[Any], updated: frozenset[int], versioned: Sequence[int]
 ) -> BoxedFunction:
-    """Forward's inputs were checked when it was called, but autograd may pass one gradient for two results."""
+    """Copy any input of backward that overlaps a written one, since autograd may pass one gradient for two results."""
     check, pick_versioned = OverlapGuard(examples, updated), picker(versioned)
 
     def call(inputs: list[Any]) -> Sequence[Any]:

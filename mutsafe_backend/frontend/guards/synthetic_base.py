@@ -18,7 +18,7 @@ from .overlap import Overlap
 
 @dataclass(frozen=True)
 class SyntheticBase:
-    """The whole is the autograd base of the members that carry gradients, or else a flat stretch of the storage."""
+    """One input that covers several: the autograd base of those with gradients, or a flat stretch of their storage."""
 
     members: tuple[int, ...]
     offsets: tuple[int, ...]  # In elements, from the start of the base.
@@ -34,7 +34,7 @@ class SyntheticBase:
         return first.detach().as_strided(self.sizes, self.strides, first.storage_offset() - self.offsets[0])
 
     def add_views(self, graph: Graph, base: Node, arguments: Sequence[Any]) -> dict[int, Node]:
-        """Add the nodes that stand for the members, by position."""
+        """Add the views of `base` that replace the members, and return them by input position."""
         views, example = {}, self.tensor(arguments)
         for position, offset in zip(self.members, self.offsets):
             member, source = arguments[position], base
@@ -51,7 +51,7 @@ class SyntheticBase:
 def plan_synthetic_bases(
     arguments: Sequence[Any], overlaps: Sequence[Overlap], effects: Effects
 ) -> tuple[SyntheticBase, ...]:
-    """One for each storage in which inputs overlap."""
+    """A synthetic base for each storage in which inputs overlap."""
     sharing = defaultdict(list)
     for position, argument in enumerate(arguments):
         for tensor in inner_tensors(argument):

@@ -28,7 +28,7 @@ class Variants:
         self._known: dict[Hashable, Variant] = {}
 
     def variant_for(self, arguments: Sequence[Any], overlaps: Sequence[Overlap]) -> Variant:
-        """A function for this call, or the reason why it can have none."""
+        """The variant that is compiled for this arrangement of the inputs, or the reason why there can be none."""
         effects = self._effects
         try:
             bases = plan_synthetic_bases(arguments, overlaps, effects)
@@ -85,7 +85,7 @@ def _static_part(argument: Any) -> Hashable:
 def _specialised(
     module: GraphModule, arguments: Sequence[Any], bases: Sequence[SyntheticBase], kept: Collection[int]
 ) -> GraphModule:
-    """A graph that takes the merged and then the kept inputs, and has the numbers of this call built in."""
+    """A graph that takes the synthetic bases and then the kept inputs, and has the numbers of this call built in."""
     module = editable_copy(module)
     forget_sources(module)
     graph = module.graph

@@ -25,6 +25,7 @@ from ..refusals import Unrepresentable
 from ..source import first_line
 from .recomputation import Recomputation, is_view
 from .rematerialization import expose_rematerialization, restore_forward
+from .repairs import restore_rng_values, with_mandatory_saves
 
 aten = torch.ops.aten
 
@@ -84,7 +85,9 @@ def partition(
         is_view=is_view,
         is_fusible=recomputation.is_fusible,
         is_recomputable=recomputation.is_recomputable,
+        amend_saved=with_mandatory_saves,
     )
+    restore_rng_values(forward, backward)
     restore_forward(forward.graph)
     _save_copies(forward, num_fwd_outputs, {primal.name for primal in uncopied}, saved_by_eager, analysis)
     return forward, backward
@@ -105,7 +108,7 @@ def _is_update_of(placeholder: Node, node: Node) -> bool:
 
 
 def _read_from_snapshot(primal: Node) -> None:
-    """Backward needs this input as a destination, and must not take it for the value it had before forward."""
+    """Have the readers of an input that both passes update read a saved copy of its value from before forward."""
     graph = primal.graph
     readers = [user for user in primal.users if not _is_update_of(primal, user) and user.op != "output"]
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
@@ -116,7 +119,7 @@ def _read_from_snapshot(primal: Node) -> None:
 
 
 def _read_by_backward(graph: Graph) -> set[StorageKey | None]:
-    """As traced, backward reads exactly what eager saves. For a checkpointed region, that is its inputs."""
+    """The storages that eager saves, which are those that the traced backward reads and a checkpoint takes in."""
     backward: set[Node] = set()
     read = set()
     for node in graph.nodes:
@@ -169,7 +172,7 @@ def _save_copies(
 
 
 def _copy_of(node: Node, *, whole_storage: bool) -> Node:
-    """With the strides that backward was traced for."""
+    """Add a copy of a saved tensor, with the strides that backward was traced for."""
     graph, value = node.graph, node.meta["val"]
     if Footprint.of(value).is_dense() and not whole_storage:
         return add_call(graph, aten.clone.default, node)

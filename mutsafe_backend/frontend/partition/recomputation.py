@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...compat import functionalization as functional
+from ...compat import schemas
 from ...compat.min_cut import fusible_in_torch, recomputable_in_torch, traced_in_backward
 from ...compat.operators import Operator
 from ..decompose.stock import STOCK
@@ -17,7 +17,7 @@ from ..decompose.stock import STOCK
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
-    return isinstance(node.target, Operator) and functional.is_view(node.target)
+    return isinstance(node.target, Operator) and schemas.is_view(node.target)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Shows min-cut the savings that it would have found by itself among decomposed operators."""
+"""Rewrites pooling and batch norm so that min-cut can save less, as it would if they were decomposed."""
 
 import math
 from typing import Any
@@ -33,7 +33,7 @@ def expose_rematerialization(joint: Graph) -> None:
 
 
 def restore_forward(forward: Graph) -> None:
-    """Forward has a batch norm's own result at hand, and needs no second way to it."""
+    """Have forward use each batch norm's own result again, in place of the form that was added for backward."""
     by_name = {node.name: node for node in forward.nodes}
     for node in list(forward.nodes):
         if norm := by_name.get(node.meta.get(_ORIGINAL_NORM, "")):
@@ -42,7 +42,7 @@ def restore_forward(forward: Graph) -> None:
 
 
 def _pass_layout_only(backward: Node) -> None:
-    """The backward of a pooling takes the pooled tensor, but reads none of its elements."""
+    """Give a pooling's backward an empty tensor in place of the pooled one, of which it reads only the layout."""
     graph, pooled = backward.graph, backward.args[1]
     assert isinstance(pooled, Node)
     with graph.inserting_before(backward):
@@ -51,7 +51,7 @@ def _pass_layout_only(backward: Node) -> None:
 
 
 def _narrow_indices(backward: Node) -> None:
-    """Indices into one plane seldom need 64 bits."""
+    """Let max pooling's indices be saved in 16 or 32 bits, since they point into one plane."""
     graph, pooled, indices = backward.graph, backward.args[1], backward.args[-1]
     assert isinstance(pooled, Node) and isinstance(indices, Node)
     plane = math.prod(pooled.meta["val"].shape[-_MAX_POOLS[backward.target] :])
@@ -65,7 +65,7 @@ def _narrow_indices(backward: Node) -> None:
 
 
 def _normalise_from_statistics(norm: Node) -> None:
-    """Backward has the batch's statistics anyway, and with them the norm's result is a pointwise function."""
+    """Express a batch norm's result as a pointwise function of its statistics, which backward has anyway."""
     graph, items = norm.graph, {user.args[1]: user for user in norm.users}
     is_training = norm.args[5]
     if not is_training or not {0, 1, 2} <= items.keys() or items[2].meta["val"].itemsize < 4:

@@ -107,7 +107,7 @@ def _image(convolution: Node) -> Any:
 
 
 def _gains_on_gpu(convolutions: list[Node]) -> list[Node]:
-    """In half precision all of them. In float32 all or none, since each change of layout costs a copy."""
+    """The convolutions to run channels-last: all in half precision, and all or none in float32, as each switch is a copy."""
     halves = [node for node in convolutions if _image(node).dtype in (torch.float16, torch.bfloat16)]
     singles = [node for node in convolutions if _image(node).dtype == torch.float32]
     return halves + singles if singles and _gain_together(singles) else halves
@@ -172,7 +172,7 @@ def _suits_onednn(convolution: Node, image: torch.Tensor) -> bool:
 
 
 def _has_paired_channels(convolution: Node) -> bool:
-    """Whether each group has an even number on both sides. A depthwise convolution sums no channels, and needs none."""
+    """Whether each group has an even number of input and output channels, or the convolution is depthwise."""
     operands = convolution.args[1:-1] if convolution.target is aten.convolution_backward.default else convolution.args
     sizes, groups = values_of(operands[1]).shape, values_of(operands[-1])
     counts = sizes[0] // groups, sizes[1]
@@ -185,7 +185,7 @@ def _skips_pixels(backward: Node) -> bool:
 
 
 def _is_indifferent(node: Node) -> bool:
-    """Whether its values are the same in any layout. That is not so where random numbers fill memory in order."""
+    """Whether an operator gives the same values in any layout. One that fills memory with random numbers does not."""
     target = node.target
     if not isinstance(target, Operator):
         return target is operator.getitem

@@ -7,15 +7,26 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ...compat.functionalization import written_parameters
 from ...compat.operators import Operator
+from ...compat.schemas import written_parameters
 from ...compat.tensor_state import storage_keys
 
+aten = torch.ops.aten
+
+# Each of these is the destination of a different operator.
+_ALLOCATIONS = (
+    aten.empty,
+    aten.empty_like,
+    aten.empty_strided,
+    aten.empty_permuted,
+    aten.new_empty,
+    aten.new_empty_strided,
+)
 _UNREPEATABLE = (torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 
 
 def merge_common_subexpressions(graph: Graph) -> None:
-    """Whatever leaves the graph keeps its own storage: two equal results are still two tensors."""
+    """Merge equal pure calls, except those that leave the graph: two equal results are still two tensors."""
     leaving = {key for node in graph.output_node().all_input_nodes for key in storage_keys(node.meta.get("val"))}
     first: dict[Hashable, Node] = {}
     for node in graph.nodes:
@@ -36,7 +47,7 @@ def _is_pure(node: Node) -> bool:
         and target.namespace == "aten"
         and not written_parameters(target)
         and not any(tag in target.tags for tag in _UNREPEATABLE)
-        and "empty" not in target.name()  # Each is the destination of a different operator.
+        and target.overloadpacket not in _ALLOCATIONS
     )
 
 

@@ -1,13 +1,16 @@
 """Stage 5: a graph writes nothing but the updates of its inputs, and has lost none of those."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from ...compat.schemas import FUNCTIONALIZING_WRAPPERS, INPUT_UPDATES, written_arguments
+from ...compat.higher_order import auto_functionalized, auto_functionalized_v2, triton_kernel_mutation
+from ...compat.operators import Operator
+from ...compat.schemas import INPUT_UPDATES, by_name, with_effects, written_parameters
 from ...errors import MutationError
+from ...quirks import Remedy, find
 from ..source import source_line
 
 
@@ -37,7 +40,7 @@ def _check_writes(module: GraphModule, stage: str, *, may_update_inputs: bool) -
     for node in module.graph.nodes:
         if node.op != "call_function":
             continue
-        written = written_arguments(node.target, node.args, node.kwargs)
+        written = _written_arguments(node.target, node.args, node.kwargs)
         if written and not (may_update_inputs and _is_input_update(node)):
             names = ", ".join(repr(name) for name in written)
             raise MutationError(
@@ -46,8 +49,20 @@ def _check_writes(module: GraphModule, stage: str, *, may_update_inputs: bool) -
             )
         for name, subgraph in _subgraphs(module, node):
             # These wrappers run their operator on copies, so what its subgraphs update is private.
-            wrapped = node.target in FUNCTIONALIZING_WRAPPERS
+            wrapped = node.target in (auto_functionalized, auto_functionalized_v2)
             _check_writes(subgraph, f"subgraph {name} of the {stage}", may_update_inputs=wrapped)
+
+
+def _written_arguments(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
+    if target is triton_kernel_mutation:
+        return ["kwargs"]
+    if target is with_effects:
+        return _written_arguments(args[1], args[2:], kwargs)
+    quirk = find(Remedy.UNDECLARED_WRITES, target)
+    if not (isinstance(target, Operator) and (quirk or written_parameters(target))):
+        return []
+    named = by_name(target, args, kwargs)
+    return [name for name in (quirk.fix(named) if quirk else written_parameters(target)) if named[name] is not None]
 
 
 def _is_input_update(node: Node) -> bool:

@@ -1,6 +1,6 @@
-"""Keeps every draw of random numbers in its own pass, even one whose result is never used.
+"""Keeps every random operator in its own pass and in order, even one whose result is never used.
 
-AOTAutograd takes random operators for pure. One that it drops or moves changes every number drawn after it.
+AOTAutograd takes random operators for pure. One that it drops or moves changes every number generated after it.
 So while it works, each has an anchor: a user that counts as an effect and does nothing.
 """
 
@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ...compat.functionalization import by_name
 from ...compat.min_cut import keep_in_own_pass, traced_in_backward
 from ...compat.operators import HigherOrderOperator, Operator
+from ...compat.schemas import by_name
 from ..capture.writes import tensors_in
 
 _ANCHOR = torch.ops.aten._assert_tensor_metadata.default
@@ -35,7 +35,7 @@ def may_use_rng(node: Node) -> bool:
 
 
 def pin_rng_operators(joint: Graph) -> bool:
-    """Tell the partitioner where they belong. Returns whether backward draws numbers of its own."""
+    """Forbid the partitioner to move random operators between passes. Returns whether backward has any."""
     anchors = _anchors(joint)
     in_backward = [node for node in joint.nodes if traced_in_backward(node) and _is_seeded(node.target)]
     for node in anchors + in_backward:

@@ -47,7 +47,7 @@ def _gelu(context: Context, x: Expr, approximate: str) -> Expr:
 
 
 def _onednn_gelu(number: float, dtype: torch.dtype, approximate: str) -> Expr:
-    """Eager gives contiguous tensors to oneDNN, whose answer at an infinity depends on the processor."""
+    """Eager's `gelu` of a number in a contiguous tensor. That is oneDNN's, which at an infinity depends on the processor."""
     with real_tensors():
         result = aten.gelu(torch.full([2], number, dtype=dtype, device="cpu"), approximate=approximate)[0].item()
     return const(result, arithmetic_type(dtype))
@@ -72,7 +72,7 @@ def _is_in_vector_code(context: Context, place: int) -> bool:
 
 
 def _is_nan_in_vector_code(context: Context, place: int, x: Expr) -> Expr:
-    """The vector code negates the comparisons of the scalar code and of CUDA, so a NaN takes the other branch."""
+    """Whether `x` is a NaN in the CPU's vector code, which negates comparisons and so takes the other branch."""
     return x.ne(x) if _is_in_vector_code(context, place) else FALSE
 
 

@@ -23,7 +23,7 @@ def _convert(b: Builder, x: View, *dtype: Any, **options: Any) -> Expr:
 
 @rule(prims.convert_element_type)
 def _convert_element_type(b: Builder, x: View, dtype: torch.dtype) -> Expr:
-    """Dynamo passes a float that changes between calls as a float64 CPU tensor, and rounds that with this operator."""
+    """Lower a cast, and note the source of a dynamic float, which Dynamo passes as a float64 tensor and rounds here."""
     if x.ndim == 0 and x.dtype == torch.float64:
         b.history.dynamic_floats[b.out] = b.history.dynamic_floats.get(x, x)
     return _convert(b, x)
@@ -59,6 +59,6 @@ def _host_overflows(source: torch.dtype, target: torch.dtype) -> list[int]:
 
 
 def _gpu_overflows(source: torch.dtype, target: torch.dtype) -> list[int]:
-    """The same for PTX's `cvt`."""
+    """What PTX's `cvt` makes of a number above the range, of one below it, and of NaN."""
     limits = torch.iinfo(target)
     return [limits.max, limits.min, limits.min if 8 in (source.itemsize, target.itemsize) else 0]

@@ -56,7 +56,7 @@ def _channels_last_layout(sizes: Sequence[Index]) -> Layout:
 
 
 def _channels_last(b: Builder, weight: View) -> View:
-    """ATen would make this copy itself, element by element."""
+    """A kernel's channels-last copy of the weight, which ATen would otherwise make element by element."""
     layout = _channels_last_layout(weight.sizes)
     require(not is_same_order(replace(weight.layout, offset=0), layout))
     return b.copy(weight, b.temporary(weight.dtype, layout))

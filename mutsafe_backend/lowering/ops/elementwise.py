@@ -34,7 +34,7 @@ class Context:
     dtype: torch.dtype  # The type that the operands are promoted to.
 
     def rounded(self, x: Expr) -> Expr:
-        """An intermediate result of a kernel that computes in half precision."""
+        """`x` rounded to the operands' type, as a kernel that computes in half precision rounds each step."""
         return x.to(self.dtype).to(x.dtype)
 
 

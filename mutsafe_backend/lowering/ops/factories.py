@@ -36,7 +36,7 @@ def _full(b: Builder, *shape_then_value: Any, **options: Any) -> Expr:
 
 @rule(aten.empty_like, aten.new_empty, aten.new_empty_strided)
 def _empty(b: Builder, *shape: Any, **options: Any) -> View:
-    """As a library call it would keep a tensor in memory just for its shape."""
+    """Allocate the result. As a library call, the operator would keep its operand in memory just for the shape."""
     require(not options.get("pin_memory"))
     return b.allocate(b.out.value).whole()
 

@@ -1,4 +1,4 @@
-"""Reading at positions that come from data."""
+"""Gathers: operators that read at positions which come from data."""
 
 from collections.abc import Sequence
 

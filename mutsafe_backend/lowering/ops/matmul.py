@@ -1,4 +1,4 @@
-"""Matrix products. They stay library calls, but leave to kernels what those do at no cost."""
+"""Matrix products. They stay library calls, but leave the bias to the kernel that reads the result."""
 
 from typing import Any
 
@@ -14,8 +14,9 @@ from ..table import aten, require, rule
 
 @rule(aten.addmm, fusible=False)
 def _addmm(b: Builder, bias: View, left: View, right: View, *, beta: Any, alpha: Any) -> Expr:
-    """On a CPU the library makes a pass of its own for the bias. In half precision it rounds only once."""
+    """Lower `addmm` as `mm` and a fused sum, since the CPU's library makes a pass of its own for the bias."""
     require(b.is_read_by_kernels and b.emitter_for(b.device) == "c" and beta == alpha == 1)
+    # In half precision the library rounds only once.
     require(b.out.dtype in (torch.float32, torch.float64) and bias.dtype == left.dtype == right.dtype)
     at = axes(b.out.sizes)
     return b.load(matrix_product(b, left, right), at) + b.load(bias, at)

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from ...compat.group_norm import CUDA_GROUP_NORM_ROUNDS_STATISTICS
 from ...ir.arithmetic import exact_quotient, floordiv
 from ...ir.expr import Expr, apply, position, where
 from ...ir.index import Index, Var
 from ...ir.layout import Layout, axes, iterations, loops_of
 from ...ir.traversal import Rewriter
 from ...ir.values import View
+from ...quirks import Remedy, find
 from ..builder import Builder, Over, arithmetic_type, partition_loops
 from ..table import aten, require, rule
 from .cuda import multiply_add
@@ -101,7 +101,7 @@ def _affine(b: Builder, y: Expr, weight: View | None, bias: View | None, at: Seq
 
 
 def _require_parameters(weight: View | None, bias: View | None, *dtypes: torch.dtype) -> None:
-    """Eager raises on parameters of other types than these, and its fake kernel does not."""
+    """Decline a norm whose parameters have other types than these. Eager raises then, and its fake kernel does not."""
     require(all(parameter.dtype in dtypes for parameter in (weight, bias) if parameter))
 
 
@@ -148,14 +148,14 @@ def _is_laid_out(x: View, dims: Sequence[int]) -> bool:
 
 
 def _widens_moments(b: Builder, x: View) -> bool:
-    """The CPU's kernel for an input that is neither contiguous nor channels-last accumulates float32 in float64."""
+    """Whether eager's batch norm accumulates in float64, as the CPU does unless contiguous or channels-last."""
     is_channels_last = x.ndim in (4, 5) and _is_laid_out(x, (0, *range(2, x.ndim), 1))
     is_dense = is_channels_last or _is_laid_out(x, range(x.ndim))
     return b.device.type == "cpu" and x.dtype == torch.float32 and not is_dense
 
 
 def _rounds_squares(b: Builder, x: View) -> bool:
-    """Eager's kernel for contiguous images keeps their sum in the type of the statistics, if that is bfloat16."""
+    """Whether eager's batch norm keeps the sum of squares in bfloat16, as the CPU does for contiguous images."""
     is_contiguous = _is_laid_out(x, range(x.ndim)) and any(size != 1 for size in x.sizes[2:])
     statistic = b.results[1]
     return b.device.type == "cpu" and is_contiguous and statistic is not None and statistic.dtype == torch.bfloat16
@@ -259,7 +259,7 @@ def _group_norm(b: Builder, x: View, weight: View | None, bias: View | None, *si
     element, is_cuda = b.widened(x, groups.grouped), b.device.type == "cuda"
     eps = b.load(eps, (), x.dtype if is_cuda else element.dtype)  # CUDA's kernel takes it in the input's type.
     mean, rstd = _statistics(b, element, groups.keep, groups.over, eps)
-    if is_cuda and CUDA_GROUP_NORM_ROUNDS_STATISTICS:
+    if find(Remedy.ROUND_STATISTICS, aten.native_group_norm.default, b.device):
         mean, rstd = _rounded(mean, x.dtype), _rounded(rstd, x.dtype)
     y = (b.widened(x, groups.at) - groups.per_element(mean)) * groups.per_element(rstd)
     return _affine(b, y, weight, bias, groups.at[1:2]), Over(groups.keep, mean), Over(groups.keep, rstd)

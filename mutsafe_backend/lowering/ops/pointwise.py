@@ -54,7 +54,7 @@ elementwise("clamp_max")(lambda x, high: clamp(x, None, high))
 
 @elementwise("mul", wraps_scalars=True)
 def multiply(x: Expr, y: Expr) -> Expr:
-    """The IR folds `x * 1` but not `1 * x`. Under `torch.set_flush_denormal` the product flushes, so it must stay."""
+    """`x * y`, with a factor of 1 put first, where the IR keeps it: under `torch.set_flush_denormal` it flushes."""
     return y * x if y.dtype.is_floating_point and y is const(1, y.dtype) else x * y
 
 

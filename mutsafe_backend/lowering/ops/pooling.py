@@ -65,7 +65,7 @@ def _is_inside(place: Sequence[Index], x: View) -> Expr:
 
 
 def _number(place: Sequence[Index], x: View) -> Expr:
-    """A place as max pooling counts it."""
+    """The index that max pooling returns for a place in the plane."""
     narrow = less(product(x.sizes[-2:]), 1 << 31)
     return position(place[0] * x.sizes[-1] + place[1]).to(torch.int32 if narrow else torch.int64)
 
@@ -79,7 +79,7 @@ def _members(plane: Sequence[_Axis], at: Sequence[Index]) -> Iterator[tuple[Inde
 
 
 def _has_channels_innermost(x: View) -> bool:
-    """Otherwise neighbouring lanes read different windows, and ATen's scatter is quicker than a gather."""
+    """Whether neighbouring lanes read the same window. If not, ATen's scatter is quicker than a gather."""
     return x.ndim == 4 and hint(x.layout.strides[1]) == 1
 
 

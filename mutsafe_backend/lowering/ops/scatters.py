@@ -1,4 +1,4 @@
-"""Writing part of a tensor: at a view's elements, or at positions that come from data."""
+"""Scatters: operators that write part of a tensor, at a view's elements or at positions that come from data."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -114,7 +114,7 @@ def _slices(b: Builder, x: View, dim: int, index: View, source: View, at: Sequen
 
 
 def _require_full_precision(x: View) -> None:
-    """Eager may accumulate these in float32 and round once, where a kernel would round after every term."""
+    """Decline half precision, which eager may accumulate in float32, where a kernel would round after every term."""
     require(x.dtype not in HALF_TYPES)
 
 

@@ -23,7 +23,7 @@ _NEAREST = [f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest
 
 
 def _factors(small: View, large: View, scales: Sequence[Any]) -> list[int]:
-    """Eager multiplies positions by a rounded reciprocal, which is a true division only for powers of two."""
+    """The scale of each dimension. It must be a power of two, for which alone eager's rounded reciprocal is exact."""
     factors = []
     for old, new, scale in zip(small.sizes[2:], large.sizes[2:], scales):
         factor = exact_quotient(new, old)

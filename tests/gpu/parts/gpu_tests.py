@@ -4,7 +4,7 @@ from .pytest_cases import serve_tests
 
 
 def serve(connection):
-    serve_tests(connection, ["tests/triton", "tests/cuda"], _uses_the_gpu)
+    serve_tests(connection, ["tests/triton", "tests/cuda", "tests/quirks"], _uses_the_gpu)
 
 
 def _uses_the_gpu(item):

@@ -1,4 +1,4 @@
-"""Cancelling the divisions that guards have shown to be exact.
+"""Cancels the divisions of symbolic sizes that guards have shown to be exact.
 
 Torch traces `view(-1, 64)` with the sizes `n // 64` and `n // (n // 64)`, about which nothing can be proved.
 """
@@ -9,15 +9,28 @@ from collections.abc import Iterable
 from typing import Any
 
 import sympy
-from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
+
+from ..compat.symbols import FloorDiv, Mod, PythonMod, zero_remainders
+
+
+def expression_of(number: Any) -> Any:
+    """The expression of a symbolic integer, with its exact divisions cancelled."""
+    expression = number.node.expr
+    return _divisibility(zero_remainders(number)).cancelled(expression) if expression.has(FloorDiv) else expression
+
+
+def known_divisor(number: Any) -> int:
+    """A constant that guards have shown to divide a size, as `view(4, -1)` does."""
+    expression = number.node.expr
+    return _divisibility(zero_remainders(number)).divisors.get(expression, 1) if expression.is_Symbol else 1
 
 
 class Divisibility:
-    """`divisors` maps products of sizes to constants that divide them."""
+    """What guards have shown about remainders. `divisors` maps products of sizes to constants that divide them."""
 
-    def __init__(self, zero_remainders: Iterable[Any]) -> None:
+    def __init__(self, remainders: Iterable[Any]) -> None:
         self.divisors: dict[Any, int] = {}
-        facts = (fact for fact in zero_remainders if isinstance(fact, Mod | PythonMod))
+        facts = (fact for fact in remainders if isinstance(fact, Mod | PythonMod))
         for fact in sorted(facts, key=lambda fact: (len(fact.atoms(FloorDiv)), str(fact))):
             dividend, divisor = map(self._as_fractions, fact.args)
             factor, monomial = (dividend / divisor).as_coeff_Mul()
@@ -51,6 +64,9 @@ class Divisibility:
             if divisor % factor.q == 0 and _is_monomial(rest / monomial):
                 return factor * divisor * (rest / monomial) * FloorDiv(monomial, divisor)
         return None
+
+
+_divisibility = functools.lru_cache(maxsize=16)(Divisibility)
 
 
 def _is_monomial(expression: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Asks a real kernel what its fake kernel may get wrong, by running it on miniatures of the operands on the CPU."""
+"""Runs a real CPU kernel on tiny copies of a call's operands, to learn what its fake kernel may get wrong."""
 
 import functools
 import math
@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .functionalization import by_name
-from .operators import Operator, real_tensors
-from .tensor_state import hint_of
+from ..compat.operators import Operator, real_tensors
+from ..compat.schemas import by_name
+from ..compat.tensor_state import hint_of
 
 _SPARE_GENERATOR = torch.Generator()
 _POSITIONS = ("index", "indices", "target")
@@ -23,11 +23,11 @@ class ProbeTensor(NamedTuple):
 
 
 class CannotProbe(Exception):
-    """An argument has no probe_tensor."""
+    """An operand cannot be shrunk without changing the kernel's answer."""
 
 
 def probe_tensor(tensor: Tensor) -> ProbeTensor:
-    """At most two elements along each dimension. Broadcasts, gaps and equal strides stay what they are."""
+    """Shrink a tensor to at most two elements a dimension, keeping its broadcasts, gaps and equal strides."""
     if tensor.layout != torch.strided or tensor.is_nested:
         raise CannotProbe
     sizes, strides = ([_hint(number) for number in numbers] for numbers in (tensor.shape, tensor.stride()))
@@ -35,7 +35,7 @@ def probe_tensor(tensor: Tensor) -> ProbeTensor:
     for stride, size in sorted(zip(strides, sizes)):
         small.setdefault(stride, small_end + (stride != end))
         if stride and size > 1:
-            if stride == previous:  # Eager breaks this tie by the sizes, which a probe_tensor loses.
+            if stride == previous:  # Eager breaks this tie by the sizes, which a probe tensor loses.
                 raise CannotProbe
             previous = stride
             end, small_end = stride * size, small[stride] * 2
@@ -50,7 +50,7 @@ def real_results(
     kwargs: Mapping[str, Any],
     shrink: Callable[[Tensor], ProbeTensor] = probe_tensor,
 ) -> tuple[ProbeTensor, ...] | None:
-    """None if the kernel raises."""
+    """The layouts and dtypes of the real kernel's results on shrunken operands, or None if it raises."""
     arguments = by_name(operator, args, kwargs)
     first = next((shrink(each) for each in arguments.values() if isinstance(each, Tensor)), None)
     sizes = first.sizes if first else ()
@@ -58,7 +58,7 @@ def real_results(
 
 
 def _shrunk(name: str, argument: Any, sizes: Sequence[int], shrink: Callable[[Tensor], ProbeTensor]) -> Any:
-    """`sizes` are those of the first operand's probe_tensor."""
+    """One argument, adapted to probe tensors. `sizes` are those of the first operand's."""
     if isinstance(argument, Tensor):
         return shrink(argument)
     if isinstance(argument, list | tuple):

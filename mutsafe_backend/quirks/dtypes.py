@@ -1,6 +1,5 @@
 """Asks the real kernel about a call's dtypes, on which the fake kernel may be more lenient or promote otherwise."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,21 +7,21 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
+from ..compat.operators import Operator
+from ..compat.pure_trace import tree_leaves
+from ..compat.tensor_state import hint_of
 from .kernel_probe import CannotProbe, ProbeTensor, real_results
-from .operators import Operator
-from .pure_trace import tree_leaves
-from .tensor_state import hint_of
 
-# Their miniatures would be large or would not fit each other.
+# With these, probe tensors would be large or would not fit each other.
 _SIZE_PARAMETERS = {"size", "output_size", "repeats", "pad", "device"}
 
 
-def eager_refuses_types(node: Node) -> bool:
-    """As for `gelu` of integers. Such a call is neither decomposed nor lowered, so ATen raises as it does in eager."""
+def kernel_refuses(node: Node) -> bool:
+    """Whether the real kernel raises on the dtypes of this call, as that of `gelu` does on integers."""
     operator = node.target
-    if not (isinstance(operator, Operator) and _is_asked(operator)):
-        return False
-    if torch.Tag.nondeterministic_seeded in operator.tags or "backward" in operator.name():
+    assert isinstance(operator, Operator)
+    takes_gradient = any(parameter.name.startswith("grad") for parameter in operator._schema.arguments)
+    if takes_gradient or torch.Tag.nondeterministic_seeded in operator.tags:
         return False
     args, kwargs = map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
@@ -36,7 +35,7 @@ def eager_refuses_types(node: Node) -> bool:
         return _plain(tensor)._replace(dtype=torch.float32 if tensor.dtype in suspects else tensor.dtype)
 
     try:
-        # The second call shows that the first did not fail for being a probe_tensor.
+        # The second call shows that the first did not fail for being shrunken.
         return real_results(operator, args, kwargs, _plain) is None and bool(
             real_results(operator, args, kwargs, in_float32)
         )
@@ -44,19 +43,18 @@ def eager_refuses_types(node: Node) -> bool:
         return False
 
 
-def eager_result_type(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.dtype | None:
+def result_type(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.dtype | None:
     """The dtype of a call's one result, or None if the kernel does not say."""
     try:
-        results = real_results(operator, args, kwargs, _plain) if _is_asked(operator) else None
+        results = real_results(operator, args, kwargs, _plain)
     except CannotProbe:
         return None
     return results[0].dtype if results else None
 
 
-@functools.cache
-def _is_asked(operator: Operator) -> bool:
+def can_probe(operator: Operator) -> bool:
     takes_sizes = any(parameter.name in _SIZE_PARAMETERS for parameter in operator._schema.arguments)
-    return operator.namespace == "aten" and not (takes_sizes or operator.is_view or operator._schema.is_mutable)
+    return not (takes_sizes or operator.is_view or operator._schema.is_mutable)
 
 
 def _plain(tensor: Tensor) -> ProbeTensor:

@@ -1,11 +1,11 @@
-"""The miniatures on which stage 2 asks for eager's strides get the same answer as the tensors themselves."""
+"""The probe tensors on which stage 2 asks for eager's strides get the same answer as the tensors themselves."""
 
 import random
 
 import pytest
 import torch
 
-from mutsafe_backend.frontend.quirks import eager_strides
+from mutsafe_backend.quirks import strides as probing
 
 aten = torch.ops.aten
 
@@ -27,14 +27,14 @@ def _random_layout(choices, shape):
     ("operator", "count"), [(aten.clone.default, 1), (aten.mul.Tensor, 2), (aten.addcmul.default, 3)]
 )
 def test_a_result_with_eagers_strides_is_left_alone(operator, count, monkeypatch):
-    monkeypatch.setattr(eager_strides, "in_order", lambda tensor, _: tensor.clone())
+    monkeypatch.setattr(probing, "in_order", lambda tensor, _: tensor.clone())
     choices, corrected = random.Random(0), 0
     for _ in range(1500):
         shape = [choices.randint(2, 5) for _ in range(choices.randint(2, 4))]
         operands = [_random_layout(choices, shape) for _ in range(count)]
         result = operator(*operands)
         layouts = [(each.shape, each.stride(), each.dtype) for each in operands]
-        assert eager_strides.with_eager_strides(operator, operands, {}, result) is result, layouts
+        assert probing.as_probed(operator, operands, {}, result) is result, layouts
         other = result.contiguous()
-        corrected += eager_strides.with_eager_strides(operator, operands, {}, other) is not other
+        corrected += probing.as_probed(operator, operands, {}, other) is not other
     assert corrected > 100

@@ -1,1 +1,0 @@
-"""Where torch's tracing differs from eager, by operator."""

@@ -1,0 +1,1 @@
+"""Shows that torch still has each quirk in the table."""
