@@ -4,7 +4,7 @@ import warnings
 
 
 class MutsafeError(RuntimeError):
-    """Base of every error of mutsafe's own."""
+    """The base class of all of mutsafe's errors."""
 
     def __str__(self) -> str:
         # Dynamo re-raises compile errors under its own type, so the name has to travel in the text.
@@ -12,11 +12,11 @@ class MutsafeError(RuntimeError):
 
 
 class OptionError(MutsafeError, ValueError):
-    """An unknown option or mode, or a value that an option does not take."""
+    """An option or a mode is unknown, or an option has a value that it does not take."""
 
 
 class UnsupportedError(MutsafeError):
-    """Under `strict`, a graph that would otherwise run uncompiled."""
+    """A graph would run uncompiled, which `strict` forbids."""
 
 
 class MutationError(MutsafeError):
@@ -24,7 +24,7 @@ class MutationError(MutsafeError):
 
 
 class DecompositionError(MutsafeError):
-    """A decomposition cannot stand in for its operator."""
+    """A decomposition raises, writes an argument, or returns what its operator would not."""
 
 
 class PlanError(MutsafeError):
@@ -44,7 +44,7 @@ class WrongFakeKernel(MutsafeError):
 
 
 class MutsafeWarning(UserWarning):
-    """Something gives the right result, but not in the way that was asked for."""
+    """The result is right, but was not reached as asked, as when a graph runs uncompiled."""
 
 
 def warn(message: str) -> None:

@@ -31,12 +31,12 @@ class Options:
     decompositions: Decompositions = field(default_factory=dict)
     autotune: bool = False
     cudagraphs: bool = False
-    verify: float = 0  # How many calls of each graph; infinite for all.
+    verify: float = 0  # How many calls of each graph to compare with eager; infinite for all.
     dump_dir: Path | None = None
 
 
 def parse_options(mode: str | None, given: Mapping[str, Any] | None) -> Options:
-    """Combine `torch.compile`'s keywords with the `MUTSAFE_*` defaults."""
+    """Combines `torch.compile`'s `mode` and `options` with the defaults from the `MUTSAFE_*` variables."""
     given = given or {}
     for name in given:
         if name not in _PARSERS:

@@ -78,7 +78,10 @@ def build(
 
 
 def _unspilled(binary: Any, rebuild: Callable[[int], Any]) -> Any:
-    """The assembler may spill a few registers to fit more programs on a multiprocessor. Then it is given some more."""
+    """`binary`, or a rebuild with a higher register limit if that spills less.
+
+    The assembler may spill a few registers to fit more programs on a multiprocessor.
+    """
     try:
         registers, stack = registers_and_stack(binary)
     except (OSError, RuntimeError, IndexError, subprocess.CalledProcessError):
@@ -92,7 +95,7 @@ def _unspilled(binary: Any, rebuild: Callable[[int], Any]) -> Any:
 
 
 def registers_and_stack(binary: Any) -> tuple[int, int]:
-    """Of a thread of an NVIDIA binary. The stack, in bytes, holds spills and libdevice's tables."""
+    """The registers and the bytes of stack of a thread of an NVIDIA binary. Spills go to the stack."""
     with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
         file.write(binary.asm["cubin"])
         command = (triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name)
@@ -102,17 +105,17 @@ def registers_and_stack(binary: Any) -> tuple[int, int]:
 
 
 def launcher_signature(types: Sequence[str], constants: Sequence[int | str]) -> tuple[Any, ...]:
-    """All that Triton's launcher for a kernel depends on."""
+    """The key under which kernels share one of Triton's launchers."""
     return *("*" if name.startswith("*") else name for name in types), len(constants)
 
 
 def build_launcher(binary: Any) -> None:
-    """Triton 3.6 runs a C compiler for each launcher signature. This puts the result in its cache, for `load`."""
+    """Builds the binary's launcher into Triton's cache, ahead of `load`. Triton 3.6 runs a C compiler for that."""
     driver().launcher_cls(binary.src, binary.metadata)
 
 
 def load(binary: Any, constants: Sequence[int | str]) -> Callable[[int, int, Sequence[Any]], None]:
-    """Put `binary` on the current device. The result starts so many programs on a stream, with some arguments."""
+    """Loads `binary` on the current device, and returns a function of a program count, a stream and the arguments."""
     with _LOADING:  # Another thread would get `run` while the function is still missing.
         run, knobs = binary.run, triton.knobs.runtime
 

@@ -1,1 +1,1 @@
-"""Seeing what was compiled, and finding what was miscompiled."""
+"""Tools that show what was compiled (`explain`) and find what was miscompiled (`audit`, `verify`)."""

@@ -1,4 +1,4 @@
-"""`audit`: does a backend give what eager gives, on this call?"""
+"""`audit`, which tells whether a backend gives eager's results on one call."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,14 +8,14 @@ import torch
 
 from ..compat.inspection import captured_graphs
 from ..options import parse_options
-from .sandbox.comparison import Comparison, compare, summary_of
-from .sandbox.invocation import Invocation, fresh_dynamo, require_callable
-from .wording import counted
+from .formatting import counted, error_summary
+from .sandbox.comparison import Comparison, compare
+from .sandbox.user_call import UserCall, fresh_dynamo, require_callable
 
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """`ok` is true if something was compiled and no difference from eager was found. Print it for the details."""
+    """The outcome of an audit, which prints its details. `ok` is true if a graph was compiled and matched eager."""
 
     ok: bool
     _text: str
@@ -45,7 +45,7 @@ def audit(
     compiled(lambda: None)  # An unknown backend is the caller's mistake, and no finding.
 
     def run(*args: Any, **kwargs: Any) -> Verdict:
-        call = Invocation(fn, args, kwargs)
+        call = UserCall(fn, args, kwargs)
         graphs = 0
 
         def counting(*inputs: Any) -> Any:
@@ -66,7 +66,10 @@ def audit(
 
 
 def _eager(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Even where it calls something that is compiled. The stance `force_eager` would break `torch.cond`."""
+    """Wraps a function so that any compiled function that it calls runs on Dynamo's `eager` backend.
+
+    The stance `force_eager` would do the same, but breaks `torch.cond`.
+    """
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with torch.compiler.set_stance(force_backend="eager"):
@@ -89,5 +92,5 @@ def _verdict(subject: str, comparison: Comparison, graphs: int) -> Verdict:
         text += f"\nRounding alone changes these so much that it could hide an error: {', '.join(noisy[:3])}"
         text += f" and {len(noisy) - 3} more" * (len(noisy) > 3)
     if seen.backward_error:
-        text += f"\nBackward was not run, as eager's raises {summary_of(seen.backward_error)}"
+        text += f"\nBackward was not run, as eager's raises {error_summary(seen.backward_error)}"
     return Verdict(True, text)

@@ -12,8 +12,8 @@ from ..frontend.aot_graph import AOTGraph
 from ..ir.plan import Copy, Invoke, Launch
 from ..options import Options
 from .dump import Dump
+from .formatting import counted
 from .record import Captured, Compilation, Refusal, publish
-from .wording import counted
 
 log = logging.getLogger("mutsafe_backend")
 

@@ -1,4 +1,4 @@
-"""The record of what was compiled, for whoever is watching."""
+"""Records of what was compiled or refused, which `explain` and the tests collect."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from ..ir.program import Program
 
 @dataclass(frozen=True, eq=False)
 class Captured:
-    """One of Dynamo's graphs."""
+    """The number and the input names of one of Dynamo's graphs."""
 
     number: int
     input_names: Sequence[str]
@@ -25,6 +25,8 @@ class Captured:
 
 @dataclass(frozen=True)
 class Compilation:
+    """One compiled AOT graph, with the result of each stage."""
+
     aot_graph: AOTGraph
     decomposed: GraphModule
     lowered: Program
@@ -41,7 +43,7 @@ class Compilation:
 
 @dataclass(frozen=True)
 class Refusal:
-    """Why a graph runs uncompiled, on some calls or on all."""
+    """The reason why a graph runs uncompiled, on some calls or on all."""
 
     graph: Captured
     reason: str

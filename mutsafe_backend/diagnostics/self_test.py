@@ -1,4 +1,4 @@
-"""What this machine can run, and a short test of each target on each device."""
+"""The self-test, which lists what this machine can run and audits each target on each device."""
 
 import importlib
 import os
@@ -15,13 +15,12 @@ from ..runtime import triton_devices
 from ..runtime.cache import configured_directory
 from ..runtime.toolchain import toolchain
 from .audit import audit
+from .formatting import counted, error_summary
 from .record import recording
-from .sandbox.comparison import summary_of
-from .wording import counted
 
 
 def self_test() -> bool:
-    """Prints as it goes. A target that the machine lacks is no failure."""
+    """Runs the self-test and prints each result. A target that the machine lacks is no failure."""
     compiler, no_compiler = _compiler()
     triton = _triton_version()
     no_triton = None if triton else "Triton is not installed"
@@ -50,7 +49,7 @@ def self_test() -> bool:
 
 
 def _program(x: Tensor, weight: Tensor, cache: Tensor, position: Tensor) -> Tensor:
-    """A write that overlaps its source, a scatter, a library call, reductions and a backward pass."""
+    """The test program: a write that overlaps its source, a scatter, a library call, and reductions."""
     x[1:] = x[:-1].clone()
     cache.index_copy_(0, position, x[:2] * 2)
     return torch.softmax(x @ weight, -1) * cache.sum(0)
@@ -64,7 +63,7 @@ def _trial(device: str, target: str) -> tuple[bool, str]:
             check = audit(_program, target=target, strict=True, verify=False, dump_dir=None)
             verdict = check(x, weight.requires_grad_(), cache, torch.tensor([3, 1], device=device))
     except Exception as error:
-        return False, f"FAILED: {summary_of(error)}"
+        return False, f"FAILED: {error_summary(error)}"
     kernels = sum(len(compilation.launcher.kernel_sources) for compilation in compilations)
     if not verdict.ok:
         return False, f"FAILED: {verdict}"

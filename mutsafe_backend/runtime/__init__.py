@@ -1,1 +1,1 @@
-"""What runs on each call, the kernel cache, and the C toolchain."""
+"""Support code that compiled graphs call, the kernel cache, and the toolchains for C and Triton."""

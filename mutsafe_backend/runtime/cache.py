@@ -34,18 +34,21 @@ def entry_name(*ingredients: str) -> str:
 
 
 def binary(name: str, build: Callable[[], bytes]) -> Path:
-    """The file `name`, made by `build` unless it is there and whole. Loaders ignore the checksum at its end."""
-    found = _find(name, lambda data: _sealed(data[:-_CHECKSUM_BYTES]) == data)
-    return found or _store(name, _sealed(build()))
+    """The path of the entry `name`, which `build` makes if it is missing or damaged.
+
+    A checksum is appended to the file, where the dynamic loader ignores it.
+    """
+    found = _find(name, lambda data: _with_checksum(data[:-_CHECKSUM_BYTES]) == data)
+    return found or _store(name, _with_checksum(build()))
 
 
 def source(text: str) -> Path:
-    """A Python file that holds `text`, for tools and tracebacks that need a real file."""
+    """The path of a Python file that holds `text`, for tools and tracebacks that need a real file."""
     name, content = f"{entry_name(text)}.py", text.encode()
     return _find(name, lambda data: data == content) or _store(name, content)
 
 
-def _sealed(data: bytes) -> bytes:
+def _with_checksum(data: bytes) -> bytes:
     return data + hashlib.sha256(data).digest()
 
 
@@ -67,7 +70,7 @@ def _store(name: str, data: bytes) -> Path:
         path = _write(directory / name, data)
     except OSError as error:
         try:
-            return _write(_stand_in(directory, error.strerror) / name, data)
+            return _write(_fallback_directory(directory, error.strerror) / name, data)
         except OSError as again:
             raise _nowhere_to_write(directory, again) from again
     # The name is a hash, so this picks one write in so many, across all processes.
@@ -103,9 +106,10 @@ def trim(directory: Path, limit: int) -> None:
 
 
 def _usable_directory(chosen: Path) -> Path:
-    """Code is loaded from the cache, so it must lie where nobody else can write.
+    """This user's directory under `chosen`, or a temporary one if that is unwritable or others can write to it.
 
-    This is asked at every use, since the directory may be cleaned away and then made by somebody else.
+    Code is loaded from the cache. The check runs at every use, since the directory may be cleaned away and then made by
+    somebody else.
     """
     # Windows has neither user numbers nor modes. Its Python makes a directory of mode 0o700 private all the same.
     has_owners = hasattr(os, "getuid")
@@ -113,13 +117,13 @@ def _usable_directory(chosen: Path) -> Path:
     try:
         chosen.mkdir(mode=0o755, parents=True, exist_ok=True)
         directory.mkdir(mode=0o700, exist_ok=True)
-        problem = _unfitness(directory) if has_owners else None
+        problem = _security_problem(directory) if has_owners else None
     except OSError as error:
-        return _stand_in(directory, error.strerror)
-    return _stand_in(directory, problem) if problem else directory
+        return _fallback_directory(directory, error.strerror)
+    return _fallback_directory(directory, problem) if problem else directory
 
 
-def _unfitness(directory: Path) -> str | None:
+def _security_problem(directory: Path) -> str | None:
     status, outer_mode = directory.lstat(), directory.parent.stat().st_mode
     if status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         return "other users can write to it"
@@ -135,7 +139,7 @@ def _nowhere_to_write(directory: Path, error: OSError) -> ToolchainError:
 
 
 @functools.cache
-def _stand_in(directory: Path, problem: str | None) -> Path:
+def _fallback_directory(directory: Path, problem: str | None) -> Path:
     warn(f"cannot use the kernel cache {directory} ({problem}), so new kernels are kept for this process only")
     try:
         temporary, owner = Path(tempfile.mkdtemp(prefix=_PREFIX)), os.getpid()

@@ -1,4 +1,4 @@
-"""Taking over the memory of a tensor that was saved for backward."""
+"""Buffer donation: lets backward write over a tensor that forward saved."""
 
 import sys
 
@@ -8,7 +8,7 @@ from ..compat.tensors import is_only_tensor_on_its_memory
 
 
 def take(inputs: list[torch.Tensor], place: int) -> None:
-    """Make the input a copy unless only the list can reach it. With `retain_graph=True`, autograd can too."""
+    """Clones `inputs[place]` unless only the list can reach it. With `retain_graph=True`, autograd can too."""
     probe = [object()]
     is_lone = sys.getrefcount(inputs[place]) == sys.getrefcount(probe[0])
     if not (is_lone and is_only_tensor_on_its_memory(inputs[place])):

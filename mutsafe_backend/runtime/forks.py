@@ -12,12 +12,12 @@ from pathlib import Path
 
 from ..compat.tensors import torch_library
 
-_FORKED_WITHOUT_EXEC = 0x40  # Among the flags in /proc/self/stat.
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC, among the flags in /proc/self/stat.
 _PAUSE_SOFT = 1
 
 
 def _has_gnu_openmp() -> bool:
-    """LLVM's and Intel's runtimes have GNU's entry points beside their own, and mend their pools after a fork."""
+    """Whether torch uses GNU OpenMP. LLVM's and Intel's runtimes have its entry points too, but survive a fork."""
     library = torch_library()
     return hasattr(library, "GOMP_parallel") and not hasattr(library, "__kmpc_fork_call")
 

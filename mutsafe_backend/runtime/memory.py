@@ -14,7 +14,7 @@ from .native import MemoryCheck, Runtime
 
 
 class Use(NamedTuple):
-    """A tensor whose elements are about to be reached. `description` names it in an error."""
+    """How a plan uses a tensor whose memory is checked. `description` names the tensor in an error."""
 
     description: str
     is_updated: bool = False
@@ -22,7 +22,7 @@ class Use(NamedTuple):
 
 
 def memory_check(uses: Mapping[int, Use], runtime: Runtime | None) -> MemoryCheck:
-    """A check of the tensors at these places in a list. The runtime clears a sound list many times sooner."""
+    """A function that applies `with_memory` at these places of a list. The C runtime, if given, is a fast path."""
 
     def check(tensors: list[Any]) -> None:
         for place, use in uses.items():
@@ -32,6 +32,7 @@ def memory_check(uses: Mapping[int, Use], runtime: Runtime | None) -> MemoryChec
 
 
 def with_memory(tensor: torch.Tensor, use: Use) -> torch.Tensor:
+    """Returns `tensor`, or real zeros for a zero tensor. Raises if its storage cannot hold its elements."""
     if tensor.numel() == 0 or tensor.is_meta:  # ATen takes a meta tensor, and `conform` keeps it from a kernel.
         return tensor
     storage, offset = tensor.untyped_storage(), tensor.storage_offset()

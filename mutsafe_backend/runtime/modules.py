@@ -1,4 +1,4 @@
-"""Loading generated Python."""
+"""Executes generated Python source."""
 
 from collections.abc import Mapping
 from typing import Any

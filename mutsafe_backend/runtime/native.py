@@ -1,7 +1,7 @@
 """The runtime's C code, linked to the functions of Python and of torch that it calls.
 
-Those are of their stable interfaces, and are looked up in the running process. So the C compiler needs no headers
-of theirs, and no OpenMP of its own.
+Those functions belong to their stable interfaces, and are looked up in the running process. So the C compiler needs no
+headers of theirs, and no OpenMP of its own.
 """
 
 import ctypes
@@ -16,7 +16,7 @@ from ..compat.tensors import CLASS_OFFSET, handle_offset, torch_library
 from ..errors import ToolchainError
 from .forks import MAY_HAVE_DEAD_POOL
 
-_FILES = ("driver.c", "memory.c", "bindings.c")  # Each may use those before it.
+_FILES = ("driver.c", "memory.c", "bindings.c")  # Each file may use those before it.
 _FACTORY = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
 
 # Raises if a tensor in the list lacks memory, and puts real zeros in place of a zero tensor.
@@ -28,7 +28,7 @@ def source() -> str:
 
 
 class Runtime:
-    """`library` was built from `source()`. Raises ToolchainError if a function on either side is missing."""
+    """The functions of a library built from `source()`. Raises ToolchainError if it cannot be linked."""
 
     def __init__(self, library: ctypes.CDLL) -> None:
         missing = []

@@ -1,7 +1,7 @@
-"""Large CPU tensors on huge pages.
+"""Allocates large CPU tensors on huge pages.
 
-The allocator gets a large block fresh from the system, and faulting that in by small pages takes several
-times as long as a kernel takes to fill it. NumPy gives Linux the same advice.
+The allocator gets a large block fresh from the system, and faulting that in by small pages takes several times as long
+as a kernel takes to fill it. NumPy gives Linux the same advice.
 """
 
 import ctypes

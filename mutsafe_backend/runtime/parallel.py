@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 
 def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """`function` of each item, on a thread for each core. After an error no item is begun, and the error is raised."""
+    """Applies `function` to each item, on a thread for each core. The first error stops new items and is raised."""
     waiting, lock = iter(range(len(items))), threading.Lock()
     results: dict[int, Result] = {}
     errors: list[BaseException] = []

@@ -1,4 +1,4 @@
-"""Names for kernels in `torch.profiler`, at no cost while it is off."""
+"""Names kernels in `torch.profiler`, at no cost while it is off."""
 
 from collections.abc import Callable, Mapping
 from types import FunctionType
@@ -8,7 +8,7 @@ from ..compat.profiler import named_range
 
 
 def with_named_launches(run: FunctionType, names: Mapping[str, str]) -> FunctionType:
-    """A twin of a launcher, in which each global function in `names` runs inside a range of the given name."""
+    """A copy of the launcher `run`, in which each global function in `names` runs inside a named profiler range."""
     launches = {variable: _in_range(name, run.__globals__[variable]) for variable, name in names.items()}
     return FunctionType(run.__code__, run.__globals__ | launches | {"run_named": None})
 

@@ -1,4 +1,4 @@
-"""What a launcher calls to get tensors into the shape that its plan assumes."""
+"""Helpers that a launcher calls to make views, copy tensors, check library results and raise failed checks."""
 
 from collections.abc import Sequence
 
@@ -16,9 +16,9 @@ Sizes = tuple[int, ...]
 def conform(
     tensor: torch.Tensor, sizes: Sizes, strides: Sizes, dtype: torch.dtype, device: torch.device | None, source: str
 ) -> torch.Tensor:
-    """`tensor` as plain memory with these strides. Operators do not always return the strides they were traced with.
+    """Returns `tensor` as plain memory with these strides, and raises if it is not otherwise as it was traced.
 
-    `device` is where a kernel will look for the tensor, if any does.
+    Operators do not always return their traced strides. `device` is where a kernel will read the tensor, if any does.
     """
     if tensor.shape != sizes or tensor.dtype != dtype:
         raise WrongFakeKernel(
@@ -40,7 +40,7 @@ def conform(
 
 
 def copy_elements(target: torch.Tensor, source: torch.Tensor) -> None:
-    """`copy_`, also into a broadcast tensor."""
+    """Does `target.copy_(source)`, also for an expanded `target`, which `copy_` refuses."""
     for dim, (size, stride) in enumerate(zip(target.shape, target.stride())):
         if stride == 0 and size > 1:
             target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)

@@ -32,10 +32,10 @@ _TUNINGS = ((*_NATIVE, *_GCC), _NATIVE, ())
 @dataclass(frozen=True)
 class Compiler:
     command: tuple[str, ...]
-    identity: str  # Of the compiler and the processor, so that a shared cache never serves the wrong code.
+    identity: str  # Names the compiler and the processor, so that a shared cache never serves the wrong code.
 
     def build(self, source: str) -> Path:
-        """The shared library of this source, in the cache."""
+        """The path of the shared library for `source`, which is compiled unless the cache has it."""
         return cache.binary(f"{cache.entry_name(self.identity, *self.command, source)}.so", lambda: self._run(source))
 
     def load(self, source: str) -> ctypes.CDLL:
@@ -71,7 +71,7 @@ _probed: dict[tuple[str | None, str | None], Toolchain | str] = {}
 
 
 def toolchain() -> Toolchain:
-    """Raises ToolchainError if there is no compiler that works."""
+    """The compiler that `CC` and `PATH` select, and the runtime that it built. Raises ToolchainError if none works."""
     settings = os.environ.get("CC"), os.environ.get("PATH")
     found = _probed.get(settings) or _probed.setdefault(settings, _probe(*settings))
     if isinstance(found, str):
@@ -80,7 +80,7 @@ def toolchain() -> Toolchain:
 
 
 def native_runtime(*, may_compile: bool) -> native.Runtime | None:
-    """The runtime's C code, if a compiler has built it or, given leave, can build it."""
+    """The C runtime, if it has been built, or can be and `may_compile` is set."""
     if may_compile:
         with contextlib.suppress(ToolchainError):
             return toolchain().runtime
@@ -88,7 +88,10 @@ def native_runtime(*, may_compile: bool) -> native.Runtime | None:
 
 
 def _probe(chosen: str | None, search_path: str | None) -> Toolchain | str:
-    """Building the runtime is the test. With a warm cache that runs no compiler."""
+    """Finds the first compiler and flags that build the runtime, or else says why there is none.
+
+    With a warm cache that runs no compiler.
+    """
     if sys.platform == "win32":
         return "C kernels cannot be built on Windows"
     try:

@@ -1,4 +1,4 @@
-"""Where Triton kernels run: compiled on a GPU, and in Triton's interpreter on a CPU."""
+"""The devices on which Triton kernels run: a GPU, or the interpreter for CPU tensors."""
 
 import functools
 import importlib.util
@@ -14,14 +14,14 @@ from .parallel import parallel_map
 
 
 class Variant(NamedTuple):
-    """The function `name` in `text`, and all that it is compiled for."""
+    """The Triton function `name` in `text`, with all that it is specialized for."""
 
     text: str
     name: str
-    types: tuple[str, ...]  # Of the run-time parameters, as Triton names them.
+    types: tuple[str, ...]  # Triton's names for the types of the run-time parameters.
     divisors: tuple[int, ...]  # What divides each of their values.
-    constants: tuple[int | str, ...]  # For the remaining parameters. A string names a type.
-    warps: int  # Of 32 threads.
+    constants: tuple[int | str, ...]  # The values of the constexpr parameters. A string names a type.
+    warps: int  # How many warps of 32 threads run a program.
     asserts: bool
 
 
@@ -33,10 +33,10 @@ class Device(Protocol):
     is_interpreter: bool
 
     def prepare(self, variants: Iterable[Variant]) -> None:
-        """Compile those that are new."""
+        """Compiles the variants that are not compiled yet."""
 
     def runner(self, variant: Variant) -> Run:
-        """What launches a variant that has been prepared."""
+        """The function that launches a prepared variant."""
 
 
 def is_installed() -> bool:
@@ -123,16 +123,16 @@ class Gpu:
             return self._triton.driver().get_device_interface().is_current_stream_capturing()
 
     def description(self) -> str:
-        """What a timing depends on, besides the kernel."""
+        """The GPU's name and Triton's version, which key the autotuner's stored timings."""
         return f"{self._triton.driver().get_device_interface().get_device_name(self._index)}, {self._triton.VERSION}"
 
     def selected(self) -> AbstractContextManager[Any]:
-        """Unlike `set_device`, this makes no context on the device that it goes back to."""
+        """A context in which this GPU is current. Unlike `set_device`, leaving it initializes no other device."""
         return self._triton.driver().get_device_interface().device(self._index)
 
 
 def compile_for(target: Any, variant: Variant) -> Any:
-    """Triton's compiled kernel. Building it needs no GPU."""
+    """Compiles a variant for Triton's `target`, which needs no GPU."""
     from ..compat import triton_compiler
 
     function = modules.execute(variant.text, triton_compiler.GLOBALS)[variant.name]

@@ -1,4 +1,7 @@
-"""What `explain` finds, as plain data. Each `source` is `file:line: code`. Sizes are those of the explained call."""
+"""The findings of `explain`, as plain data. The field names are the public keys of `to_dict()`.
+
+Each `source` is `file:line: code`. Sizes are those of the explained call.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -17,7 +20,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Write:
-    """A write straight into the tensor that the program writes."""
+    """A write that goes straight into its target tensor, without a copy."""
 
     target: str
     step: int
@@ -26,7 +29,7 @@ class Write:
 
 @dataclass(frozen=True)
 class Copied:
-    """A copy that eager does not make. One that AOTAutograd makes after the last step has no step."""
+    """A copy that eager does not make. `step` is None if AOTAutograd makes it after the graph."""
 
     kind: Literal["copy", "staged", "saved", "copy-back"]
     tensor: str
@@ -56,7 +59,7 @@ class Unfused:
 
 @dataclass(frozen=True)
 class Lifetime:
-    """A buffer. An input exists before its first step, and an output after its last."""
+    """The steps that read and write a buffer. An input also lives before those steps, and an output after."""
 
     name: str
     role: Role
@@ -68,7 +71,7 @@ class Lifetime:
 @dataclass(frozen=True)
 class CudaGraph:
     captured: bool
-    reason: str  # Why not.
+    reason: str  # Why the graph was not captured.
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ import linecache
 from collections.abc import Iterable
 from html import escape
 
-from ..wording import place_of, size_of
+from ..formatting import byte_size, parse_source
 from . import page_assets, tables
 from .findings import AOTGraphFindings, Findings, Lifetime
 
 _CONTEXT = 3  # Lines of source around each one that something came from.
-_LANE = 14  # Pixels.
+_LANE = 14  # The width of a buffer's bar, in pixels.
 
 
 def as_html(findings: Findings) -> str:
@@ -58,7 +58,7 @@ class _Page:
         return f"<h3>{escape(table.title)}</h3><table><tr>{header}</tr>\n{''.join(rows)}</table>"
 
     def sources(self) -> str:
-        """Call it last: it shows the lines that have been linked to."""
+        """Renders the source lines that the tables link to, so it must be called after they are rendered."""
         parts = []
         for file, used in self._lines.items():
             parts.append(f"<h2>{escape(file)}</h2>")
@@ -72,21 +72,24 @@ class _Page:
 
     def _link(self, sources: Iterable[str]) -> str:
         ids = []
-        for file, line, code in filter(None, map(place_of, sources)):
+        for file, line, code in filter(None, map(parse_source, sources)):
             used = self._lines.setdefault(file, {})
             ids.append(used.setdefault(line, (f"f{list(self._lines).index(file)}l{line}", code))[0])
         return f" data-lines='{' '.join(ids)}'"
 
 
 def _lifetimes(aot_graph: AOTGraphFindings) -> tuple[list[list[str]], int]:
-    """The pieces of bars beside each step, and their width. Buffers that never live together share a lane."""
+    """Draws each buffer's lifetime as a bar, and returns the pieces beside each step and their total width.
+
+    Buffers that never live together share a lane.
+    """
     bars: list[list[str]] = [[] for _ in aot_graph.steps]
     ends: list[int] = []
     spans = [(_span(buffer, len(aot_graph.steps)), buffer) for buffer in aot_graph.buffers]
     for span, buffer in sorted(spans, key=lambda pair: pair[0].start):
         lane = next((lane for lane, end in enumerate(ends) if end <= span.start), len(ends))
         ends[lane : lane + 1] = [span.stop]
-        title = escape(f"{buffer.name}, {size_of(buffer.bytes)}")
+        title = escape(f"{buffer.name}, {byte_size(buffer.bytes)}")
         for step in span:
             classes = [buffer.role, *["first"] * (step == span[0]), *["last"] * (step == span[-1])]
             classes += ["write"] if step in buffer.writes else ["read"] * (step in buffer.reads)
@@ -97,7 +100,10 @@ def _lifetimes(aot_graph: AOTGraphFindings) -> tuple[list[list[str]], int]:
 
 
 def _span(buffer: Lifetime, steps: int) -> range:
-    """An input that is only read is drawn while it is in use, or a model's parameters would fill the page."""
+    """The steps that a buffer's bar covers.
+
+    A read-only input is drawn only while it is in use, or a model's parameters would fill the page.
+    """
     if buffer.role == "input" and buffer.writes:
         return range(steps)
     uses = buffer.reads + buffer.writes

@@ -1,4 +1,4 @@
-"""The fixed parts of `explain`'s page."""
+"""The style sheet, legend and script of `explain`'s HTML page."""
 
 STYLE = """
 :root { color-scheme: light dark; --rule: #8884; --faint: #888; --picked: #f5c21140;

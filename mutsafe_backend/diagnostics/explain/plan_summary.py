@@ -1,4 +1,4 @@
-"""Reading one compiled AOT graph for what a user asks about: its steps, writes, copies and buffers."""
+"""Summarizes the plan of one AOT graph for `explain`: its steps, writes, copies and buffers."""
 
 import itertools
 import math
@@ -18,8 +18,8 @@ from ...ir import plan as ir
 from ...ir.program import Output, flatten, updates_of
 from ...ir.statements import Define
 from ...ir.values import Origin, View
+from ..formatting import short_source
 from ..record import Compilation
-from ..wording import short_place
 from .findings import AOTGraphFindings, Copied, CudaGraph, Lifetime, Role, Saved, Step, Unfused, Write
 
 _COPY_BACK = "autograd tracks the write, so AOTAutograd copies the whole tensor back after the graph"
@@ -29,11 +29,14 @@ _SAVED_COPY = "backward reads it, and it may be overwritten before then"
 _SavedNodes = Mapping[Node, tuple[int, Node]]
 
 
-def survey(
+def summarize_plan(
     compilation: Compilation, graph: int, names: Mapping[str, str], backward: Compilation | None
 ) -> AOTGraphFindings:
-    """`names` gives the user's names for placeholders. `backward` is the one that goes with a forward graph."""
-    summary = _Survey(compilation, names, _saved_for(backward, compilation) if backward else {})
+    """The findings for one AOT graph.
+
+    `names` gives the user's names for placeholders. `backward` is the graph that goes with a forward graph.
+    """
+    summary = _PlanSummary(compilation, names, _saved_for(backward, compilation) if backward else {})
     return AOTGraphFindings(
         graph=graph,
         kind=compilation.aot_graph.kind,
@@ -47,12 +50,12 @@ def survey(
     )
 
 
-class _Survey:
+class _PlanSummary:
     def __init__(self, compilation: Compilation, names: Mapping[str, str], saved: _SavedNodes) -> None:
         self._compilation, self._plan, self._names, self._saved = compilation, compilation.plan, names, saved
         self.work = list(_before_batching(compilation))
         sources = {origin.source for step in self.work for origin in _origins(step)}
-        self._rewording = {source: short_place(source) for source in sources} | dict(names)
+        self._rewording = {source: short_source(source) for source in sources} | dict(names)
         copies = (step for step in self.work if isinstance(step, ir.Copy))
         self._copy_of = {step.target: step.source for step in copies if step.target not in self._plan.entry.values()}
 
@@ -155,7 +158,7 @@ class _Survey:
         return self._name(node.name)
 
     def _reworded(self, reason: str) -> str:
-        """With the user's names for inputs, and with places but not their code."""
+        """`reason`, with the user's names for inputs, and with source lines cut to `file:line`."""
         known = sorted((text for text in self._rewording if text in reason), key=len, reverse=True)
         pattern = "|".join(rf"{re.escape(text)}(?!\w)" for text in known)
         return re.sub(pattern, lambda found: self._rewording[found[0]], reason) if known else reason
@@ -169,7 +172,7 @@ def _before_batching(compilation: Compilation) -> Iterator[ir.Work]:
 
 
 def _saved_for(backward: Compilation, forward: Compilation) -> _SavedNodes:
-    """Forward returns what it saves after its results, in the order in which backward takes it."""
+    """The tensors that forward saves. It returns them after its results, in the order in which backward takes them."""
     placeholders = backward.aot_graph.module.graph.find_nodes(op="placeholder")
     taken = [node for node in placeholders if not is_tangent(node) and isinstance(_example(node), Tensor)]
     outputs = enumerate(flatten(forward.aot_graph.module.graph.output_node().args))
@@ -179,7 +182,7 @@ def _saved_for(backward: Compilation, forward: Compilation) -> _SavedNodes:
 
 
 def _original_of(node: Node) -> Node | None:
-    """The tensor that stage 3 has copied, if this is such a copy. A clone that was traced has a sequence number."""
+    """The node that `node` copies, if the partitioner added that clone. A traced clone has a sequence number."""
     clone = node.all_input_nodes[0] if node.target is torch.ops.aten.as_strided.default else node
     if clone.target is not torch.ops.aten.clone.default or clone.kwargs or "seq_nr" in clone.meta:
         return None
@@ -208,7 +211,7 @@ def _example(node: object) -> Any:
 
 
 def _bytes(example: object) -> int:
-    """0 if it depends on data."""
+    """The size of a traced tensor in bytes, or 0 if that depends on data."""
     if not isinstance(example, Tensor):
         return 0
     return math.prod(hint_of(size) or 0 for size in example.shape) * example.itemsize

@@ -1,4 +1,4 @@
-"""`explain`: what does mutsafe make of this call?"""
+"""`explain`, which compiles and runs one call, and the report that it returns."""
 
 import collections
 import dataclasses
@@ -16,20 +16,20 @@ from ...compat.inspection import graph_breaks
 from ...cudagraphs import trial_captures
 from ...errors import MutsafeWarning
 from ...options import parse_options
+from ..formatting import error_summary
 from ..record import Compilation, Refusal, recording
-from ..sandbox.comparison import summary_of
-from ..sandbox.invocation import Invocation, fresh_dynamo, require_callable
 from ..sandbox.observation import observe
+from ..sandbox.user_call import UserCall, fresh_dynamo, require_callable
 from .findings import AOTGraphFindings, Findings, Uncompiled
 from .page import as_html
-from .plan_summary import survey
+from .plan_summary import summarize_plan
 from .tables import as_text
 
 _ENTRIES = ("inference", "forward")
 
 
 class Report:
-    """Print it, read it with `to_dict()`, or browse it after `write_html(path)`."""
+    """The findings of `explain`. Print the report, read it with `to_dict()`, or browse it after `write_html(path)`."""
 
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
@@ -38,11 +38,11 @@ class Report:
         return as_text(self._findings)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data that `json` can write."""
+        """The findings as plain data that `json` can write."""
         return dataclasses.asdict(self._findings)
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
-        """One page that needs no other file and no network."""
+        """Writes the findings as one HTML page that needs no other file and no network."""
         Path(path).write_text(as_html(self._findings), "utf-8", "backslashreplace")
 
 
@@ -59,22 +59,24 @@ def explain(fn: Callable[..., Any], **options: Any) -> Callable[..., Report]:
         return torch.compile(function, backend="mutsafe", options=options or None)
 
     def run(*args: Any, **kwargs: Any) -> Report:
-        call = Invocation(fn, args, kwargs)
+        call = UserCall(fn, args, kwargs)
         with fresh_dynamo(), recording() as compilations, recording(Refusal) as refusals, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "mutsafe: a graph runs uncompiled", MutsafeWarning)  # The report says so.
             with trial_captures():
                 seen = observe(call.through(compiled), call.inputs)
-            breaks = [Uncompiled("graph break", _gist(reason), _source(stack)) for reason, stack in graph_breaks()]
+            breaks = [
+                Uncompiled("graph break", _break_reason(reason), _source(stack)) for reason, stack in graph_breaks()
+            ]
         if seen.error:
             raise seen.error
         uncompiled = [Uncompiled("graph", each.reason, each.source) for each in refusals] + list(dict.fromkeys(breaks))
-        surveys = list(_surveys(compilations))
-        return Report(Findings(call.name, surveys, uncompiled, list(_notes(surveys, seen.backward_error))))
+        summaries = list(_summaries(compilations))
+        return Report(Findings(call.name, summaries, uncompiled, list(_notes(summaries, seen.backward_error))))
 
     return run
 
 
-def _surveys(compilations: Sequence[Compilation]) -> Iterator[AOTGraphFindings]:
+def _summaries(compilations: Sequence[Compilation]) -> Iterator[AOTGraphFindings]:
     for number, graph in enumerate(dict.fromkeys(each.graph for each in compilations)):
         own = [each for each in compilations if each.graph is graph]
         entries = [each for each in own if each.aot_graph.kind in _ENTRIES]
@@ -84,21 +86,21 @@ def _surveys(compilations: Sequence[Compilation]) -> Iterator[AOTGraphFindings]:
         names = {node.name: name for node, name in zip(placeholders, graph.input_names) if is_as_captured}
         for each in sorted(own, key=lambda each: each.aot_graph.kind == "subgraph"):
             if each.aot_graph.kind == "subgraph":
-                yield survey(each, number, {}, None)
+                yield summarize_plan(each, number, {}, None)
             else:
-                yield survey(each, number, names, backward if each is entries[-1] else None)
+                yield summarize_plan(each, number, names, backward if each is entries[-1] else None)
 
 
-def _notes(surveys: Sequence[AOTGraphFindings], backward_error: Exception | None) -> Iterator[str]:
-    entries = collections.Counter(each.graph for each in surveys if each.kind in _ENTRIES)
+def _notes(summaries: Sequence[AOTGraphFindings], backward_error: Exception | None) -> Iterator[str]:
+    entries = collections.Counter(each.graph for each in summaries if each.kind in _ENTRIES)
     for graph in (graph for graph, count in entries.items() if count > 1):
         yield f"Graph {graph} is listed first for separate inputs, then as it was compiled for inputs that overlap"
     if backward_error:
-        yield f"Backward raised {summary_of(backward_error)}"
+        yield f"Backward raised {error_summary(backward_error)}"
 
 
-def _gist(reason: str) -> str:
-    """Dynamo's title and explanation, without its hints and its debugging aids."""
+def _break_reason(reason: str) -> str:
+    """Dynamo's title and explanation of a graph break, without its hints and its debugging aids."""
     gist = re.split(r"\n\s*(?:Hint:|Developer debug context:|\n)", reason.strip())[0]
     return " ".join(re.sub(r"\n\s*Explanation:", ":", gist).split())
 

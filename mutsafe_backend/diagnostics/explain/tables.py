@@ -1,10 +1,10 @@
-"""`explain`'s findings as tables of words, which the text and the page both show."""
+"""Lays out `explain`'s findings as tables, which the printed report and the HTML page share."""
 
 import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..wording import counted, place_of, short_operator, short_place, size_of
+from ..formatting import byte_size, counted, parse_source, short_operator, short_source
 from .findings import AOTGraphFindings, Findings, Step
 
 _WIDEST = 48  # One longer cell does not widen its whole column.
@@ -53,18 +53,18 @@ def what_runs(step: Step) -> str:
 def detail_tables(aot_graph: AOTGraphFindings) -> list[Table]:
     writes = [_row(each.source, str(each.step), each.target) for each in aot_graph.in_place]
     copies = [
-        _row(c.source, "after" if c.step is None else str(c.step), c.kind, c.tensor, size_of(c.bytes), c.reason)
+        _row(c.source, "after" if c.step is None else str(c.step), c.kind, c.tensor, byte_size(c.bytes), c.reason)
         for c in aot_graph.copies
     ]
     own = [each for each in aot_graph.saved if not each.is_input]
-    saved = [_row(each.source, each.name, f"{each.dtype}{each.shape}", size_of(each.bytes)) for each in own]
+    saved = [_row(each.source, each.name, f"{each.dtype}{each.shape}", byte_size(each.bytes)) for each in own]
     if inputs := [each for each in aot_graph.saved if each.is_input]:
         saved.append(_row("", counted(len(inputs), "input"), "", "no new memory"))
     unfused = [
         _row(each.source, short_operator(each.producer), short_operator(each.consumer), each.reason)
         for each in aot_graph.unfused
     ]
-    total = size_of(sum(each.bytes for each in own))
+    total = byte_size(sum(each.bytes for each in own))
     tables = [
         Table("written in place", ("where", "step", "tensor"), writes),
         Table("copies", ("where", "step", "kind", "tensor", "size", "reason"), copies),
@@ -80,9 +80,9 @@ def uncompiled_table(findings: Findings) -> Table:
 
 
 def places(sources: Iterable[str]) -> str:
-    """Such as `model.py:12,14 utils.py:3`."""
+    """Groups source lines by file, as in `model.py:12,14 utils.py:3`."""
     lines: dict[str, set[int]] = {}
-    for file, line, _ in filter(None, map(place_of, sources)):
+    for file, line, _ in filter(None, map(parse_source, sources)):
         lines.setdefault(file, set()).add(line)
     return " ".join(f"{os.path.basename(file)}:{','.join(map(str, sorted(each)))}" for file, each in lines.items())
 
@@ -104,14 +104,14 @@ def as_text(findings: Findings) -> str:
 
 
 def _row(source: str, *cells: str) -> Row:
-    return Row((short_place(source), *cells), [source])
+    return Row((short_source(source), *cells), [source])
 
 
 def _totals(aot_graphs: list[AOTGraphFindings]) -> str:
     kinds = [step.kind for aot_graph in aot_graphs for step in aot_graph.steps]
     copies = [copy.bytes for aot_graph in aot_graphs for copy in aot_graph.copies]
     counts = [counted(kinds.count(kind), kind) for kind in ("kernel", "call")]
-    return ", ".join([*counts, counted(len(copies), "copy") + f" ({size_of(sum(copies))})" * bool(copies)])
+    return ", ".join([*counts, counted(len(copies), "copy") + f" ({byte_size(sum(copies))})" * bool(copies)])
 
 
 def _aligned(table: Table, indent: str) -> list[str]:

@@ -1,1 +1,1 @@
-"""Running a call on copies, and comparing all that its caller could see."""
+"""Runs a call on copies of its tensors and compares the outcomes. `audit`, `explain` and `verify` share it."""

@@ -1,4 +1,4 @@
-"""Comparing a compiled call with eager in everything that a caller can see."""
+"""Compares a compiled call with eager in everything that a caller can see."""
 
 import itertools
 import math
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...compat.tensor_state import storage_key
+from ..formatting import error_summary
 from .copies import has_memory
 from .observation import Observation, observe
 from .rounding import Tolerance
@@ -20,13 +21,13 @@ _GROSS = 0.1  # A relative error that only cancellation or chaos can explain.
 @dataclass(frozen=True)
 class Comparison:
     expected: Observation
-    difference: str | None  # The first one, in plain words.
+    difference: str | None  # The first difference, in plain words.
     all_noise: Sequence[str] = ()  # Tensors that differ grossly, but no more than eager's own under other rounding.
     is_repeatable: bool = True  # If not, `difference` is between two runs of eager, and proves nothing.
 
 
 def compare(eager: Callable[..., Any], compiled: Callable[..., Any], inputs: Mapping[str, Any]) -> Comparison:
-    """Run both on copies of the named inputs, and backward too where eager's backward works."""
+    """Runs both functions on copies of the named inputs, and backward too where eager's backward works."""
     first = observe(eager, inputs)
     backward = first.backward_error is None
     expected = first if backward else observe(eager, inputs, backward=False)
@@ -46,21 +47,19 @@ def compare(eager: Callable[..., Any], compiled: Callable[..., Any], inputs: Map
     return Comparison(first, difference, all_noise)
 
 
-def summary_of(error: Exception) -> str:
-    error = getattr(error, "inner_exception", error)  # Dynamo's wrapper says nothing in its first line.
-    return f"{type(error).__name__} ({next(iter(str(error).strip().splitlines()), '')})"
-
-
 def _differences(expected: Observation, actual: Observation, tolerance: Tolerance) -> Iterator[str]:
-    """Each kind is looked for only if there is none of the kinds before it, which it takes for granted."""
+    """Yields the differences between two observations, of which only the first may be taken.
+
+    Each test assumes that the earlier ones found nothing, as a comparison of values assumes equal shapes.
+    """
     if expected.error or actual.error:
         if not actual.error and expected.error:
-            yield f"eager raises {summary_of(expected.error)}, but compiled returns"
+            yield f"eager raises {error_summary(expected.error)}, but compiled returns"
         elif not expected.error and actual.error:
-            yield f"eager returns, but compiled raises {summary_of(actual.error)}"
+            yield f"eager returns, but compiled raises {error_summary(actual.error)}"
         return
     if actual.backward_error:
-        yield f"eager's backward works, but compiled raises {summary_of(actual.backward_error)}"
+        yield f"eager's backward works, but compiled raises {error_summary(actual.backward_error)}"
     if not all(map(torch.equal, expected.random_state, actual.random_state)):
         yield "compiled does not draw the random numbers that eager draws: the generator ends in another state"
     yield from _structure(expected.values | expected.plain_results, actual.values | actual.plain_results)

@@ -12,7 +12,7 @@ from ...compat.tensors import is_zero_placeholder
 
 
 def has_memory(item: Any) -> bool:
-    """Whether it is a tensor with elements of its own, at addresses that its strides give."""
+    """Whether `item` is a tensor with elements of its own, at addresses that its strides give."""
     is_dense = storage_key(item) is not None and not (is_wrapper(item) or item.is_nested or item.is_quantized)
     if not is_dense or item.numel() == 0 or is_zero_placeholder(item):
         return False
@@ -24,16 +24,16 @@ def gradient_of(tensor: Tensor) -> Tensor | None:
 
 
 def whole_storage(tensor: Tensor) -> Tensor:
-    """All the memory that the tensor lies in, unseen by autograd."""
+    """A flat tensor over the whole storage of `tensor`, which autograd does not track."""
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
 
 
 class Copies:
-    """Makes each copy once. The copies of `tensors` share memory exactly where the originals do."""
+    """Copies each tensor once. The copies of `tensors` share memory exactly where the originals do."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self._storages = _copy_storages(inner for inner in inner_tensors(list(tensors)) if has_memory(inner))
-        self._made: dict[int, tuple[Tensor, Tensor]] = {}  # With the original, whose id must stay taken.
+        self._made: dict[int, tuple[Tensor, Tensor]] = {}  # Holding the original keeps its id from being reused.
         self._leaves: dict[int, Tensor] = {}
 
     def of(self, tensor: Tensor) -> Tensor:
@@ -46,8 +46,8 @@ class Copies:
                 copy.grad = self.of(gradient)
         return self._made[id(tensor)][1]
 
-    def leaf_behind(self, tensor: Tensor) -> Tensor | None:
-        """Where the gradient of the copy of `tensor` arrives."""
+    def autograd_leaf(self, tensor: Tensor) -> Tensor | None:
+        """The leaf at which the gradient of the copy of `tensor` arrives."""
         is_own = id(tensor) in self._leaves or not _is_view(tensor)
         return self._leaves.get(id(tensor if is_own else autograd_base(tensor)))
 
@@ -76,7 +76,7 @@ class Copies:
 
 
 class _Computed(torch.autograd.Function):
-    """The same memory as a leaf, but with a history, so that it may be written in place."""
+    """Gives a leaf's memory an autograd history, so that the result may be written in place."""
 
     @staticmethod
     def forward(ctx: Any, leaf: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ class _Computed(torch.autograd.Function):
 
 
 def _is_view(tensor: Tensor) -> bool:
-    """Whether `as_strided` on its base gives a tensor that autograd treats alike."""
+    """Whether `tensor` is a view that `as_strided` on its base can rebuild, with the same place in autograd."""
     base = autograd_base(tensor)
     return (
         base is not tensor
@@ -101,7 +101,7 @@ def _is_view(tensor: Tensor) -> bool:
 
 
 def _copy_storages(tensors: Iterable[Tensor]) -> dict[StorageKey | None, UntypedStorage]:
-    """Two storages can share memory, as those of `torch.from_numpy` do. They are cut from one block."""
+    """Copies the tensors' storages. Those that overlap, as from `torch.from_numpy`, are cut from one new block."""
     storages = {storage_key(tensor): tensor.untyped_storage() for tensor in tensors}
     blocks: list[dict[StorageKey | None, UntypedStorage]] = []
     device, end = None, 0

@@ -1,4 +1,4 @@
-"""Running code so that it leaves no trace on the caller's tensors, objects or random state."""
+"""The sandbox, in which code leaves no trace on the caller's tensors, objects or random state."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ from .reachable import leaves_in, substituted
 
 @dataclass(frozen=True)
 class Sandbox:
-    roots: Mapping[str, Any]  # With copies in place of all tensors.
+    roots: Mapping[str, Any]  # The roots, with copies in place of all tensors.
     tensors: Mapping[str, Tensor]  # Those copies, by name.
     leaves: Mapping[str, Tensor]  # Where their gradients arrive.
     originals: Mapping[str, Tensor]
@@ -26,6 +26,7 @@ class Sandbox:
 
 @contextlib.contextmanager
 def sandbox(roots: Mapping[str, Any]) -> Iterator[Sandbox]:
+    """Replaces each tensor and array that `roots` reach with a copy, and restores them and the random state on exit."""
     found = leaves_in(roots)
     tensors = {name: leaf for name, leaf in found.items() if isinstance(leaf, Tensor)}
     gradients = [gradient for tensor in tensors.values() if (gradient := gradient_of(tensor)) is not None]
@@ -45,7 +46,7 @@ def sandbox(roots: Mapping[str, Any]) -> Iterator[Sandbox]:
         copied_roots = undo.enter_context(substituted(roots, copy))
         leaves: dict[int, tuple[str, Tensor]] = {}
         for name, tensor in tensors.items():
-            if (leaf := copies.leaf_behind(tensor)) is not None:
+            if (leaf := copies.autograd_leaf(tensor)) is not None:
                 is_whole = (leaf.shape, leaf.stride()) == (tensor.shape, tensor.stride())
                 leaves.setdefault(id(leaf), (name if is_whole else f"the base of {name}", leaf))
         copied = {name: copies.of(each) for name, each in tensors.items()}
@@ -53,6 +54,6 @@ def sandbox(roots: Mapping[str, Any]) -> Iterator[Sandbox]:
 
 
 def generators_among(leaves: Mapping[str, Any]) -> list[torch.Generator]:
-    """Torch's own generators, and those among the leaves."""
+    """Torch's default generators, followed by the generators among `leaves`."""
     own = (leaf for leaf in leaves.values() if isinstance(leaf, torch.Generator))
     return [torch.default_generator, *torch.cuda.default_generators, *own]

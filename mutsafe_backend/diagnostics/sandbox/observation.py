@@ -1,4 +1,4 @@
-"""One run of a call on copies, and everything that its caller could see afterwards."""
+"""Runs a call once on copies, and records everything that its caller could see afterwards."""
 
 import collections
 import contextlib
@@ -15,7 +15,7 @@ from ...compat.tensor_state import storage_key, version_of
 from .copies import gradient_of, has_memory, whole_storage
 from .isolation import Sandbox, generators_among, sandbox
 from .reachable import leaves_in
-from .rounding import other_rounding
+from .rounding import perturbed_rounding
 
 RESULT = "result"
 
@@ -40,12 +40,12 @@ class Observation:
 def observe(
     function: Callable[..., Any], inputs: Mapping[str, Any], *, backward: bool = True, seed: int | None = None
 ) -> Observation:
-    """Call `function` on copies of the named inputs, in order. With a seed, operators round at random."""
+    """Calls `function` on copies of the named inputs, in order. With a seed, operators round at random."""
     seen = Observation()
     with sandbox(inputs) as box:
         storages = _storages(box.tensors)
         before = {name: (version_of(tensor), tensor.grad_fn) for name, tensor in box.tensors.items()}
-        with contextlib.nullcontext() if seed is None else other_rounding(seed, storages.values()):
+        with contextlib.nullcontext() if seed is None else perturbed_rounding(seed, storages.values()):
             try:
                 result = function(*box.roots.values())
             except Exception as error:
@@ -67,12 +67,12 @@ def observe(
 
 
 def _storages(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Each storage that holds one type of element, under the name of a tensor in it."""
-    tenants = collections.defaultdict(list)
+    """The whole storages of `tensors`, each under the name of a tensor in it. Those of mixed dtypes are left out."""
+    names_by_storage = collections.defaultdict(list)
     for name, tensor in tensors.items():
         if has_memory(tensor):
-            tenants[storage_key(tensor)].append(name)
-    uniform = (names[0] for names in tenants.values() if len({tensors[name].dtype for name in names}) == 1)
+            names_by_storage[storage_key(tensor)].append(name)
+    uniform = (names[0] for names in names_by_storage.values() if len({tensors[name].dtype for name in names}) == 1)
     return {name: whole_storage(tensors[name]) for name in uniform}
 
 
@@ -89,7 +89,7 @@ def _sort_into(seen: Observation, found: Mapping[str, Any]) -> None:
 
 
 def _differentiate(seen: Observation, box: Sandbox, old_histories: Sequence[Any]) -> None:
-    """Gradients are linear in what is sent back, so one random choice of that stands for all."""
+    """Runs backward and records the gradients. They are linear in the cotangents, so one random choice suffices."""
     old = {id(history) for history in old_histories} | {id(None)}
     try:
         ends = [

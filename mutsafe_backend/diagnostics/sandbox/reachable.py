@@ -23,7 +23,7 @@ _ABSENT = object()
 
 
 def leaves_in(roots: Mapping[str, Any]) -> dict[str, Any]:
-    """The tensors, arrays, generators and plain values, each under every name by which it was reached."""
+    """The tensors, arrays, generators and plain values that `roots` reach, under every name that leads to them."""
     found: dict[str, Any] = {}
 
     def note(name: str, leaf: Any) -> Any:
@@ -37,7 +37,7 @@ def leaves_in(roots: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def substituted(roots: Mapping[str, Any], replace: Callable[[Any], Any]) -> Iterator[dict[str, Any]]:
-    """The roots, with every leaf replaced. Objects are edited in place, and afterwards hold what they held before."""
+    """Yields `roots` with every leaf replaced. Objects are edited in place, and restored on exit."""
     with contextlib.ExitStack() as undo:
         yield _Walk(lambda _, leaf: replace(leaf), undo).roots(roots)
 
@@ -45,7 +45,7 @@ def substituted(roots: Mapping[str, Any], replace: Callable[[Any], Any]) -> Iter
 class _Walk:
     def __init__(self, visit: Callable[[str, Any], Any], undo: contextlib.ExitStack) -> None:
         self._visit, self._undo = visit, undo
-        self._entered: dict[Any, Any] = {}  # With the objects, whose ids must stay taken.
+        self._entered: dict[Any, Any] = {}  # Holding the objects keeps their ids from being reused.
 
     def roots(self, roots: Mapping[str, Any]) -> dict[str, Any]:
         return {name: self._item(name, item) for name, item in roots.items()}
@@ -164,9 +164,8 @@ def _fill(container: Any, parts: list[Any]) -> None:
 
 
 def _refill(table: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:
-    base: Any = (
-        collections.OrderedDict if isinstance(table, collections.OrderedDict) else dict
-    )  # Subclasses may refuse.
+    # A subclass's own methods may refuse changes.
+    base: Any = collections.OrderedDict if isinstance(table, collections.OrderedDict) else dict
     if not _same(table, [key for key, _ in items]):
         base.clear(table)
     for key, value in items:

@@ -1,8 +1,8 @@
-"""Telling rounding from error.
+"""Tells a difference in rounding from an error.
 
-No fixed tolerance suits both a copy and a deep bfloat16 model. So where two results are not plainly close, eager
-runs again with every operator's result moved at random by about one unit in the last place. A difference is
-rounding if it is not much larger than what that does to the same tensor.
+No fixed tolerance suits both a copy and a deep bfloat16 model. So where two results are not plainly close, eager runs
+again with every operator's result moved at random by about one unit in the last place. A difference is rounding if it
+is not much larger than what that does to the same tensor.
 """
 
 import contextlib
@@ -37,9 +37,10 @@ class Deviation(NamedTuple):
 
 
 class Tolerance:
-    """`rerun(seed)` gives the tensors of `expected` again, under `other_rounding(seed)`. Errors up to `floor` pass.
+    """Decides whether tensors differ from `expected` by more than rounding. Errors up to `floor` always pass.
 
-    `before` has what the updated tensors held before the call.
+    `rerun(seed)` computes `expected` again under `perturbed_rounding(seed)`. `before` has what the updated tensors held
+    before the call.
     """
 
     def __init__(
@@ -92,11 +93,11 @@ class Tolerance:
 
 
 @contextlib.contextmanager
-def other_rounding(seed: int, inputs: Iterable[Tensor]) -> Iterator[None]:
-    """Move the inputs, and each operator's results meanwhile, by about one unit in the last place."""
+def perturbed_rounding(seed: int, inputs: Iterable[Tensor]) -> Iterator[None]:
+    """Moves the inputs, and the result of each operator in the block, by about one unit in the last place."""
     generator = functools.cache(lambda device: torch.Generator(device).manual_seed(seed))
 
-    def nudge(tensor: Tensor) -> None:
+    def perturb(tensor: Tensor) -> None:
         if not has_memory(tensor) or _real_type(tensor.dtype) not in _CLOSE or 0 in tensor.stride():
             return
         # Whole numbers are counts, masks or positions, which no order of evaluation changes.
@@ -110,10 +111,10 @@ def other_rounding(seed: int, inputs: Iterable[Tensor]) -> Iterator[None]:
             aliased = set() if writes else set(map(storage_key, inner_tensors(args)))
             for tensor in inner_tensors(args[:1] if writes and result is None else result):
                 if storage_key(tensor) not in aliased:
-                    nudge(tensor)
+                    perturb(tensor)
 
     for tensor in inputs:
-        nudge(tensor)
+        perturb(tensor)
     with AfterEachOperator(after):
         yield
 
@@ -132,7 +133,7 @@ def _elements(tensor: Tensor) -> Tensor:
 
 
 def _errors(wanted: Tensor, got: Tensor, before: Tensor | None = None) -> Tensor:
-    """Each element's error, relative to its own size plus a typical one. For exact types, 0 or 1."""
+    """Each element's error, relative to its own size plus the median size. An integer's error is 0 or 1."""
     wanted, got = wanted.cpu(), got.cpu()
     if not (wanted.is_floating_point() or wanted.is_complex()):
         return (wanted != got).double()

@@ -13,6 +13,8 @@ from ..sandbox.reachable import is_installed
 
 
 class Definitions:
+    """The imports and statements with which a reproducer defines the objects that its graph names."""
+
     def __init__(self) -> None:
         self.imports: list[str] = []
         self.statements: list[str] = []
@@ -45,7 +47,7 @@ class Definitions:
 
 
 def literal(item: Any) -> str | None:
-    """An expression for `item` that needs only torch."""
+    """An expression for `item` that needs only torch, or None if there is none."""
     if isinstance(item, Operator | OperatorPacket):
         return f"torch.ops.{item}"
     if isinstance(item, float):

@@ -1,4 +1,4 @@
-"""A script that repeats one call of one graph, without the program that it came from."""
+"""Writes the reproducer: a script that repeats one call of one graph, without the program that it came from."""
 
 import operator
 import re
@@ -64,7 +64,7 @@ raise SystemExit(0 if verdict.ok else 1)
 '''
 
 # Dynamo cannot trace all the higher-order operators that it emits, so a graph with any goes past it in one piece.
-_PAST_DYNAMO = """\
+_OPAQUE_TO_DYNAMO = """\
 def subgraph(body, inputs):
     graph = torch.fx.Graph()
     graph.output(graph.call_module("body", tuple(graph.placeholder(f"input{n}") for n in range(inputs))))
@@ -116,7 +116,7 @@ class _Script:
             imports="\n".join(self._definitions.imports),
             is_plain=all(type(item) in (Tensor, torch.nn.Parameter) for item in self.data),
             definitions="\n\n\n".join(
-                [*self._definitions.statements, *self._classes, *[_PAST_DYNAMO] * self._is_higher_order]
+                [*self._definitions.statements, *self._classes, *[_OPAQUE_TO_DYNAMO] * self._is_higher_order]
             ),
             subject="lambda *inputs: whole_graph(*inputs)" if self._is_higher_order else "Graph0()",
             inputs="".join(lines),
@@ -191,5 +191,5 @@ def _contexts() -> str:
 
 
 def _comment(text: str) -> str:
-    """One line of ASCII, whatever the user has named things."""
+    """Escapes the user's text to one line of ASCII, so that it cannot leave a comment."""
     return text.encode("unicode_escape").decode()

@@ -1,4 +1,4 @@
-"""Which tensor of the decomposed graph each value of a program stands for, where there is one."""
+"""Maps each value of a lowered program to the tensor of the decomposed graph that it holds, if there is one."""
 
 from typing import Any, NamedTuple
 
@@ -14,16 +14,16 @@ from ..record import Compilation
 from ..sandbox.observation import RESULT
 
 
-class Counterpart(NamedTuple):
-    name: str  # In an observation of a function that returns every node's value by the node's name.
-    layout: Layout  # Of that tensor's elements in the value.
+class NodeResult(NamedTuple):
+    name: str  # The tensor's key in an observation of a function that returns each node's value by name.
+    layout: Layout  # Where the tensor's elements lie in the value.
 
 
 def input_name(position: int) -> str:
     return f"input {position}"
 
 
-def counterparts_of(compilation: Compilation) -> dict[Value, Counterpart]:
+def value_to_node(compilation: Compilation) -> dict[Value, NodeResult]:
     graph, program = compilation.decomposed.graph, compilation.plan.program
     nodes = {node.name: node for node in graph.nodes}
     # A value is named after its node, and a node's results are defined after its temporaries.
@@ -35,14 +35,14 @@ def counterparts_of(compilation: Compilation) -> dict[Value, Counterpart]:
             latest[_node_name(name)] = value, example
         elif part.isdecimal() and int(part) < len(example):
             latest[f"{_node_name(name)}[{part}]"] = value, example[int(part)]
-    found = {value: Counterpart(name, value.layout) for name, (value, like) in latest.items() if _is_like(value, like)}
+    found = {value: NodeResult(name, value.layout) for name, (value, like) in latest.items() if _is_like(value, like)}
 
     for node, output in zip(flatten(graph.output_node().args), program.outputs):
         if isinstance(node, Node) and isinstance(output, Output) and _is_all_of_its_value(output.view):
-            found[output.view.value] = Counterpart(_node_name(node.name), output.view.layout)
+            found[output.view.value] = NodeResult(_node_name(node.name), output.view.layout)
     for position, item in enumerate(program.inputs):
         if isinstance(item, View) and item.value in program.obligations and _is_all_of_its_value(item):
-            found[program.obligations[item.value]] = Counterpart(input_name(position), item.layout)
+            found[program.obligations[item.value]] = NodeResult(input_name(position), item.layout)
     return found
 
 

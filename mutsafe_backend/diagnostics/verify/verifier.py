@@ -1,6 +1,6 @@
-"""The `verify` option: comparing a graph's calls with eager while the program runs.
+"""Compares a graph's calls with eager while the program runs.
 
-A checked call is rehearsed on copies, eagerly and compiled, forward and backward. Only then does it run on the
+A checked call first has a dry run on copies, eagerly and compiled, forward and backward. Only then does it run on the
 caller's tensors, so they get each update once, and none from a graph that is wrong.
 """
 
@@ -24,8 +24,8 @@ from ..journal import log
 from ..record import Captured, Compilation
 from ..sandbox.comparison import compare
 from ..sandbox.observation import observe
-from .blame import blame
-from .rehearsal import taking_stand_ins, with_eager_checkpoints
+from .divergence import first_divergence
+from .dynamo_graph import with_eager_checkpoints, with_held_tensors_as_arguments
 from .reproducer import write_reproducer
 
 _NO_CULPRIT = "No kernel was seen to diverge from the graph it was made from. Suspect tracing or a decomposition."
@@ -40,7 +40,7 @@ class Verifier:
         self._culprits: list[str] | None = None  # A list while a mismatch is being traced to its kernel.
 
     def watched(self, compilation: Compilation) -> BoxedFunction:
-        """The function of a compiled AOT graph."""
+        """Wraps a compiled AOT graph, so that after a mismatch a call looks for the first kernel that diverges."""
         run = compilation.run
         if not self._options.verify:
             return run
@@ -48,14 +48,14 @@ class Verifier:
             self._obstacle = "it has an effect, such as printing, that must happen only once"
 
         def call(inputs: list[Any]) -> Sequence[Any]:
-            if self._culprits == [] and (culprit := blame(compilation, inputs, self._options)):
+            if self._culprits == [] and (culprit := first_divergence(compilation, inputs, self._options)):
                 self._culprits = [culprit]
             return run(inputs)
 
         return call
 
     def checked(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        """The function of the whole graph."""
+        """Wraps the compiled form of Dynamo's graph, so that its first calls are compared with eager."""
         if not self._options.verify:
             return compiled
 
@@ -75,19 +75,22 @@ class Verifier:
     def _check(self, compiled: Callable[..., Any], arguments: Sequence[Any], number: int) -> None:
         held = list(held_tensors(self._graph).values())
         if obstacle := self._obstacle or _obstacle_among([*held, *arguments]):
-            return self._pass_over(obstacle)
+            return self._skip(obstacle)
         inputs: dict[str, Any] = {}
         for name, item in zip(self._captured.input_names, [*map(Tensor.detach, held), *arguments], strict=True):
             inputs[f"{name} (input {len(inputs)})" if name in inputs else name] = item
-        eager, rehearsed = taking_stand_ins(plain_function(self._eager_graph), held), taking_stand_ins(compiled, held)
-        comparison = compare(eager, rehearsed, inputs)
+        eager, candidate = (
+            with_held_tensors_as_arguments(plain_function(self._eager_graph), held),
+            with_held_tensors_as_arguments(compiled, held),
+        )
+        comparison = compare(eager, candidate, inputs)
         if not comparison.is_repeatable:
-            return self._pass_over("eager does not repeat itself on it")
+            return self._skip("eager does not repeat itself on it")
         title = f"call {number} of graph {self._captured.number}"
         if not comparison.difference:
             return log.info("%s matches eager", title)
         self._culprits = []
-        observe(rehearsed, inputs, backward=not comparison.expected.backward_error)
+        observe(candidate, inputs, backward=not comparison.expected.backward_error)
         culprits, self._culprits = self._culprits, None
         lines = [f"{title} differs from eager: {comparison.difference}", *(culprits or [_NO_CULPRIT])]
         try:
@@ -98,7 +101,7 @@ class Verifier:
             lines.append(f"No reproducer could be written: {error}")
         raise MismatchError("\n".join(lines))
 
-    def _pass_over(self, reason: str) -> None:
+    def _skip(self, reason: str) -> None:
         if reason not in self._warned:
             self._warned.add(reason)
             warn(f"graph {self._captured.number} is not verified, because {reason}")
@@ -111,7 +114,10 @@ def _targets(graph: GraphModule) -> str:
 
 
 def _obstacle_in(graph: GraphModule) -> str | None:
-    """Each process rehearses as often as its own numbers call for, so collectives would fall out of step."""
+    """Why the graph cannot be verified, if it has collectives.
+
+    Each process makes as many dry runs as its own numbers call for, so the processes would fall out of step.
+    """
     communicates = any(word in _targets(graph) for word in ("c10d", "torch.distributed"))
     return "it communicates with other processes" if communicates else None
 
@@ -119,7 +125,7 @@ def _obstacle_in(graph: GraphModule) -> str | None:
 def _obstacle_among(arguments: Sequence[Any]) -> str | None:
     for argument in arguments:
         if isinstance(argument, torch.ScriptObject) or type(argument).__module__.startswith("torch.distributed"):
-            return f"it takes a {type(argument).__name__}, which cannot be used in a rehearsal"
+            return f"it takes a {type(argument).__name__}, which cannot be copied for a dry run"
     if is_under_transform():
         return "it runs under compiled autograd or a torch.func transform"
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():

@@ -1,4 +1,4 @@
-"""A user's call, as `audit` and `explain` repeat it."""
+"""The user's function and arguments, in the form in which `audit` and `explain` repeat the call."""
 
 import contextlib
 import inspect
@@ -10,7 +10,9 @@ import torch
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-class Invocation:
+class UserCall:
+    """A call whose arguments, and the function itself, are named `inputs` that the sandbox can copy."""
+
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.name = getattr(function, "__name__", type(function).__name__)
         self._keywords = list(kwargs)
@@ -20,7 +22,7 @@ class Invocation:
             self.inputs[name + "'" * (name in self.inputs)] = value
 
     def through(self, wrap: Wrapper) -> Callable[..., Any]:
-        """A function of the values of `inputs`, or of copies, that makes the call on `wrap(function)`."""
+        """Returns a function that takes the values of `inputs`, or copies, and makes the call on `wrap(function)`."""
 
         def call(*values: Any) -> Any:
             positional = len(values) - len(self._keywords) - 1
@@ -36,7 +38,10 @@ def require_callable(function: Any, user: str) -> None:
 
 @contextlib.contextmanager
 def fresh_dynamo() -> Iterator[None]:
-    """Else a graph from earlier would be reused unseen, and ours would count against the limit on recompiling."""
+    """Resets Dynamo before and after the block.
+
+    Otherwise an earlier graph would be reused unseen, and the block's graphs would count towards the recompile limit.
+    """
     torch.compiler.reset()
     try:
         yield

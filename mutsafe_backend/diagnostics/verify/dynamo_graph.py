@@ -1,4 +1,4 @@
-"""Making one of Dynamo's graphs run as the eager program would, and on copies only."""
+"""Adapts Dynamo's graph for `verify`, so that it runs as the eager program would, and touches only copies."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +13,10 @@ from ...compat.inspection import preserved_versions
 
 
 def with_eager_checkpoints(graph: GraphModule) -> GraphModule:
-    """Dynamo's own checkpoint is made for tracing: run as it is, it draws new random numbers for backward."""
+    """A copy of the graph that calls `torch.utils.checkpoint` in place of Dynamo's checkpoint operator.
+
+    That operator is made for tracing. Run as it is, it draws new random numbers for backward.
+    """
     copy = editable_copy(graph)
     for name, body in list(copy.named_children()):
         if isinstance(body, GraphModule):
@@ -25,15 +28,18 @@ def with_eager_checkpoints(graph: GraphModule) -> GraphModule:
     return copy
 
 
-def taking_stand_ins(function: Callable[..., Any], held: Sequence[Tensor]) -> Callable[..., Any]:
-    """A graph holds some tensors itself, such as an optimizer's. This takes memory for each before its arguments."""
+def with_held_tensors_as_arguments(function: Callable[..., Any], held: Sequence[Tensor]) -> Callable[..., Any]:
+    """Wraps `function` to take a replacement for each of the `held` tensors, before its own arguments.
+
+    A graph holds some tensors as attributes, such as an optimizer's, and a dry run must not update those.
+    """
 
     def call(*values: Any) -> Any:
         originals = [tensor.data for tensor in held]
         with preserved_versions(held):
             try:
-                for tensor, stand_in in zip(held, values):
-                    tensor.data = stand_in
+                for tensor, replacement in zip(held, values):
+                    tensor.data = replacement
                 return function(*values[len(held) :])
             finally:
                 for tensor, original in zip(held, originals):

@@ -1,4 +1,4 @@
-"""Finding where a compiled AOT graph first parts from the graph that it was made from."""
+"""Finds the first decomposition or kernel whose result diverges from the AOT graph that it was made from."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,11 +21,11 @@ from ...runtime.tensors import view
 from ..record import Compilation
 from ..sandbox.observation import observe
 from ..sandbox.rounding import Tolerance
-from .value_to_node import Counterpart, counterparts_of, input_name
+from .value_to_node import NodeResult, input_name, value_to_node
 
 
-def blame(compilation: Compilation, inputs: Sequence[Any], options: Options) -> str | None:
-    """Run the AOT graph on copies of its inputs, and say what goes wrong first, if anything does."""
+def first_divergence(compilation: Compilation, inputs: Sequence[Any], options: Options) -> str | None:
+    """Runs the AOT graph on copies of its inputs, and describes the first wrong decomposition or kernel, if any."""
     named = {input_name(n): each.detach() if isinstance(each, Tensor) else each for n, each in enumerate(inputs)}
     with torch.no_grad():
         return _wrong_decomposition(compilation, named, options.decompositions) or _wrong_kernel(
@@ -66,8 +66,8 @@ def _wrong_kernel(
     compilation: Compilation, inputs: Mapping[str, Any], emitter_for: Callable[[torch.device], Emitter]
 ) -> str | None:
     tolerance, expected = _reference(functools.partial(_node_values, compilation.decomposed), inputs)
-    counterparts = {value: each for value, each in counterparts_of(compilation).items() if each.name in expected}
-    probe = _Probe(counterparts, expected)
+    node_results = {value: each for value, each in value_to_node(compilation).items() if each.name in expected}
+    probe = _Probe(node_results, expected)
     plan, externals = compilation.plan, compilation.launcher.externals
     launcher = build_launcher(plan, externals, lambda device: probe.around(emitter_for(device)), trusts_inputs=False)
     observe(lambda *copies: launcher.run(list(copies)), inputs, backward=False)
@@ -78,7 +78,7 @@ def _wrong_kernel(
         for store in kernel.stores:
             if store.result not in probe.written:
                 unchecked[store.result] = [*suspects, kernel]
-            elif mismatch := tolerance.mismatch(counterparts[store.result].name, probe.written[store.result]):
+            elif mismatch := tolerance.mismatch(node_results[store.result].name, probe.written[store.result]):
                 lines = [_describe(compilation, kernel), f"Its result of {store.origin.operator} {mismatch}"]
                 if suspects:
                     names = ", ".join(suspect.name for suspect in suspects)
@@ -93,7 +93,7 @@ def _reference(function: Callable[..., Any], inputs: Mapping[str, Any]) -> tuple
 
 
 def _node_values(module: GraphModule, *inputs: Any) -> dict[str, Any]:
-    """Placeholders' values are copied first, since the graph may end by updating them."""
+    """Runs the graph and returns each node's value by name. Inputs are cloned, since the graph may update them."""
     interpreter = Interpreter(module, garbage_collect_values=False)
     before = [each.clone() if isinstance(each, Tensor) else each for each in inputs]
     interpreter.run(*inputs, enable_io_processing=False)
@@ -112,10 +112,10 @@ def _describe(compilation: Compilation, kernel: Kernel) -> str:
 
 
 class _Probe:
-    """Keeps a copy of what each kernel writes, where eager has the same tensor."""
+    """Wraps an emitter, to keep a copy of each value that a kernel writes and that eager computes too."""
 
-    def __init__(self, counterparts: Mapping[Value, Counterpart], expected: Mapping[str, Tensor]) -> None:
-        self._counterparts, self._expected = counterparts, expected
+    def __init__(self, node_results: Mapping[Value, NodeResult], expected: Mapping[str, Tensor]) -> None:
+        self._node_results, self._expected = node_results, expected
         self.written: dict[Value, Tensor] = {}
 
     def around(self, emitter: Emitter) -> Emitter:
@@ -128,16 +128,16 @@ class _Probe:
     def _launch(self, batch: Batch, built: Built, *arguments: Any) -> int:
         failed = built.launch(*arguments)
         for value, memory in _stored(batch, arguments):
-            if counterpart := self._counterparts.get(value):
-                like = self._expected[counterpart.name]
+            if node_result := self._node_results.get(value):
+                like = self._expected[node_result.name]
                 self.written[value] = view(
-                    memory, like.shape, _strides(counterpart.layout, like), 0, like.dtype
+                    memory, like.shape, _strides(node_result.layout, like), 0, like.dtype
                 ).clone()
         return failed
 
 
 def _stored(batch: Batch, arguments: Sequence[Any]) -> Iterator[tuple[Value, Tensor]]:
-    """The values that are whole after the launch, each with its memory."""
+    """The values that a launch leaves complete, each with its memory."""
     start = 0
     for kernel in batch:
         memory = dict(zip(kernel.values, arguments[start:]))
@@ -147,7 +147,7 @@ def _stored(batch: Batch, arguments: Sequence[Any]) -> Iterator[tuple[Value, Ten
 
 
 def _strides(layout: Layout, like: Tensor) -> tuple[int, ...]:
-    """The layout's strides in this call. Eager's own can differ from the traced ones where they have no gaps."""
+    """The strides of `layout` at the sizes of `like`. Eager may order a dense tensor otherwise than the trace."""
     if not layout.is_dense:
         return like.stride()
     strides, step = [1] * like.ndim, 1
