@@ -24,6 +24,7 @@ from mutsafe_backend.errors import ToolchainError
 from mutsafe_backend.ir.plan import Batch, Invoke, Plan
 from mutsafe_backend.runtime.triton_devices import Gpu, Variant
 from mutsafe_backend.schedule.gpu.blocks import VECTOR_BYTES
+from mutsafe_backend.schedule.offsets import share_offsets
 from tests.cuda import stub
 
 from .counts import bytes_moved
@@ -93,10 +94,11 @@ def examine(workload: Workload, dtype: str, architectures: Sequence[str]) -> Ent
 def _launches(plan: Plan) -> Iterator[tuple[Variant, TritonKernel]]:
     """What a GPU would launch, each with one of the kernels that it runs."""
     gpu = Gpu(0)
+    shared = share_offsets(step.kernel for step in plan.work if isinstance(step, Launch))
     for step in plan.steps:
         alike: defaultdict[Variant, list[TritonKernel]] = defaultdict(list)
         for launch in step.launches if isinstance(step, Batch) else []:
-            kernel = TritonKernel(launch.kernel, gpu)
+            kernel = TritonKernel(launch.kernel, shared[launch.kernel], gpu, None)
             alike[kernel.expected.variant].append(kernel)
         for kernels in alike.values():
             yield from ((variant, kernels[0]) for variant in BatchLauncher(kernels, gpu, autotune=False).expected())

@@ -25,7 +25,8 @@ def share_offsets(kernels: Iterable[Kernel]) -> dict[Kernel, Shared]:
     for kernel in kernels:
         steps = {scan.step for scan in kernel.scans}
         indices = [index for index in dict.fromkeys(kernel.indices) if index not in steps]
-        similar[kernel.name, len(kernel.nodes), *(repr(index - _offset(index)) for index in indices)][kernel] = indices
+        shape = tuple(repr(index - _offset(index)) for index in indices)
+        similar[kernel.name, len(kernel.nodes), shape][kernel] = indices
     shared = {}
     for group in similar.values():
         differs = [len(set(map(_offset, column))) > 1 for column in zip(*group.values())]

@@ -5,10 +5,10 @@ import torch
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import BackendCompilerFailed
-from torch._functorch import partitioners
 from torch.utils.checkpoint import checkpoint
 
 from mutsafe_backend import MutationError
+from mutsafe_backend.frontend.partition import cut
 from mutsafe_backend.frontend.passes.mutation_check import check_mutations
 from tests.support import assert_matches_eager, difference, ramp
 
@@ -55,11 +55,11 @@ def test_mutating_decomposition_after_the_cut_trains_like_eager(program, target)
 
 
 def test_min_cut_solves_the_undecomposed_graph(compile, monkeypatch):
-    events, solve = [], partitioners.solve_min_cut
+    events, solve = [], cut.min_cut
 
-    def spy(graph, *args, **kwargs):
-        events.append({node.target for node in graph.nodes})
-        return solve(graph, *args, **kwargs)
+    def spy(joint, *args, **kwargs):
+        events.append({node.target for node in joint.graph.nodes})
+        return solve(joint, *args, **kwargs)
 
     def silu(x):
         events.append("decomposed")
@@ -68,7 +68,7 @@ def test_min_cut_solves_the_undecomposed_graph(compile, monkeypatch):
     def f(w, rows, extra):
         return torch.nn.functional.silu(w.index_put((rows,), extra)).softmax(1).tril()
 
-    monkeypatch.setattr(partitioners, "solve_min_cut", spy)
+    monkeypatch.setattr(cut, "min_cut", spy)
     train(compile(f, options={"decompositions": {aten.silu: silu, aten.index_put.default: index_put}}))
     solved = events[0]
     assert {aten.index_put.default, aten.silu.default, aten._softmax.default, aten.tril.default} <= solved

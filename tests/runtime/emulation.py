@@ -92,6 +92,6 @@ def emulated(folder, processor):
     ):
         guest = Guest(process, memory, (*toolchain._REQUIRED, *toolchain._GCC, f"-mcpu={processor}"))
         patch.setattr(c, "toolchain", lambda: guest)
-        patch.setattr(c, "emit", lambda work: [replace(b, launch=guest.on_copies(b.launch)) for b in emit(work)])
+        patch.setattr(c, "emit", lambda work, trace: [replace(b, launch=guest.on_copies(b.launch)) for b in emit(work)])
         patch.setattr(operations, "has_vector_form", lambda function, operands: False)
         yield guest

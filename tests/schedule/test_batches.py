@@ -19,7 +19,9 @@ def batch_sizes(compile, target):
         x, a, b = torch.zeros(100), torch.randn(30), torch.randn(40)
         expected = x.clone()
         with recording() as compilations:
-            assert_same([program(expected, a, b), expected], [compile(program, fullgraph=True, options=options)(x, a, b), x])
+            assert_same(
+                [program(expected, a, b), expected], [compile(program, fullgraph=True, options=options)(x, a, b), x]
+            )
         return [len(step.launches) for step in compilations[0].plan.steps if isinstance(step, Batch)]
 
     return run

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...ir.expr import Scalar, work_of
-from ...ir.index import Atom, Index, Symbol
+from ...ir.index import Index, Symbol
 from ...ir.kernel import Kernel
 from ...ir.layout import iterations
 from ...runtime.modules import execute

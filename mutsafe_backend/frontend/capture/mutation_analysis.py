@@ -93,7 +93,7 @@ class MutationAnalysis:
             hide_writes(each.root)
 
     def storage_of(self, tensor: Tensor) -> Storage:
-        """The record of a tensor's storage. The observer asks before each view, so the first tensor seen is the root."""
+        """The record of a tensor's storage. The observer asks before each view, so the first one seen is the root."""
         key = storage_key(tensor)
         if key not in self._storages:
             self._storages[key] = Storage(tensor)
@@ -144,7 +144,7 @@ class MutationAnalysis:
         return {each.traced_as for each in self.inputs if version_of(each.root) != each.version_after_forward}
 
     def _check_results(self, results: Sequence[Any]) -> None:
-        """Refuse results that share written or reshaped memory. AOTAutograd gets those wrong, unless they are plain views."""
+        """Refuse results that share written or reshaped memory. AOTAutograd gets only plain views of it right."""
         sharing: dict[Storage, list[Tensor]] = defaultdict(list)
         for result in results:
             for tensor in inner_tensors(result):

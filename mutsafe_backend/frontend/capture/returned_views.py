@@ -67,7 +67,7 @@ class _Origins:
         self._observable = (self.differentiable | shared | inputs) - self._relaid - {None}
 
     def first(self, node: Node) -> Node:
-        """The node that made this node's tensor. An in-place call, or a cast that changes nothing, returns an earlier one."""
+        """The node that made this node's tensor. An in-place call or an idle cast returns an earlier one."""
         return self._first.get(node, node)
 
     def is_rebuilt(self, node: Node) -> bool:

@@ -46,7 +46,7 @@ class Effects:
 
 @dataclass(frozen=True)
 class Traced:
-    """A compiled graph. It is right for calls in which no written input overlaps another, and no addressed one moves."""
+    """A compiled graph. It is right for calls where no written input overlaps another, and no addressed one moves."""
 
     function: Callable[..., Sequence[Any]]
     examples: Sequence[Any]  # The inputs as traced, with Dynamo's symbols.

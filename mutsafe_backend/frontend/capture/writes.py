@@ -82,7 +82,7 @@ def _call_builtin(
     kwargs: Mapping[str, Any],
     targets: Sequence[Tensor],
 ) -> Any:
-    """Trace an ATen write. A view is written through a temporary, whose layout is checked before it reaches the base."""
+    """Trace an ATen write. A view is written through a temporary, whose layout is checked before it is copied."""
     regions = [_without_broadcast(target) if operator in _FILLS else target for target in targets]
     before = [value_of(region) for region in regions]
     temporaries = [each if _is_base(analysis, each) else holding(old) for each, old in zip(regions, before)]
@@ -101,7 +101,7 @@ def _call_custom(
     targets: Sequence[Tensor],
     operands: Sequence[Tensor],
 ) -> Any:
-    """Trace a custom operator's write. Arguments on one storage become views of one copy, and so see each other's writes."""
+    """Trace a custom operator's write. Arguments on one storage become views of one copy, so they still alias."""
     written = {storage_key(target) for target in targets}
     uses = Counter(storage_key(operand) for operand in operands)
     placed = [
@@ -220,5 +220,5 @@ def _is_elementwise(operator: Operator) -> bool:
 
 @functools.cache
 def _changes_history(operator: Operator) -> bool:
-    """Whether autograd records the operator's write. It ignores one on the side, such as batch norm's to its statistics."""
+    """Whether autograd records the operator's write. It ignores side writes, like batch norm's to its statistics."""
     return returns_argument(operator) or is_foreach(operator)

@@ -49,7 +49,7 @@ def _widened(x: Tensor) -> Tensor:
 
 
 def _distance_and_limit(x: Tensor, target: Tensor, limit: float) -> tuple[Tensor, Tensor]:
-    """`|x - target|` and `limit` in float32, for the robust losses. CUDA rounds the difference to half precision first."""
+    """`|x - target|` and `limit` in float32, for the robust losses. CUDA first rounds a half-precision difference."""
     if x.is_cpu:
         x, target = _widened(x), _widened(target)
     return _widened(x - target).abs(), _widened(x.new_full((), limit))

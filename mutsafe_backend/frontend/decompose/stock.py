@@ -60,12 +60,12 @@ def _roll(x: torch.Tensor, shifts: list[int], dims: Sequence[int] = ()) -> torch
 
 
 def _cross(x: torch.Tensor, y: torch.Tensor, *, dim: int = -1) -> torch.Tensor:
-    """Decompose `linalg_cross`, rounding each product to half precision as eager does and torch's decomposition does not."""
+    """Decompose `linalg_cross`, rounding each product to half precision as eager does. Torch's own does not."""
     return x.roll(-1, dim) * y.roll(1, dim) - x.roll(1, dim) * y.roll(-1, dim)
 
 
 def _unless_half_on_the_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A decomposition that declines half precision on the CPU, where eager rounds the logarithm before it multiplies."""
+    """A decomposition that declines half precision on the CPU, where eager rounds the logarithm before multiplying."""
 
     def decomposition(*operands: Any) -> Any:
         tensors = [each for each in operands if isinstance(each, torch.Tensor)]

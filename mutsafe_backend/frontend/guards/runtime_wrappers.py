@@ -17,7 +17,7 @@ from .overlap import OverlapGuard, picker
 def hide_from_autograd(
     aot_graph: AOTGraph, function: BoxedFunction, versioned: Container[StorageKey | None]
 ) -> BoxedFunction:
-    """Wrap a compiled graph so that autograd sees only what eager shows it. `versioned` is what eager's backward writes."""
+    """Wrap a graph so that autograd sees only what eager shows it. `versioned` is what eager's backward writes."""
     updated = updated_inputs(aot_graph.module)
     if aot_graph.kind == "forward" or updated:
         function = _untracked(function)

@@ -107,7 +107,7 @@ def _image(convolution: Node) -> Any:
 
 
 def _gains_on_gpu(convolutions: list[Node]) -> list[Node]:
-    """The convolutions to run channels-last: all in half precision, and all or none in float32, as each switch is a copy."""
+    """The convolutions to run channels-last: all in half precision, all or none in float32, as a switch is a copy."""
     halves = [node for node in convolutions if _image(node).dtype in (torch.float16, torch.bfloat16)]
     singles = [node for node in convolutions if _image(node).dtype == torch.float32]
     return halves + singles if singles and _gain_together(singles) else halves

@@ -47,7 +47,7 @@ def _gelu(context: Context, x: Expr, approximate: str) -> Expr:
 
 
 def _onednn_gelu(number: float, dtype: torch.dtype, approximate: str) -> Expr:
-    """Eager's `gelu` of a number in a contiguous tensor. That is oneDNN's, which at an infinity depends on the processor."""
+    """Eager's `gelu` of a number in a contiguous tensor. That is oneDNN's, whose infinities vary by processor."""
     with real_tensors():
         result = aten.gelu(torch.full([2], number, dtype=dtype, device="cpu"), approximate=approximate)[0].item()
     return const(result, arithmetic_type(dtype))

@@ -41,7 +41,8 @@ def persist_columns(nest: Nest, schedule: Schedule) -> Schedule:
     assert isinstance(rows, Loop) and column
     results: dict[Expr, Expr] = {}
     statements: list[Statement] = []
-    for node in (each for node in walk(rows.body) for each in replaced([node], results) if not isinstance(node, Loop)):
+    for step in (each for each in walk(rows.body) if not isinstance(each, Loop)):
+        (node,) = replaced([step], results)
         if isinstance(node, Accumulate):
             total = _prefix(node, column) if node.is_scan else _across(node, _masked(node, column), column)[0]
             # Eager's sums start from 0.0, so they are never -0.0.
