@@ -88,7 +88,7 @@ def planning_seconds(program: Program) -> float:
     gc.collect()
     gc.freeze()  # Collecting the traced graph again and again is no cost of planning.
     start = time.perf_counter()
-    assigned = assign_storage(fuse(lowered, lambda device: CPU))
+    assigned = assign_storage(fuse(lowered, lambda device: CPU, lambda name, program: None))
     fault = check_plan(place_lifetimes(batch_launches(assigned, lambda device: CPU)))
     assert fault is None, fault
     return time.perf_counter() - start

@@ -21,7 +21,7 @@ import torch
 from mutsafe_backend.codegen.triton.batch import BatchLauncher
 from mutsafe_backend.codegen.triton.kernel import TritonKernel
 from mutsafe_backend.errors import ToolchainError
-from mutsafe_backend.ir.plan import Batch, Invoke, Plan
+from mutsafe_backend.ir.plan import Batch, Invoke, Launch, Plan
 from mutsafe_backend.runtime.triton_devices import Gpu, Variant
 from mutsafe_backend.schedule.gpu.blocks import VECTOR_BYTES
 from mutsafe_backend.schedule.offsets import share_offsets

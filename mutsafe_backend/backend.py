@@ -16,7 +16,7 @@ from .codegen.targets import Targets
 from .compat import cuda_graphs
 from .compat.registry import allow_repeated_registration
 from .cudagraphs import Replayer
-from .diagnostics.journal import Journal
+from .diagnostics.journal import Journal, Show
 from .diagnostics.record import Compilation
 from .diagnostics.verify.verifier import Verifier
 from .errors import PlanError, warn
@@ -48,7 +48,8 @@ def mutsafe(
     def compile_aot_graph(aot_graph: AOTGraph) -> BoxedFunction:
         return unless_batched(aot_graph, _compile_aot_graph(settings, journal, verifier, aot_graph), refusals)
 
-    compile_graph = partial(trace, compile_aot_graph=compile_aot_graph, fusible=FUSIBLE)  # Stages 2 and 3.
+    # Stages 2 and 3.
+    compile_graph = partial(trace, compile_aot_graph=compile_aot_graph, fusible=FUSIBLE, passes=journal.joint_passes)
     return verifier.checked(admit(graph, inputs, compile_graph, refusals))  # Stage 1.
 
 
@@ -59,28 +60,22 @@ def _compile_aot_graph(settings: Options, journal: Journal, verifier: Verifier, 
     def machine_for(device: torch.device) -> Machine:
         return GPU if targets.choose(device) == "triton" else CPU
 
-    targets, progress = Targets(settings), journal.begin(aot_graph)
-    stage = progress.stage
-    module = stage(
-        4, decompose(aot_graph.module, settings.decompositions, fuses=partial(fuses, emitter_for=targets.choose))
-    )
-    check_mutations(
-        module, stage=f"{aot_graph.kind} graph after decomposition", updates=updated_inputs(aot_graph.module)
-    )  # 5.
+    progress = journal.begin(aot_graph)
+    targets, stage = Targets(settings, progress.rewrites), progress.stage
+    is_fused = partial(fuses, emitter_for=targets.choose)
+    module = stage(4, decompose(aot_graph.module, settings.decompositions, fuses=is_fused))
+    updates = updated_inputs(aot_graph.module)
+    check_mutations(module, stage=f"{aot_graph.kind} graph after decomposition", updates=updates)  # Stage 5.
     program, externals = lower(module, targets.choose, source_line, compile_body, _donated(aot_graph, settings))
     stage(6, program)
-    fused = stage(7, fuse(program, machine_for))
-    plan = stage(9, _checked_plan(fused, machine_for, strict=settings.strict))
+    fused = stage(7, fuse(program, machine_for, progress.passes(7)))
+    plan = stage(9, _checked_plan(fused, machine_for, progress.passes(8), strict=settings.strict))
     launcher = stage(10, build_launcher(plan, externals, targets.emitter, trusts_inputs=aot_graph.is_guarded))
-    replayer = (
-        Replayer(replace(aot_graph, module=module), plan, launcher, progress.not_captured)
-        if settings.cudagraphs
-        else None
-    )
-    compilation = progress.finish(
-        Compilation(aot_graph, module, program, fused, plan, launcher, journal.graph, replayer)
-    )
-    return verifier.watched(compilation)
+    replayer = None
+    if settings.cudagraphs:
+        replayer = Replayer(replace(aot_graph, module=module), plan, launcher, progress.not_captured)
+    compilation = Compilation(aot_graph, module, program, fused, plan, launcher, journal.graph, replayer)
+    return verifier.watched(progress.finish(compilation))
 
 
 def _donated(aot_graph: AOTGraph, settings: Options) -> frozenset[int]:
@@ -92,11 +87,11 @@ def _donated(aot_graph: AOTGraph, settings: Options) -> frozenset[int]:
     return frozenset() if is_lent else aot_graph.donated
 
 
-def _checked_plan(fused: Fused, machines: Machines, *, strict: bool) -> Plan:
+def _checked_plan(fused: Fused, machines: Machines, show: Show, *, strict: bool) -> Plan:
     """Stages 8 and 9. A rejected plan gives way to one that copies everything and batches nothing."""
-    assigned = assign_storage(fused)
-    batched = batch_launches(assigned, machines)
-    plan = place_lifetimes(batched)
+    show("assign_storage", plan := assign_storage(fused))
+    show("batch_launches", plan := batch_launches(plan, machines))
+    show("place_lifetimes", plan := place_lifetimes(plan))
     if (fault := check_plan(plan)) and not strict:
         warn(f"copying in place of writing in place, because of this {PlanError(fault)}")
         plan = place_lifetimes(assign_storage(fused, in_place=False))

@@ -26,7 +26,7 @@ ALLOWED = {
     "options": {"compat", "errors"},
     "triton_interpreter": set(),
     "runtime": {"compat", "errors", "triton_interpreter"},
-    "lowering": {"compat", "errors", "ir", "quirks", "runtime"},
+    "lowering": {"compat", "errors", "ir", "machine", "quirks", "runtime"},
     "frontend": {"compat", "errors", "footprint", "options", "quirks"},
     "codegen": {"compat", "errors", "ir", "options", "runtime", "schedule"},
     "cudagraphs": {"codegen", "compat", "footprint", "frontend", "ir", "lowering", "runtime"},

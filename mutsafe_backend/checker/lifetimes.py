@@ -62,4 +62,6 @@ class _State:
     def absence(self, items: Iterable[_Item]) -> str | None:
         """A phrase that names the first of these that does not exist now, if any."""
         missing = next((item for item in items if not self.is_live.get(item)), None)
-        return missing and f"{missing} {'after its free' if missing in self.is_live else 'before its allocation'}"
+        if missing is None:
+            return None
+        return f"{missing} {'after its free' if missing in self.is_live else 'before its allocation'}"

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import itertools
 from collections import ChainMap, defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from ..ir.expr import Expr
 from ..ir.loops import Assign, Compound, Instruction, Local, Read, assigned_in
@@ -18,7 +18,7 @@ class Printer(abc.ABC):
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.names: ChainMap[Hashable, str] = ChainMap()
+        self.names: ChainMap[object, str] = ChainMap()
         self._depth = 1
         self._numbers = itertools.count()
         self._locals: dict[Local, str] = {}

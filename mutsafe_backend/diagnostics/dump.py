@@ -1,11 +1,12 @@
-"""`dump_dir`: each stage of each graph as a file that a person can read."""
+"""`dump_dir`: each stage and pass of each graph as a file that a person can read."""
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from ..codegen.launcher import Launcher
 from ..codegen.targets import Targets
@@ -13,6 +14,8 @@ from ..errors import OptionError
 from ..frontend.aot_graph import AOTGraph
 from ..fusion import Fused
 from ..ir.kernel import Kernel
+from ..ir.loop_printer import format_schedule
+from ..ir.loops import Schedule
 from ..ir.plan import Plan
 from ..ir.printer import format_kernel, format_plan, format_program
 from ..ir.program import Program
@@ -20,8 +23,11 @@ from ..options import Options
 
 
 class Dump:
+    """One folder of files, which are numbered by their stage and their place in it."""
+
     def __init__(self, folder: Path, options: Options) -> None:
         self.folder, self._options = folder, options
+        self._counts: Counter[int] = Counter()
 
     @staticmethod
     def of_graph(options: Options, name: str, graph: GraphModule) -> "Dump":
@@ -30,8 +36,11 @@ class Dump:
         dump._file("01-captured.py", _readable(graph))
         return dump
 
+    def within(self, name: str) -> "Dump":
+        return Dump(new_folder(self.folder, name), self._options)
+
     def of_aot_graph(self, aot_graph: AOTGraph) -> "Dump":
-        dump = Dump(new_folder(self.folder, aot_graph.kind), self._options)
+        dump = self.within(aot_graph.kind)
         dump._file("03-partitioned.py", _readable(aot_graph.module))
         return dump
 
@@ -52,9 +61,23 @@ class Dump:
                     suffix = "c" if targets.choose(kernel.device) == "c" else "py"
                     self._file(f"10-kernel-{number:03}-{kernel.name[:80]}.{suffix}", source)
 
+    def write_pass(self, stage: int, name: str, product: Graph | Program | Plan) -> None:
+        self._counts[stage] += 1
+        stem = f"{stage:02}-{self._counts[stage]}-{name}"
+        if isinstance(product, Graph):
+            self._file(f"{stem}.py", product.python_code("self", verbose=True, include_stride=True).src)
+        else:
+            self._file(f"{stem}.txt", format_plan(product) if isinstance(product, Plan) else format_program(product))
+
+    def write_rewrite(self, name: str, schedule: Schedule) -> None:
+        """Appends to a kernel's file of schedules. Its plain loops begin one."""
+        self._counts[10] += name == "plain_loops"
+        file = f"10-schedule-{self._counts[10] - 1:03}-{schedule.kernel.name[:80]}.txt"
+        self._file(file, f"# {name}\n{format_schedule(schedule)}\n")
+
     def _file(self, name: str, text: str) -> None:
-        with _writing(self.folder):
-            (self.folder / name).write_text(text, "utf-8", "backslashreplace")
+        with _writing(self.folder), (self.folder / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
 
 
 def new_folder(parent: Path, name: str) -> Path:

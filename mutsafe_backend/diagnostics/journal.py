@@ -3,6 +3,8 @@
 import itertools
 import logging
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from torch.fx import GraphModule
@@ -21,9 +23,12 @@ PATIENCE = 2.0  # Seconds after which the stages of an AOT graph are news, and n
 _STAGES = {4: "decomposed", 6: "lowered", 7: "fused", 9: "planned and checked", 10: "emitted"}
 _numbers = itertools.count()
 _Product = TypeVar("_Product")
+Show = Callable[[str, Any], None]  # Gets the name and the result of a pass.
 
 
 class Journal:
+    """Follows one of Dynamo's graphs up to its AOT graphs."""
+
     def __init__(self, graph: GraphModule, options: Options) -> None:
         self.graph = Captured(next(_numbers), input_names(graph))
         self._dump = Dump.of_graph(options, f"graph{self.graph.number}", graph) if options.dump_dir else None
@@ -34,6 +39,10 @@ class Journal:
     def refused(self, reason: str, source: str) -> None:
         log.info("graph %d: runs uncompiled because %s, at %s", self.graph.number, reason, source)
         publish(Refusal(self.graph, reason, source))
+
+    def joint_passes(self) -> Show:
+        """What is shown the passes over a joint graph. A graph is traced again for each new kind of aliasing."""
+        return _passes(self._dump and self._dump.within("joint"), 3)
 
     def begin(self, aot_graph: AOTGraph) -> "Progress":
         return Progress(
@@ -57,6 +66,13 @@ class Progress:
         self._latest = now
         return product
 
+    def passes(self, stage: int) -> Show:
+        return _passes(self._dump, stage)
+
+    @property
+    def rewrites(self) -> Show | None:
+        return self._dump.write_rewrite if self._dump else None
+
     def not_captured(self, reason: str) -> None:
         log.info("%s: launched without a CUDA graph, because %s", self._title, reason)
 
@@ -67,3 +83,7 @@ class Progress:
         log.info("%s: compiled in %.2f s to %s", self._title, time.perf_counter() - self._start, counts)
         publish(compilation)
         return compilation
+
+
+def _passes(dump: Dump | None, stage: int) -> Show:
+    return partial(dump.write_pass, stage) if dump else lambda name, product: None

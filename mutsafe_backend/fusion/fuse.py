@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -25,6 +26,7 @@ from .loops import variables
 from .moments import expand_moments
 from .nest import Nest, Refusal
 from .postpone import postpone_calls
+from .reverse_scans import reverse_scans
 from .split_reductions import split_reductions
 
 # Groups that only share an operand join if they are this near; moving further would keep tensors alive.
@@ -38,10 +40,14 @@ class Fused:
     refusals: tuple[tuple[Origin, Origin, str], ...]  # A producer, its consumer, and why they stay apart.
 
 
-def fuse(program: Program, machines: Machines) -> Fused:
-    for rewrite in (inline, expand_moments, hoist_invariants, split_reductions):
+def fuse(program: Program, machines: Machines, show: Callable[[str, Program], None]) -> Fused:
+    """Rewrites the program and groups its statements. `show` gets the name and the result of each pass."""
+    for rewrite in (inline, reverse_scans, expand_moments, hoist_invariants, split_reductions):
         program = rewrite(program, machines)
-    return _Fuser(order_writes(program)).run()
+        show(rewrite.__name__, program)
+    ordering = order_writes(program)
+    show(order_writes.__name__, ordering.program)
+    return _Fuser(ordering).run()
 
 
 @dataclass(eq=False)

@@ -78,7 +78,7 @@ def _choose(nodes: list[Node], program: Program, machines: Machines) -> tuple[di
     inlined: dict[Value, Define] = {}
     costs: dict[Value, _Cost] = {}
     for node in nodes:
-        if not isinstance(node, Define) or node.reduced or not node.result.layout.is_nested:
+        if not isinstance(node, Define) or node.reduced or node.scanned or not node.result.layout.is_nested:
             continue
         value, cost = node.result, _cost(node, costs)
         # A scalar is computed once for each kernel, however long it takes.

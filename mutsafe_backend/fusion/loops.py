@@ -93,7 +93,7 @@ def _exact_splits(statement: Statement) -> Iterator[tuple[Var, Index, Index]]:
                 for var in variables(atom.left):
                     inner = (stride := stride_along(atom.left, var)) and exact_quotient(atom.right, stride)
                     outer = inner and exact_quotient(var.extent, inner)
-                    if inner and outer and min(hint(inner), hint(outer)) > 1:
+                    if inner and outer and min(hint(inner), hint(outer)) > 1 and var not in statement.scanned:
                         yield var, inner, outer
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..ir.arithmetic import less
-from ..ir.expr import Expr, Load, Reduce
+from ..ir.expr import Expr, Load, Reduce, Scan
 from ..ir.index import Index, Var, hint
 from ..ir.kernel import Kernel
 from ..ir.layout import iterations
@@ -31,13 +31,14 @@ class Nest:
     """Statements over shared loops. What one defines, the others have inlined."""
 
     statements: tuple[Statement, ...]
-    rows: frozenset[Var] | None  # None as long as no reduction has told rows from columns.
+    rows: frozenset[Var] | None  # None as long as no reduction or scan has told rows from columns.
 
     @staticmethod
     def of(statement: Statement) -> Nest:
         if isinstance(statement, Partial):
             return Nest((statement,), frozenset(statement.over))
-        return Nest((statement,), frozenset(statement.loops) if statement.reduced else None)
+        has_rows = statement.reduced or statement.scanned
+        return Nest((statement,), frozenset(statement.loops).difference(statement.scanned) if has_rows else None)
 
     @functools.cached_property
     def loops(self) -> list[Var]:
@@ -125,6 +126,11 @@ class Nest:
         loops = set(self.loops)
         if any(part.rows is not None and set(part.loops) != loops for part in parts):
             raise Refusal("a reduction would be repeated")
+        steps = {node.step for node in self.nodes if isinstance(node, Scan)}
+        if len(steps) > 1:
+            raise Refusal("their scans run in opposite directions")
+        if any(len(variables(step)) > 1 for step in steps):
+            raise Refusal("a scanned dimension would be split")
         levels = (loops, self.rows) if self.reduces else (loops,)
         if any(set(store.loops) not in levels for store in self.stores.values()):
             raise Refusal("they have different sizes")

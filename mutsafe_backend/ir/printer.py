@@ -1,14 +1,16 @@
 """Programs, kernels and plans as text for people."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from .expr import TRUE, Const, Expr, Load, Moment, Negative, Op, Position, Reduce, Scalar
+from .expr import TRUE, Const, Expr, Load, Moment, Negative, Op, Position, Reduce, Scalar, Scan
 from .index import Index, Var
 from .kernel import Kernel
+from .loops import Active, Assert, Read
 from .plan import Allocate, Batch, Copy, Free, Invoke, Launch, Placement, Plan
 from .program import Call, External, Named, Node, Output, Program
 from .statements import Check, Define, Partial, Statement, Store, Update, roots_of
@@ -74,23 +76,25 @@ def _node(node: Node) -> Iterator[str]:
 
 
 def _statements(statements: Sequence[Statement]) -> Iterator[str]:
-    roots = roots_of(statements)
-    nodes = list(postorder(roots))
-    uses = Counter([*roots, *(child for node in nodes for child in node.children)])
     text: dict[Expr, str] = {}
-    named = 0
+    yield from spell(roots_of(statements), text, itertools.count())
+    yield from (format_statement(statement, text) for statement in statements)
+
+
+def spell(roots: Sequence[Expr], text: dict[Expr, str], numbers: Iterator[int]) -> Iterator[str]:
+    """Enters these expressions in `text`, and yields a line for each part that is long or shared."""
+    nodes = list(postorder(roots, text))
+    uses = Counter([*roots, *(child for node in nodes for child in node.children)])
     for node in nodes:
         text[node] = _expr(node, text)
-        if len(text[node]) > _LINE or (uses[node] > 1 and not isinstance(node, Const)):
-            yield f"t{named} = {text[node]}"
-            text[node], named = f"t{named}", named + 1
-    for statement in statements:
-        yield _statement(statement, text)
+        if len(text[node]) > _LINE or (uses[node] > 1 and not isinstance(node, Const | Read)):
+            spelled, text[node] = text[node], f"t{next(numbers)}"
+            yield f"{text[node]} = {spelled}"
 
 
-def _statement(statement: Statement, text: dict[Expr, str]) -> str:
+def format_statement(statement: Statement, text: dict[Expr, str]) -> str:
     body = text[statement.body]
-    if isinstance(statement, Check):
+    if isinstance(statement, Check | Assert):
         return f"check {body}  # {statement.message}"
     assert isinstance(statement, Store)
     target = f"{statement.result}[{_index(statement.address, text)}]"
@@ -116,16 +120,24 @@ def _expr(node: Expr, text: dict[Expr, str]) -> str:
         case Negative(index):
             return f"({_index(index, text)} < 0)"
         case Load(value, address, mask, dtype):
-            source = value.name if dtype == value.dtype else f"{value}.as_{_dtype(dtype)}"
+            source = value.name if dtype == value.dtype else f"{value}.as_{format_dtype(dtype)}"
             return f"{source}[{_index(address, text)}{'' if mask is TRUE else f' if {text[mask]}'}]"
         case Reduce(combiner, over, body):
             return f"reduce_{combiner}({text[body]} for {_loops(over)})"
         case Moment(kind, over, body):
             return f"moment_{kind}({text[body]} for {_loops(over)})"
+        case Scan(combiner, step, body):
+            return f"scan_{combiner}({text[body]} along {step})"
+        case Read(local, place):
+            return local.name if local.size is None else f"{local}[{_index(place, text)}]"
+        case Active(var):
+            return f"active({var})"
         case Op(name, (left, right)) if name in _INFIX:
             return f"({text[left]} {_INFIX[name]} {text[right]})"
     assert isinstance(node, Op)
-    name = {"cast": _dtype(node.dtype), "bitcast": f"bits_as_{_dtype(node.dtype)}"}.get(node.name, node.name)
+    name = {"cast": format_dtype(node.dtype), "bitcast": f"bits_as_{format_dtype(node.dtype)}"}.get(
+        node.name, node.name
+    )
     return f"{name}({', '.join(text[arg] for arg in node.args)})"
 
 
@@ -139,7 +151,7 @@ def _argument(item: Any) -> str:
         case Output(view):
             return _argument(view)
         case View(value, layout, dtype):
-            return value.name if item == value.whole() else f"{value}.view({_dtype(dtype)} {layout})"
+            return value.name if item == value.whole() else f"{value}.view({format_dtype(dtype)} {layout})"
         case External(index):
             return f"external{index}"
         case Named(name):
@@ -150,7 +162,7 @@ def _argument(item: Any) -> str:
 
 
 def _declared(value: Value) -> str:
-    return f"{value}: {_dtype(value.dtype)} {value.layout}"
+    return f"{value}: {format_dtype(value.dtype)} {value.layout}"
 
 
 def _loops(loops: Sequence[Var]) -> str:
@@ -161,5 +173,5 @@ def _placement(memory: Placement) -> str:
     return ", ".join(f"{value} in {buffer}" for value, buffer in memory.items()) or "nothing"
 
 
-def _dtype(dtype: torch.dtype) -> str:
+def format_dtype(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

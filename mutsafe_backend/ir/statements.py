@@ -33,11 +33,11 @@ class Statement:
         """The loops that it combines over. In a program, an `Aggregate` is always a whole body."""
         return self.body.over if isinstance(self.body, Aggregate) else ()
 
-    @property
+    @functools.cached_property
     def scanned(self) -> tuple[Var, ...]:
-        """The loop that it scans along, if any. In a program, a `Scan` is always a whole body."""
-        steps = leaves_of(self.body.step) if isinstance(self.body, Scan) else ()
-        return tuple(leaf for leaf in steps if isinstance(leaf, Var))
+        """The loop that the statement scans along, if any. In a program, a `Scan` is a whole body but for a cast."""
+        leaves = (leaf for node in self.nodes if isinstance(node, Scan) for leaf in leaves_of(node.step))
+        return tuple(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Var)))
 
     @property
     def scatters(self) -> bool:

@@ -4,7 +4,6 @@ An operator goes by its place in `torch.ops`, as in "aten.mm.default". Anything 
 """
 
 import builtins
-import functools
 import math
 import operator
 from typing import Any
@@ -35,4 +34,7 @@ def resolve(name: str) -> Any:
 
 
 def _operator(name: str) -> Any:
-    return functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), torch.ops)
+    owner: Any = torch.ops
+    for part in name.split("."):
+        owner = getattr(owner, part, None)
+    return owner

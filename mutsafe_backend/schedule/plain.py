@@ -72,16 +72,16 @@ def _levels(kernel: Kernel) -> list[list[Reduce]]:
 
 def _over_columns(kernel: Kernel, kind: Kind, body: Sequence[Instruction]) -> list[Instruction]:
     columns = whole(kernel.reduction_axes)
-    finished = {node: node for node in kernel.nodes if isinstance(node, Reduce)} if kernel.scans else {}
-    scans = [node for node in postorder(roots_in(body), finished) if isinstance(node, Scan)] if kernel.scans else []
+    known: dict[Expr, Expr] = {node: node for node in kernel.nodes if isinstance(node, Reduce)}  # By earlier loops.
+    scans = [node for node in postorder(roots_in(body), known) if isinstance(node, Scan)] if kernel.scans else []
+    declarations, steps = [], []
+    for number, scan in enumerate(scans):
+        known[scan] = state = Read(Local(f"running{number}", scan.dtype, kernel.axes), 0)
+        declarations.append(Declare(state.local, identity(scan.combiner, scan.dtype)))
+        steps.append(Accumulate(scan.combiner, (state,), (scan.body,), is_scan=True))
     if not scans:
         return [loop(kind, columns, *body)]
-    states = {scan: Read(Local(f"running{n}", scan.dtype, kernel.axes), 0) for n, scan in enumerate(scans)}
-    steps = [Accumulate(scan.combiner, (states[scan],), (scan.body,), is_scan=True) for scan in scans]
-    return [
-        *(Declare(states[scan].local, identity(scan.combiner, scan.dtype)) for scan in scans),
-        loop(Kind.SEQUENTIAL, columns, *replaced([*steps, *body], {**finished, **states})),
-    ]
+    return [*declarations, loop(Kind.SEQUENTIAL, columns, *replaced([*steps, *body], known))]
 
 
 def _numbered(statement: Statement, kernel: Kernel) -> Statement:

@@ -23,11 +23,31 @@ def test_every_stage_of_forward_and_backward_is_written(options, tmp_path):
     (graph,) = (tmp_path / "new" / "folder").iterdir()
     assert ".sin()" in (graph / "01-captured.py").read_text()
     for kind, operator in (("forward", "sin"), ("backward", "cos")):
-        files = sorted((graph / kind).iterdir())
+        files = sorted(path for path in (graph / kind).iterdir() if not re.match(r"\d+-(\d|schedule)", path.name))
         stages = ["03-partitioned", "04-decomposed", "06-lowered", "07-fused", "08-plan", "10-kernel", "10-launcher"]
         assert sorted({"-".join(path.stem.split("-")[:2]) for path in files}) == stages
         assert sum(operator in path.read_text() for path in files[:-1]) >= len(stages) - 1
         assert files[-2].suffix == (".py" if options["target"] == "triton" else ".c")
+
+
+def test_every_pass_and_every_rewrite_is_written(options, tmp_path):
+    x = torch.randn(300, 40, requires_grad=True)
+    compiled = torch.compile(
+        lambda x: x.cumsum(1).softmax(1), backend="mutsafe", options=options | {"dump_dir": tmp_path}
+    )
+    compiled(x).sum().backward()
+    passes = {path.stem.split("-")[2]: path.read_text() for path in sorted(tmp_path.glob("*/[bj]*/0?-?-*"))}
+    assert list(passes) == [
+        *("inline", "reverse_scans", "expand_moments", "hoist_invariants", "split_reductions", "order_writes"),
+        *("assign_storage", "batch_launches", "place_lifetimes"),
+        *("traced", "merge_common_subexpressions", "prefer_channels_last", "expose_rematerialization"),
+    ]
+    assert passes["inline"] != passes["reverse_scans"]
+    assert "allocate" in passes["place_lifetimes"] and "allocate" not in passes["batch_launches"]
+    (schedules,) = (path.read_text() for path in tmp_path.glob("*/forward/10-schedule-*"))
+    rewrites = re.findall(r"^# (\w+)$", schedules, re.MULTILINE)
+    assert rewrites[0] == "plain_loops" and "into running0 by add" in schedules
+    assert ("persist_columns" if options["target"] == "triton" else "distribute_scans") in rewrites
 
 
 def test_an_earlier_dump_is_kept(options, tmp_path, monkeypatch):
@@ -41,7 +61,7 @@ def test_a_failure_leaves_the_stages_before_it(options, tmp_path, monkeypatch):
     monkeypatch.setattr(backend, "check_plan", lambda plan: "a fault")
     with pytest.raises(BackendCompilerFailed, match="PlanError: a fault"):
         run(options, dump_dir=tmp_path)
-    assert max(path.name for path in tmp_path.glob("*/forward/*")) == "07-fused.txt"
+    assert max(path.name for path in tmp_path.glob("*/forward/*")) == "08-3-place_lifetimes.txt"
 
 
 def test_a_file_is_no_directory(options, tmp_path):

@@ -53,7 +53,8 @@ class Function:
 
 def print_function(schedule: Schedule) -> Function:
     kernel = schedule.kernel
-    parameters = (*kernel.values, *dict.fromkeys((*kernel.symbols, *schedule.integers)), *kernel.scalars)
+    symbols = dict.fromkeys((*kernel.symbols, *schedule.integers))
+    parameters: tuple[Value | Symbol | Scalar, ...] = (*kernel.values, *symbols, *kernel.scalars)
     printer = _CPrinter()
     for number, parameter in enumerate(parameters):
         printer.parameter(number, parameter)

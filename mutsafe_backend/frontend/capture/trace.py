@@ -17,7 +17,7 @@ from ...compat.tensor_state import is_autograd_view, is_wrapper, storage_key
 from ...quirks import Remedy, entries
 from ..aot_graph import AOTGraph, BoxedFunction
 from ..guards.runtime_wrappers import hide_from_autograd
-from ..partition.cut import partition
+from ..partition.cut import ShowPass, partition
 from ..partition.recomputation import Recomputation
 from ..passes.channels_last import prefer_channels_last
 from ..passes.mutation_check import check_mutations
@@ -63,12 +63,13 @@ def trace(
     *,
     compile_aot_graph: Callable[[AOTGraph], BoxedFunction],
     fusible: Container[Any],
+    passes: Callable[[], ShowPass],
 ) -> Traced:
     """Trace, partition and compile Dynamo's graph. If it raises Unrepresentable, nothing has been compiled yet."""
     nodes = nested_nodes(graph)
     addresses_storage = any(map(may_address_storage, nodes))
     examples = _separate_examples(graph, inputs, keep_places=addresses_storage)
-    tracing = _Tracing(compile_aot_graph, Recomputation(fusible), refusals)
+    tracing = _Tracing(compile_aot_graph, Recomputation(fusible), refusals, passes)
     try:
         function = tracing.run(graph, examples)
     except Exception:
@@ -113,10 +114,14 @@ class _Tracing:
     """One run of AOTAutograd, and the calls that it makes back to us."""
 
     def __init__(
-        self, compile_aot_graph: Callable[[AOTGraph], BoxedFunction], recomputation: Recomputation, refusals: Refusals
+        self,
+        compile_aot_graph: Callable[[AOTGraph], BoxedFunction],
+        recomputation: Recomputation,
+        refusals: Refusals,
+        passes: Callable[[], ShowPass],
     ) -> None:
         self._compile_aot_graph, self._recomputation, self._refusals = compile_aot_graph, recomputation, refusals
-        self.analysis = MutationAnalysis()
+        self.analysis, self._passes = MutationAnalysis(), passes
         self._observer = Observer(self.analysis)
         self.forward_results: int | None = None  # None unless the graph has a backward pass.
         self.tangent_slots: list[int] = []
@@ -161,7 +166,7 @@ class _Tracing:
         self.forward_results = settings["num_fwd_outputs"]
         with self._observer.suspended():
             check_mutations(joint, stage="joint graph")
-            return partition(joint, joint_inputs, self.analysis, self._recomputation, **settings)
+            return partition(joint, joint_inputs, self.analysis, self._recomputation, self._passes(), **settings)
 
     def _compile(self, kind: Any, module: GraphModule, donated: frozenset[int]) -> BoxedFunction:
         with self._observer.suspended():

@@ -88,7 +88,7 @@ class _Decomposer:
         return self._replace(node, result)
 
     def _apply_stock(self, decomposition: Decomposition, node: Node) -> Any:
-        """Apply a stock decomposition if all its pieces fuse. It may add no guard, since none is checked in backward."""
+        """Apply a stock decomposition if all its pieces fuse. It may add no guard, as backward checks none."""
         values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
         result = None
         if all(map(_suits_stock, tree_leaves(values))) and not eager_refuses_types(node):

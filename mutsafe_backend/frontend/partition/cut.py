@@ -6,7 +6,7 @@ otherwise a copy. The solver prices a saved tensor by its size, which is just wh
 """
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from .rematerialization import expose_rematerialization, restore_forward
 from .repairs import restore_rng_values, with_mandatory_saves
 
 aten = torch.ops.aten
+ShowPass = Callable[[str, Graph], None]  # Gets the name and the result of a pass.
 
 
 def partition(
@@ -35,6 +36,7 @@ def partition(
     joint_inputs: Any,
     analysis: MutationAnalysis,
     recomputation: Recomputation,
+    show: ShowPass,
     *,
     num_fwd_outputs: int,
     static_lifetime_input_indices: Sequence[int] | None = None,
@@ -69,9 +71,10 @@ def partition(
         }
     )
 
-    merge_common_subexpressions(graph)
-    prefer_channels_last(graph)
-    expose_rematerialization(graph)
+    show("traced", graph)
+    for rewrite in (merge_common_subexpressions, prefer_channels_last, expose_rematerialization):
+        rewrite(graph)
+        show(rewrite.__name__, graph)
     for node in graph.nodes:
         # A memory budget lets min-cut repeat any call, but it replays the generator only for a checkpoint.
         if may_use_rng(node) and not is_checkpointed(node) and not traced_in_backward(node):

@@ -22,12 +22,13 @@ def with_mandatory_saves(
     saved = [node for node in dict.fromkeys(chosen) if not isinstance(node.meta.get("val"), tuple | list)]
     seen, pending = set(saved), [node for node in backward if node.op != "output"]
     while pending:
-        call = node = pending.pop()
+        node = pending.pop()
         if node in seen:
             continue
         seen.add(node)
+        call = node
         while call.target is operator.getitem:
-            call = call.args[0]
+            call = call.all_input_nodes[0]
         is_marked = call.meta.get("recompute") == CheckpointPolicy.MUST_SAVE and is_forward(call)
         if is_marked and isinstance(node.meta.get("val"), Tensor | SymInt) and not is_view(node):
             saved.append(node)

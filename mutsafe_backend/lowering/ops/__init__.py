@@ -17,6 +17,7 @@ from . import (  # noqa: F401
     pointwise,
     pooling,
     reductions,
+    scans,
     scatters,
     upsampling,
 )

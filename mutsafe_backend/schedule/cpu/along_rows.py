@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ...ir.arithmetic import floordiv, less, minimum
-from ...ir.expr import Combiner, Expr, work_of
+from ...ir.expr import Combiner, Expr, Op, work_of
 from ...ir.index import Index, Var, hint
 from ...ir.layout import Layout, iterations
 from ...ir.loops import (
@@ -84,13 +84,23 @@ def distribute_scans(schedule: Schedule) -> Schedule:
             return None
         blocks, part = _in_blocks(nest.axes[0], "piece")
         body: list[Instruction] = []
-        results: dict[Expr, Expr] = {}
+        results: dict[Expr, Read] = {}
+
+        def kept(name: str, value: Expr) -> Read:
+            slot = Read(Local(f"{name}{len(results)}", value.dtype, size=_BLOCK), part.var - part.start)
+            body.append(Declare(slot.local))
+            return slot
+
         for scan in scans:
-            (state,) = scan.state
-            slot = Read(Local(f"scanned{len(results)}", state.dtype, size=_BLOCK), part.var - part.start)
-            body += [Declare(slot.local), loop(Kind.PARALLEL, part, *replaced([assign(slot, *scan.terms)], results))]
-            body.append(loop(Kind.SEQUENTIAL, part, replace(scan, terms=(slot,)), assign(slot, state)))
-            results[state] = slot
+            (state,), (term,) = scan.state, scan.terms
+            # Later loops reuse the term, which they would mostly need as it was before it was widened.
+            source = term.args[0] if isinstance(term, Op) and term.name == "cast" else term
+            if source not in results:
+                slot = kept("terms", source)
+                body.append(loop(Kind.PARALLEL, part, *replaced([assign(slot, source)], results)))
+                results[source] = slot
+            step, results[state] = replace(scan, terms=(results[source].to(term.dtype),)), kept("scanned", state)
+            body.append(loop(Kind.SEQUENTIAL, part, step, assign(results[state], state)))
         rest = replaced(nest.body[len(scans) :], results)
         kind = Kind.REDUCING if any(isinstance(node, Accumulate) for node in rest) else Kind.PARALLEL
         return [loop(Kind.SEQUENTIAL, blocks, *body, loop(kind, part, *rest))]

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
 from ...ir.arithmetic import mod
-from ...ir.expr import Expr, Negative, Op, Reduce, Scan, apply, const, where
+from ...ir.expr import Expr, Negative, Op, Reduce, Scan, ScanCombiner, apply, const, where
 from ...ir.index import FloorDiv, Index, Var
 from ...ir.loops import (
     PROGRAM,
@@ -121,7 +121,7 @@ def _across(step: Accumulate, terms: tuple[Expr, ...], along: Var) -> tuple[Expr
 
 
 def _prefix(step: Accumulate, along: Var) -> Expr:
-    return Scan(step.monoid, along, _masked(step, along)[0])
+    return Scan(cast(ScanCombiner, step.monoid), along, _masked(step, along)[0])
 
 
 def _last_lane(block: Expr, column: Var, first: Var) -> Expr:
