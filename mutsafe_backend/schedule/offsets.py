@@ -1,10 +1,11 @@
-"""Making arguments of constant offsets, so that kernels which differ only in those share one function."""
+"""Making arguments of offsets, so that kernels which differ only in those share one function."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
-from ..ir.index import Index, Symbol, terms_of
+from ..ir.arithmetic import nonnegative
+from ..ir.index import Index, Symbol, by_varying_part, hint
 from ..ir.kernel import Kernel
 from ..ir.traversal import Rewriter
 
@@ -13,7 +14,7 @@ class Shared(NamedTuple):
     """A kernel that has symbols in place of some offsets, and the values of those."""
 
     kernel: Kernel
-    offsets: Mapping[Symbol, int]
+    offsets: Mapping[Symbol, Index]
 
 
 def share_offsets(kernels: Iterable[Kernel]) -> dict[Kernel, Shared]:
@@ -32,18 +33,19 @@ def share_offsets(kernels: Iterable[Kernel]) -> dict[Kernel, Shared]:
         differs = [len(set(map(_offset, column))) > 1 for column in zip(*group.values())]
         for kernel, indices in group.items():
             named = [index for index, is_named in zip(indices, differs) if is_named]
-            symbols = {index: Symbol(f"offset{n}", _lower(index), _offset(index)) for n, index in enumerate(named)}
-            offsets = {symbol: symbol.hint for symbol in symbols.values()}
+            symbols = {index: _symbol(number, _offset(index)) for number, index in enumerate(named)}
+            offsets = {symbol: _offset(index) for index, symbol in symbols.items()}
             shared[kernel] = Shared(kernel.rewritten(_Naming(symbols)) if named else kernel, offsets)
     return shared
 
 
-def _offset(index: Index) -> int:
-    return terms_of(index).get((), 0)
+def _offset(index: Index) -> Index:
+    """The part of an index that is the same in all iterations."""
+    return by_varying_part(index).get((), 0)
 
 
-def _lower(index: Index) -> int | None:
-    return 0 if _offset(index) >= 0 else None
+def _symbol(number: int, offset: Index) -> Symbol:
+    return Symbol(f"offset{number}", 0 if nonnegative(offset) else None, hint(offset))
 
 
 class _Naming(Rewriter):

@@ -70,7 +70,8 @@ class TritonKernel:
 
     def geometry(self, symbols: Sequence[int], misaligned: Sequence[int], blocks: Blocks | None) -> Geometry:
         nest, signature = self.nest, self.signature
-        sizes = {**dict(zip(self.kernel.symbols, symbols)), **self._offsets}
+        sizes = dict(zip(self.kernel.symbols, symbols))
+        sizes |= {symbol: evaluate(offset, sizes) for symbol, offset in self._offsets.items()}
         rows, columns = self.extents(symbols)
         blocks = blocks or self.blocks(rows, columns)
         down, across = -(-rows // (nest.run or blocks.rows)), -(-columns // blocks.columns)
