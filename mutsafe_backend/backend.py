@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
@@ -31,7 +30,7 @@ from .frontend.source import source_line
 from .fusion import Fused, fuse
 from .ir.plan import Plan
 from .lowering import FUSIBLE, fuses, lower
-from .machine import CPU, GPU, Machine, Machines
+from .machine import Machines
 from .options import Options, parse_options
 
 allow_repeated_registration("mutsafe")
@@ -57,9 +56,6 @@ def _compile_aot_graph(settings: Options, journal: Journal, verifier: Verifier, 
     def compile_body(body: GraphModule) -> BoxedFunction:
         return _compile_aot_graph(settings, journal, verifier, AOTGraph("subgraph", body))
 
-    def machine_for(device: torch.device) -> Machine:
-        return GPU if targets.choose(device) == "triton" else CPU
-
     progress = journal.begin(aot_graph)
     targets, stage = Targets(settings, progress.rewrites), progress.stage
     is_fused = partial(fuses, emitter_for=targets.choose)
@@ -68,8 +64,8 @@ def _compile_aot_graph(settings: Options, journal: Journal, verifier: Verifier, 
     check_mutations(module, stage=f"{aot_graph.kind} graph after decomposition", updates=updates)  # Stage 5.
     program, externals = lower(module, targets.choose, source_line, compile_body, _donated(aot_graph, settings))
     stage(6, program)
-    fused = stage(7, fuse(program, machine_for, progress.passes(7)))
-    plan = stage(9, _checked_plan(fused, machine_for, progress.passes(8), strict=settings.strict))
+    fused = stage(7, fuse(program, targets.machine, progress.passes(7)))
+    plan = stage(9, _checked_plan(fused, targets.machine, progress.passes(8), strict=settings.strict))
     launcher = stage(10, build_launcher(plan, externals, targets.emitter, trusts_inputs=aot_graph.is_guarded))
     replayer = None
     if settings.cudagraphs:

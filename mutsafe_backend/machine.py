@@ -1,4 +1,4 @@
-"""The numbers behind the scheduler's heuristics. None of them affects what is computed."""
+"""The numbers behind the heuristics of fusion and batching. None of them affects what is computed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ import torch
 
 @dataclass(frozen=True)
 class Machine:
+    """A kind of device, as the passes before scheduling see it."""
+
     cheap_work: int  # Operations that cost less to repeat in each consumer than a trip through memory.
     repeated_work: int  # Operations that are worth a small kernel, to spare each row of a large one.
     busy_rows: int  # With fewer rows than this, a long reduction is split so that all cores take part.

@@ -28,7 +28,7 @@ ALLOWED = {
     "runtime": {"compat", "errors", "triton_interpreter"},
     "lowering": {"compat", "errors", "ir", "machine", "quirks", "runtime"},
     "frontend": {"compat", "errors", "footprint", "options", "quirks"},
-    "codegen": {"compat", "errors", "ir", "options", "runtime", "schedule"},
+    "codegen": {"compat", "errors", "ir", "machine", "options", "runtime", "schedule"},
     "cudagraphs": {"codegen", "compat", "footprint", "frontend", "ir", "lowering", "runtime"},
     "diagnostics": {"", "codegen", "compat", "cudagraphs", "errors", "frontend", "ir", "options", "runtime", "fusion"},
     "backend": {"checker", "codegen", "compat", "cudagraphs", "diagnostics", "errors", "frontend", "ir", "lowering"}

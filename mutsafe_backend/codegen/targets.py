@@ -1,4 +1,4 @@
-"""Which emitter serves which device."""
+"""Which emitter and which machine model serve which device."""
 
 import functools
 from typing import Literal
@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 
 from ..errors import ToolchainError, warn
+from ..machine import CPU, GPU, Machine
 from ..options import Options
 from ..runtime import triton_devices
 from ..runtime.toolchain import toolchain
@@ -38,6 +39,9 @@ class Targets:
         if problem:
             _warn_once(problem)
         return not problem
+
+    def machine(self, device: torch.device) -> Machine:
+        return GPU if self.choose(device) == "triton" else CPU
 
     def emitter(self, device: torch.device) -> Emitter:
         if self.choose(device) == "c":

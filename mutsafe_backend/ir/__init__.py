@@ -1,4 +1,4 @@
-"""The loop IR: indices, layouts, scalar expressions, programs, kernels and plans.
+"""The IR: indices, layouts and scalar expressions; programs, kernels and plans; and a kernel's scheduled loops.
 
 This package imports nothing else of mutsafe.
 """
