@@ -75,7 +75,7 @@ def _compile_aot_graph(settings: Options, journal: Journal, verifier: Verifier, 
 
 
 def _donated(aot_graph: AOTGraph, settings: Options) -> frozenset[int]:
-    """A captured forward keeps hold of what it saves, so a backward on a GPU could not take that over."""
+    """The inputs that may be written over: none in a GPU's backward, if a captured forward holds what it saves."""
     examples = (node.meta.get("val") for node in aot_graph.module.graph.find_nodes(op="placeholder"))
     is_lent = settings.cudagraphs and any(
         isinstance(each, Tensor) and cuda_graphs.is_gpu(each.device) for each in examples
@@ -84,7 +84,7 @@ def _donated(aot_graph: AOTGraph, settings: Options) -> frozenset[int]:
 
 
 def _checked_plan(fused: Fused, machines: Machines, show: Show, *, strict: bool) -> Plan:
-    """Stages 8 and 9. A rejected plan gives way to one that copies everything and batches nothing."""
+    """Runs stages 8 and 9. A rejected plan gives way to one that copies everything and batches nothing."""
     show("assign_storage", plan := assign_storage(fused))
     show("batch_launches", plan := batch_launches(plan, machines))
     show("place_lifetimes", plan := place_lifetimes(plan))

@@ -41,7 +41,7 @@ class IndexSyntax:
     unsigned_mod: str
 
     def format(self, index: Index, leaves: Mapping[Atom, str]) -> str:
-        """`leaves` names the symbols, loop variables and lookups."""
+        """The source text of an index. `leaves` names the symbols, loop variables and lookups."""
         products = []
         for monomial, coefficient in terms_of(index).items():
             factors = [self._atom(atom, leaves) for atom in monomial]

@@ -35,7 +35,7 @@ def order_writes(program: Program) -> Ordering:
 
 
 class _Orderer:
-    """Nodes are known by their numbers, since a cure replaces them."""
+    """Orders nodes so that writes can be in place. It knows them by number, since resolving a hazard replaces them."""
 
     def __init__(self, program: Program) -> None:
         self._program, self._candidates = program, InPlaceCandidates(program)
@@ -114,7 +114,7 @@ class _Orderer:
             harmed = [] if reader == writer or reader in self._placed else self._harmed(reader, value, written)
             if harmed and not (self._move_up(reader) or self._give_copy(reader, harmed, writer)):
                 return
-        self._cure_own_reads(writer, home)
+        self._resolve_own_reads(writer, home)
         exposed = self._exposed[home]
         self._follows[writer] += [reader for reader, _ in exposed if reader in self._placed]
         exposed[:] = [(reader, value) for reader, value in exposed if reader not in self._placed and reader != writer]
@@ -150,7 +150,7 @@ class _Orderer:
         self._snapshot(reader, loads, writer, reason)
         return True
 
-    def _cure_own_reads(self, writer: int, home: Value) -> None:
+    def _resolve_own_reads(self, writer: int, home: Value) -> None:
         store = self._nodes[writer]
         if not isinstance(store, Store):
             return

@@ -24,7 +24,7 @@ _MOST_RESHAPES = 3  # Each multiplies the length of an address.
 
 @dataclass(frozen=True)
 class _Cost:
-    """Of one element of a value, with all that is inlined into it."""
+    """The cost of one element of a value, with all that is inlined into it."""
 
     work: int
     streams: frozenset[Value]  # The values of about its own size that it reads.
@@ -162,7 +162,7 @@ def _unmasked_if_safe(load: Load) -> Load:
 
 
 def _with_mask(statement: Statement, program: Program) -> Statement:
-    """`x[i] = where(c, v, x[i])` only has to write where `c` holds."""
+    """Turns `x[i] = where(c, v, x[i])` into a masked update, which writes only where `c` holds."""
     body = statement.body
     if not (isinstance(statement, Store) and isinstance(body, Op) and body.name == "where"):
         return statement

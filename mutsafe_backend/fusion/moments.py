@@ -88,7 +88,7 @@ def _chunk_of(row: _Row, order: list[Var], machine: Machine) -> _Row | None:
 
 @dataclass(frozen=True)
 class _Row:
-    """`count` numbers. Each iteration of `over` in which `exists` holds stands for `weight` copies of `element`."""
+    """A row of `count` numbers. Each iteration of `over` where `exists` holds counts as `weight` times `element`."""
 
     element: Expr
     kept: Sequence[Var]
@@ -122,13 +122,16 @@ class _Row:
 
     @property
     def _rough_mean(self) -> Expr:
-        """The elements are scaled before they are added, since their sum may overflow where their mean does not."""
+        """A first estimate of the mean.
+
+        Elements are scaled first, as their sum may overflow where the mean does not.
+        """
         share = self._number(self.weight) / self._number(self.count)
         return self.store(self.sum(self.element * share), self.kept)
 
     @property
     def _centre(self) -> Expr:
-        """Rounding can carry the rough mean of the largest numbers to infinity."""
+        """The rough mean, clamped to finite numbers, since rounding can carry that of the largest ones to infinity."""
         largest = torch.finfo(self.element.dtype).max
         return apply("minimum", apply("maximum", self._rough_mean, -largest), largest)
 

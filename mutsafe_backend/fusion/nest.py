@@ -61,7 +61,7 @@ class Nest:
         return any(isinstance(node, Reduce) for node in self.nodes)
 
     def joined(self, later: Nest, names: Iterator[str], home: Mapping[Value, Value], inputs: Container[Value]) -> Nest:
-        """One nest for both. `home` tells which values are to share memory, and `inputs` which homes are inputs."""
+        """The fusion of both nests. `home` tells which values are to share memory, `inputs` which homes are inputs."""
         for statement in (*self.statements, *later.statements):
             if statement.scatters:
                 raise Refusal("a scatter has a loop order of its own")
@@ -117,7 +117,7 @@ class Nest:
         return store.body
 
     def _credited(self, reader: Statement) -> Statement:
-        """With the origins of what is forwarded to it, which may never be stored."""
+        """`reader`, with the origins of the values that are forwarded to it, which may never be stored."""
         stores = (self.stores[load.value] for load in reader.loads if load.value in self.stores)
         absorbed = dict.fromkeys(origin for store in stores for origin in store.origins if origin not in reader.origins)
         return replace(reader, origins=(*absorbed, *reader.origins)) if absorbed else reader

@@ -14,7 +14,7 @@ _NEVER_FAILING = ("aten.mm.default", "aten.bmm.default", "aten.convolution_backw
 
 
 def postpone_calls(steps: Sequence[Work], followers: Mapping[Work, Sequence[Work]], program: Program) -> list[Work]:
-    """No step is moved past one of its `followers`."""
+    """Moves library calls later where that lowers the peak of memory, but never past one of their `followers`."""
     order = list(steps)
     movable = [step for step in steps if isinstance(step, Call) and step.function in _NEVER_FAILING]
     if not movable:
@@ -39,7 +39,7 @@ def postpone_calls(steps: Sequence[Work], followers: Mapping[Work, Sequence[Work
 
 
 class _Usage:
-    """An estimate, made before storage is assigned. A kernel is taken to reuse the memory of what it reads last."""
+    """An estimate of live memory, before storage is assigned. A kernel is taken to reuse what it is last to read."""
 
     def __init__(self, steps: Sequence[Work], program: Program) -> None:
         self._made = {step: _values(step, defined=True) for step in steps}

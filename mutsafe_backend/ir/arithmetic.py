@@ -83,7 +83,7 @@ def nonnegative(index: Index) -> bool:
 
 
 def _nonnegative_by_cases(index: Index, atom: Binary) -> bool:
-    """Try again with `atom` replaced by what bounds it."""
+    """Whether `index` is provably nonnegative once `atom` is replaced by what bounds it."""
     terms = terms_of(index)
     if any(monomial.count(atom) > 1 for monomial in terms):
         return False

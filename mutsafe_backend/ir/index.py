@@ -133,7 +133,7 @@ class Min(Binary):
 
 
 class Within(Binary):
-    """`left`, in a load whose mask is true only where it lies in [0, right).
+    """An index with a known range: `left`, in a load whose mask is true only where it lies in [0, right).
 
     It carries that range through inlining, and is gone before kernels are formed.
     """

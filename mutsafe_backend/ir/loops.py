@@ -184,7 +184,7 @@ class Transpose(Instruction):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Assert(Statement):
-    """The kernel's check of this `number`."""
+    """An instruction that performs the kernel's check with this `number`."""
 
     number: int
     message: str

@@ -89,7 +89,7 @@ class Store(Statement):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Define(Store):
-    """Gives every element of `result`, each once. `reason` is set on a copy that eager does not make."""
+    """A store that gives every element of `result`, each once. `reason` is set on a copy that eager does not make."""
 
     reason: str | None = None
 
@@ -101,7 +101,7 @@ class Define(Store):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Update(Store):
-    """`result` is `destination`, but for the elements written where `mask` holds.
+    """A store whose `result` is `destination`, but for the elements written where `mask` holds.
 
     With a combiner the body is combined with what is there, once for every iteration, so repeated
     addresses accumulate. Without one the last iteration wins on a CPU, and any on a GPU, as in eager.

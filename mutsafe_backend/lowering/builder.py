@@ -57,7 +57,7 @@ def arithmetic_type(dtype: torch.dtype) -> torch.dtype:
 
 
 def fits(operand: Any, dtype: torch.dtype) -> bool:
-    """False for a number that may be out of range. Some of eager's operators wrap it and others raise."""
+    """Whether `operand` is surely in the range of `dtype`. If not, some of eager's operators wrap it and some raise."""
     if isinstance(operand, Symbolic | Number):
         return dtype.is_floating_point or dtype in (torch.int64, torch.bool)
     if not isinstance(operand, int | float) or dtype == torch.bool:
@@ -103,7 +103,7 @@ class Builder:
         return self.converted(operand, at, dtype)
 
     def converted(self, operand: Any, at: Sequence[Index], dtype: torch.dtype | None) -> Expr:
-        """As `load`, but a number that is out of range wraps or becomes infinite."""
+        """Loads an operand like `load`, but a number that is out of range wraps or becomes infinite."""
         element: Expr
         if isinstance(operand, View) and operand.value.device != self.device:
             element = self._item(operand)
@@ -184,7 +184,7 @@ class Builder:
         return self.stored(Reduce(combiner, tuple(sorted(over, key=repr)), body), keep) if over else body
 
     def stored(self, body: Expr, loops: Sequence[Var]) -> Expr:
-        """`body` by way of a value of its own."""
+        """Stores `body` in a temporary value, and returns the load of that."""
         value = self.temporary(body.dtype, Layout.contiguous([var.extent for var in loops]))
         self.define(value, Over(loops, body))
         return Load(value, value.layout.address(loops), TRUE, value.dtype)

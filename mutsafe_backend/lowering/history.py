@@ -27,7 +27,7 @@ class History:
             self._copies[value] = source
 
     def note_edit(self, value: Value, window: View) -> None:
-        """`value` differs from `window.value` only inside that view."""
+        """Records that `value` differs from `window.value` only inside that view."""
         if value is not (original := window.value):
             self._edits[value, window.bytes_covered] = original
             self._ancestors[value] = self.ancestor(original)

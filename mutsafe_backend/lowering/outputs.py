@@ -44,7 +44,7 @@ class Boundary:
             self._finals.add(final)
 
     def outputs(self, nodes: list[Any], items: list[Any]) -> tuple[Any, ...]:
-        """Outputs share memory, with each other and with inputs, exactly where their traced tensors do."""
+        """The program's outputs. They share memory, with each other and inputs, exactly where traced tensors do."""
         inputs = set(self.given.values())
         owned = inputs | {
             storage_key(traced(node))

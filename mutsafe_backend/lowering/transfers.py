@@ -17,7 +17,10 @@ def crosses_devices(node: Node) -> bool:
 
 
 def made_safe(node: Node, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The plan takes a call to be over when it returns. So it blocks, unless no other step touches the host's side."""
+    """A call's arguments, with a transfer made blocking unless no other step touches the host's side.
+
+    The plan takes a call to be over when it returns.
+    """
     if not crosses_devices(node) or _host_side_is_left_alone(node):
         return args, kwargs
     args, kwargs = bind_arguments(node.target, args, kwargs)  # type: ignore[arg-type]

@@ -186,7 +186,10 @@ class _Walk:
         return whole_view(name, example, self._sizes.layout(example))
 
     def _require_unobserved_surroundings(self, example: torch.Tensor) -> None:
-        """A scatter's result has a copy of all its input's storage around it. Values hold only their own elements."""
+        """Declines a scatter whose storage is observed outside the result's own elements.
+
+        Eager's result has a copy of all its input's storage around it, but a value holds only its own elements.
+        """
         if storage_key(example) in self._observed:
             layout = self._sizes.layout(example)
             size = self._sizes.index(example.untyped_storage().nbytes())
@@ -224,7 +227,7 @@ class _Walk:
         return host
 
     def _seen_through(self, arguments: Any, function: Any) -> Any:
-        """ATen's operators take any strides, so they need no copy that is only there to have the traced ones."""
+        """The arguments without the copies that only give them the traced strides, since ATen's operators take any."""
         if not isinstance(function, Operator) or function.namespace != "aten" or function.is_view:
             return arguments
         if function.overloadpacket.__name__.startswith("as_strided") or function in VIEW_SCATTERS:
@@ -244,7 +247,7 @@ def _arithmetic_first(graph: Graph) -> list[Node]:
 
 
 def _is_token(node: Node) -> bool:
-    """It only orders effects, and AOTAutograd passes None for it."""
+    """Whether the node is an effect token, which only orders effects. AOTAutograd passes None for it."""
     return any(user.target is with_effects and user.args[0] is node for user in node.users)
 
 

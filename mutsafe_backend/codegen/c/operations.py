@@ -54,7 +54,7 @@ def rounded(text: str, dtype: torch.dtype) -> str:
 
 
 def operation(node: Op, operands: list[str]) -> str:
-    """The caller assigns this to a variable of the node's type, which wraps narrow integers."""
+    """The C expression for an operation. The caller assigns it to a variable of its type, which wraps narrow ints."""
     source = node.args[0].dtype
     if node.name == "cast":
         return _cast(node, operands[0])

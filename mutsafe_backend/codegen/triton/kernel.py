@@ -105,7 +105,7 @@ class TritonKernel:
         return max(peaks)
 
     def _divisor(self, index: Index, integer: int) -> int:
-        """What Triton is told divides `integer`. Each answer costs a compilation, so only useful ones are given."""
+        """The divisor of `integer` that Triton is told of. Each costs a compilation, so only useful ones are given."""
         if index in self._offsets and self.nest.row.extent == 1:
             return 1
         divisor = math.gcd(integer, heuristic.lanes(self.nest))

@@ -96,7 +96,7 @@ def spell(name: str, dtype: torch.dtype, *operands: str) -> str:
 
 
 def atomic(combiner: Combiner, dtype: torch.dtype, arguments: str) -> str:
-    """`arguments` are the pointer, the term and the mask."""
+    """The text of an atomic update. `arguments` are the pointer, the term and the mask."""
     if combiner == "add" or not dtype.is_floating_point:
         return f'{_ATOMICS[combiner]}({arguments}, sem="relaxed")'
     nan = -1 if combiner == "minimum" else (1 << 8 * dtype.itemsize - 1) - 1

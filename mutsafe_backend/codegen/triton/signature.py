@@ -15,7 +15,7 @@ _TYPES = {
 
 
 class Signature:
-    """A kernel takes pointers, then integers, then scalars, then what is fixed when the kernel is compiled."""
+    """A kernel's parameters: pointers, then integers, then scalars, then what is fixed when the kernel is compiled."""
 
     def __init__(self, nest: Nest) -> None:
         kernel = nest.kernel

@@ -97,7 +97,10 @@ class ByLane(NamedTuple):
 
 
 def by_lane(step: Accumulate, along: Var, axes: tuple[Var, ...], compensated: bool) -> ByLane:
-    """`compensated` makes a sum of floats carry its rounding errors along, as Kahan's does."""
+    """The per-lane form of a reduction.
+
+    `compensated` makes a sum of floats carry its rounding errors, as Kahan's does.
+    """
     state = tuple(Read(Local("lanes", part.dtype, axes), 0) for part in step.state)
     declarations = [Declare(part.local, initial) for part, initial in zip(state, identities(step))]
     terms, totals = _masked(step, along), _across(step, state, along)

@@ -28,7 +28,7 @@ from .programs import row_start
 
 
 def issue_loads_early(schedule: Schedule) -> Schedule:
-    """Loads before any reduction. Warps meet in each, and a load that came after one could not overlap those before."""
+    """Moves loads ahead of reductions. Warps meet in each, so a load after one could not overlap those before it."""
 
     def reordered(node: Instruction) -> list[Instruction] | None:
         nodes, late = list(postorder(node.roots())), set[Expr]()
@@ -73,7 +73,7 @@ def hint_evictions(nest: Nest, schedule: Schedule) -> Schedule:
 
 
 def read_ahead(nest: Nest, schedule: Schedule) -> Schedule:
-    """Has the next block of a run's rows on its way while this one is reduced."""
+    """Prefetches the next block of a run's rows while this one is reduced."""
     loads = tuple(nest.streams)
     current, following = (tuple(Read(Local(name, e.dtype, nest.axes), 0) for e in loads) for name in ("now", "ahead"))
 
@@ -92,7 +92,7 @@ def read_ahead(nest: Nest, schedule: Schedule) -> Schedule:
 
 
 def replicate_loads(nest: Nest, schedule: Schedule) -> Schedule:
-    """Has each row load its own copy of what all rows share, which Triton would pass around in shared memory."""
+    """Makes each row load its own copy of what all rows share, which Triton would pass around in shared memory."""
     if not nest.column or nest.contiguous_rows:
         return schedule
     shared = (load for load in loads_in(roots_in(schedule.body)) if load.loops == {nest.column})
