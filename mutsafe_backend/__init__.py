@@ -47,7 +47,7 @@ with contextlib.suppress(ImportError):
 
 
 def __getattr__(name: str) -> Any:
-    """`audit` and `explain` need Dynamo, which takes seconds to import."""
+    """Imports `audit` and `explain` lazily, since they need Dynamo, which takes seconds to import."""
     if module := {"audit": ".diagnostics.audit", "explain": ".diagnostics.explain.report"}.get(name):
         return getattr(importlib.import_module(module, __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -12,39 +12,39 @@ class MutsafeError(RuntimeError):
 
 
 class OptionError(MutsafeError, ValueError):
-    """An option or a mode is unknown, or an option has a value that it does not take."""
+    """Raised when an option or a mode is unknown, or an option has a value that it does not take."""
 
 
 class UnsupportedError(MutsafeError):
-    """A graph would run uncompiled, which `strict` forbids."""
+    """Raised when a graph would run uncompiled, which `strict` forbids."""
 
 
 class MutationError(MutsafeError):
-    """A graph holds a write where it must be pure, or has lost an update of an input."""
+    """Raised when a graph holds a write where it must be pure, or has lost an update of an input."""
 
 
 class DecompositionError(MutsafeError):
-    """A decomposition raises, writes an argument, or returns what its operator would not."""
+    """Raised when a decomposition raises, writes an argument, or returns what its operator would not."""
 
 
 class PlanError(MutsafeError):
-    """The checker rejected a memory plan."""
+    """Raised when the checker rejects a memory plan."""
 
 
 class ToolchainError(MutsafeError):
-    """The C compiler or Triton is missing, or failed on a kernel."""
+    """Raised when the C compiler or Triton is missing, or fails on a kernel."""
 
 
 class MismatchError(MutsafeError):
-    """Under `verify`, a compiled graph does not do what eager does."""
+    """Raised under `verify` when a compiled graph does not do what eager does."""
 
 
 class WrongFakeKernel(MutsafeError):
-    """A tensor does not have the shape, type or device that it was traced with."""
+    """Raised when a tensor does not have the shape, type or device that it was traced with."""
 
 
 class MutsafeWarning(UserWarning):
-    """The result is right, but was not reached as asked, as when a graph runs uncompiled."""
+    """Warns that the result is right, but was not reached as asked, as when a graph runs uncompiled."""
 
 
 def warn(message: str) -> None:

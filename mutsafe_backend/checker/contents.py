@@ -11,7 +11,7 @@ from .write_log import WriteLog
 
 @dataclass(frozen=True)
 class _Fact:
-    """A value is there, but for the writes from number `since` on, and those it `inherited` from its destination."""
+    """The fact that a value is there, but for writes from number `since` on and any `inherited` from a destination."""
 
     since: int
     inherited: tuple[Access, ...] = ()

@@ -40,7 +40,7 @@ class Memory:
         return buffer in self._callers
 
     def borrowed_reads(self, borrower: Buffer | Host, origin: Origin) -> Iterator[Access]:
-        """What a use of `borrower` reads besides."""
+        """The reads of borrowed memory that a use of `borrower` implies."""
         name = borrower.first if isinstance(borrower, Buffer) else borrower
         for value, buffer in self._lenders.get(borrower, {}).items():
             yield Access(value, buffer, value.layout, value.dtype.itemsize, origin, name)

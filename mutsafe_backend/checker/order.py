@@ -20,7 +20,7 @@ def check_order(plan: Plan) -> None:
 
 
 def _check_calls(plan: Plan) -> None:
-    """Every call runs once, and those with effects run in the program's order."""
+    """Checks that every call runs once, and that those with effects run in the program's order."""
     expected = [node for node in plan.program.nodes if isinstance(node, Call)]
     actual = [step.call for step in plan.steps if isinstance(step, Invoke)]
     wanted, runs = Counter(expected), Counter(actual)
@@ -33,7 +33,7 @@ def _check_calls(plan: Plan) -> None:
 
 
 def _check_definitions(plan: Plan) -> None:
-    """Hosts and symbols are defined before they are used."""
+    """Checks that hosts and symbols are defined before they are used."""
     program = plan.program
     defined = {*program.symbols, *(item for item in (*program.inputs, *program.constants) if isinstance(item, Host))}
 
@@ -80,7 +80,7 @@ def _names_in(items: Iterable[Any]) -> Iterator[Host | Symbol]:
 
 
 def _check_barriers(plan: Plan) -> None:
-    """A step that needs sizes found at run time stays after the barriers that may define or check them."""
+    """Checks that a step which needs sizes found at run time follows the barriers that may define or check them."""
     follows = _latest_barriers(plan.program)
     passed: set[Call] = set()
     for step in _actions(plan):

@@ -1,10 +1,10 @@
-"""How a rule says no."""
+"""The exception by which a check rejects a plan."""
 
 from ..ir.values import Origin
 
 
 class Rejection(Exception):
-    """The plan is not proven sound. It never leaves this package."""
+    """Raised when the plan is not proven sound. It never leaves this package."""
 
 
 def cite(origin: Origin) -> str:

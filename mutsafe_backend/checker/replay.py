@@ -113,7 +113,7 @@ def _leave(plan: Plan, memory: Memory) -> None:
 
 
 def _check_sharing(plan: Plan, results: Placement, memory: Memory) -> None:
-    """Results share memory, with each other and with inputs, exactly as they do in eager."""
+    """Checks that results share memory, with each other and with inputs, exactly as they do in eager."""
     inputs = (item.value for item in plan.program.inputs if isinstance(item, View))
     finals = {plan.program.obligations.get(value, value): plan.entry[value] for value in inputs}
     holders: dict[Buffer, Value] = {}

@@ -17,7 +17,7 @@ _POLL_SECONDS = 1.0
 
 
 class WouldDeadlock(Exception):
-    """The thread that holds Dynamo's lock is waiting for autograd, and so perhaps for the thread that wants it."""
+    """Raised when the holder of Dynamo's lock waits for autograd, and so perhaps for the thread that wants the lock."""
 
 
 def compiling_later() -> Callable[[], contextlib.AbstractContextManager[None]]:

@@ -27,13 +27,16 @@ _lock = threading.Lock()
 
 
 def arena_of(device: torch.device) -> "Arena":
-    """It lasts for as long as some compiled function holds it."""
+    """The device's arena, which lasts for as long as some compiled function holds it."""
     with _lock:
         return _arenas.setdefault(device, Arena(device))
 
 
 class Arena:
-    """Hold `lock` while using it, and until a replay's results have been copied out of the shared pool."""
+    """The captures of one GPU, and their shared memory pool.
+
+    Hold `lock` while using it, and until a replay's results have been copied out of the pool.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.lock = threading.RLock()
@@ -57,7 +60,10 @@ class Arena:
         return storage_key(tensor) in self._lent
 
     def may_draw_on(self, stream: int) -> bool:
-        """In torch 2.11 all graphs read one random offset on the GPU, so those that draw must share a stream."""
+        """Whether graphs on `stream` may draw random numbers.
+
+        In torch 2.11 all graphs read one random offset on the GPU, so those that draw must share a stream.
+        """
         if self._drawing_stream is None:
             self._drawing_stream = stream
         return stream == self._drawing_stream
@@ -103,7 +109,7 @@ class Arena:
         return SHARE_OF_MEMORY * cuda_graphs.total_bytes(self._device)
 
     def _clear(self) -> None:
-        """Tensors that are still lent stay valid, since they hold their storages."""
+        """Drops all captures. Tensors that are still lent stay valid, since they hold their storages."""
         for table in (self._captures, self._recorders, self._counts, self._used, self._lent):
             table.clear()
         self._bytes = 0

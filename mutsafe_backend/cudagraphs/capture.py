@@ -29,7 +29,7 @@ class Capture:
     def __init__(
         self, interface: Interface, launch: BoxedFunction, inputs: list[Any], staged: Sequence[int], record: Record
     ) -> None:
-        """Capturing does none of the work, and changes no input."""
+        """Captures `launch`. Capturing does none of the work, and changes no input."""
         with torch.inference_mode(False):  # Later calls write these in any mode.
             buffers = {n: inputs[n].new_empty(_length(inputs[n])) for n in staged}
         self._staged, self._written = staged, [n for n in staged if n in interface.written]
@@ -62,7 +62,10 @@ class Capture:
 def _recorded(
     interface: Interface, launch: BoxedFunction, inputs: list[Any], record: Record
 ) -> tuple[cuda_graphs.Graph, "_Outputs"]:
-    """The tensors that the launcher returned end here, so they never count as holders of what is lent."""
+    """Records a launch, and returns the graph and how to rebuild its outputs.
+
+    The tensors that the launcher returned end here, so they never count as holders of what is lent.
+    """
     graph, outputs = record(lambda: launch(list(inputs)))
     return graph, _Outputs(interface, [*inputs, *interface.constants], outputs)
 

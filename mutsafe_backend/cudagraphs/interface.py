@@ -21,10 +21,13 @@ from .obstacles import callee, calls_of, draws_random_numbers, gpu_of
 
 
 class Interface:
-    """Positions count a call's operands: its inputs, then the tensors that the plan holds as constants."""
+    """The operands and results of a plan's call.
+
+    Positions count a call's operands: its inputs, then the tensors that the plan holds as constants.
+    """
 
     def __init__(self, aot_graph: AOTGraph, plan: Plan, externals: Sequence[Any]) -> None:
-        """Raises Uncapturable."""
+        """Classifies the plan's operands, or raises Uncapturable."""
         program = plan.program
         self.device = gpu_of(aot_graph, plan, externals)
         self.constants = [externals[constant.index] for constant in program.constants.values()]

@@ -29,7 +29,7 @@ _SEEDED_ON_THE_HOST = (
 
 
 class Uncapturable(Exception):
-    """The message completes "it is launched plainly, because ..."."""
+    """Raised when a plan cannot be captured. The message completes "it is launched plainly, because ..."."""
 
 
 def gpu_of(aot_graph: AOTGraph, plan: Plan, externals: Sequence[Any]) -> torch.device:
@@ -58,7 +58,7 @@ def callee(call: Call) -> Any:
 
 
 def draws_random_numbers(call: Call) -> bool:
-    """Attention operators are tagged as random whatever their dropout."""
+    """Whether a call uses the generator. Attention is tagged as random even without dropout, so that is checked."""
     function = callee(call)
     if not isinstance(function, Operator) or torch.Tag.nondeterministic_seeded not in function.tags:
         return False
@@ -91,7 +91,10 @@ def _obstacle_in(call: Call, externals: Sequence[Any]) -> str | None:
 def _require_scalars_on_the_host(
     aot_graph: AOTGraph, plan: Plan, values: list[Value], externals: Sequence[Any]
 ) -> None:
-    """A capture fixes whatever the host computes, so that may follow only from numbers that each call compares."""
+    """Raises Uncapturable unless the host computes only from numbers that each call compares.
+
+    A capture fixes whatever the host computes.
+    """
     program = plan.program
     for node, item in zip(aot_graph.module.graph.find_nodes(op="placeholder"), program.inputs):
         if isinstance(item, Host) and not isinstance(node.meta.get("val"), _NUMBERS):

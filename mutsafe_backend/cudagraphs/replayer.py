@@ -29,7 +29,7 @@ _trials: list[None] = []  # Not thread-local: autograd runs backward on a thread
 
 @contextlib.contextmanager
 def trial_captures() -> Iterator[None]:
-    """Meanwhile a first call also tries a capture, so that its replayer learns whatever stands in the way."""
+    """A context in which a first call also tries a capture, so that its replayer learns what stands in the way."""
     _trials.append(None)
     try:
         yield
@@ -129,7 +129,10 @@ class Replayer:
         return None
 
     def _may_replay_now(self) -> bool:
-        """A dispatch mode wants to see each call. A saved-tensor hook may go on reading what is lent, on any stream."""
+        """Whether torch's present state allows a replay.
+
+        A dispatch mode wants to see each call. A saved-tensor hook may go on reading what is lent, on any stream.
+        """
         interface = self._interface
         return not (
             cuda_graphs.is_dispatch_mode_active()

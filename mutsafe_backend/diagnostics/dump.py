@@ -81,7 +81,7 @@ class Dump:
 
 
 def new_folder(parent: Path, name: str) -> Path:
-    """Never one that exists, since earlier runs and other processes write there too."""
+    """Creates a folder under an unused name, since earlier runs and other processes write to `parent` too."""
     with _writing(parent):
         parent.mkdir(parents=True, exist_ok=True)
         for attempt in itertools.count(1):

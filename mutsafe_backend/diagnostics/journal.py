@@ -41,7 +41,7 @@ class Journal:
         publish(Refusal(self.graph, reason, source))
 
     def joint_passes(self) -> Show:
-        """What is shown the passes over a joint graph. A graph is traced again for each new kind of aliasing."""
+        """The callback that dumps the passes over one joint graph. Each new kind of aliasing is traced again."""
         return _passes(self._dump and self._dump.within("joint"), 3)
 
     def begin(self, aot_graph: AOTGraph) -> "Progress":

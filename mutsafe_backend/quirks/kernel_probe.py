@@ -23,7 +23,7 @@ class ProbeTensor(NamedTuple):
 
 
 class CannotProbe(Exception):
-    """An operand cannot be shrunk without changing the kernel's answer."""
+    """Raised when an operand cannot be shrunk without changing the kernel's answer."""
 
 
 def probe_tensor(tensor: Tensor) -> ProbeTensor:

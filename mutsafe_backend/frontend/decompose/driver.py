@@ -175,7 +175,10 @@ def _after(node: Node) -> list[Node]:
 
 
 def _suits_stock(value: Any) -> bool:
-    """Stock decompositions assert things about data-dependent sizes, which would then be assumed unchecked."""
+    """Whether stock decompositions may take this value: no complex or unstrided tensor, and no data-dependent size.
+
+    They assert things about such sizes, which would then be assumed unchecked.
+    """
     if isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat) and free_unbacked_symbols(value):
         return False
     return not isinstance(value, torch.Tensor) or (fakes.is_strided(value) and not value.is_complex())

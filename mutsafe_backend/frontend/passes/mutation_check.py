@@ -1,4 +1,4 @@
-"""Stage 5: a graph writes nothing but the updates of its inputs, and has lost none of those."""
+"""Stage 5: checks that a graph writes nothing but the updates of its inputs, and has lost none of those."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
