@@ -33,7 +33,7 @@ class Memory:
             self._read_only[buffer] = f"{value} may share the memory of {next(iter(lenders))}"
 
     def receive_host(self, host: Host, lenders: Placement) -> None:
-        """A tensor that only the launcher handles, such as a sparse one, may borrow too."""
+        """Records what a host borrows, since a tensor that only the launcher handles, such as a sparse one, may."""
         self._lenders[host] = lenders
 
     def belongs_to_caller(self, buffer: Buffer) -> bool:
