@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..ir.arithmetic import in_range
-from ..ir.expr import TRUE, Expr, Load, Op, work_of
+from ..ir.expr import TRUE, Expr, Load, Op, Product, work_of
 from ..ir.index import hint, is_wrapped
 from ..ir.layout import iterations
 from ..ir.program import Call, Node, Program, defined_by, updates_of, used_by
 from ..ir.statements import Check, Define, Statement, Store, Update
-from ..ir.traversal import Rewriter, guarded
+from ..ir.traversal import Rewriter, guarded, loads_in
 from ..ir.values import Host, Origin, Value
 from ..machine import Machines
 from .accesses import borrows_in
@@ -70,11 +70,14 @@ def _choose(nodes: list[Node], program: Program, machines: Machines) -> tuple[di
     for node in nodes:
         in_memory.update(used_by(node) if isinstance(node, Call) else updates_of(node).values())
         if isinstance(node, Statement):
+            # A product computes each element of its large operand once for all its rows.
+            streamed = loads_in((node.body.factors or ())[1:]) if isinstance(node.body, Product) else []
             for load in node.loads:
                 if load.dtype != load.value.dtype and not _is_bitcast(load):
                     in_memory.add(load.value)
                 elif not isinstance(node, Check):
-                    evaluations[load.value].append(hint(iterations(all_loops([node]))))
+                    loops = list(load.loops) if load in streamed else all_loops([node])
+                    evaluations[load.value].append(hint(iterations(loops)))
     inlined: dict[Value, Define] = {}
     costs: dict[Value, _Cost] = {}
     for node in nodes:

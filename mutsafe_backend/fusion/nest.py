@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..ir.arithmetic import less
-from ..ir.expr import Expr, Load, Reduce, Scan
+from ..ir.expr import Expr, Load, Product, Reduce, Scan
 from ..ir.index import Index, Var, hint
 from ..ir.kernel import Kernel
 from ..ir.layout import iterations
@@ -126,6 +126,10 @@ class Nest:
         loops = set(self.loops)
         if any(part.rows is not None and set(part.loops) != loops for part in parts):
             raise Refusal("a reduction would be repeated")
+        kinds = {type(node) for node in self.nodes if isinstance(node, Reduce | Scan)}
+        is_per_row = all(isinstance(each, Store) and set(each.loops) == self.rows for each in self.statements)
+        if Product in kinds and (len(kinds) > 1 or not is_per_row):
+            raise Refusal("a matrix product takes only pointwise work on its result")
         steps = {node.step for node in self.nodes if isinstance(node, Scan)}
         if len(steps) > 1:
             raise Refusal("their scans run in opposite directions")

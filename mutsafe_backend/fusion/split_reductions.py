@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..ir.arithmetic import ceildiv
-from ..ir.expr import TRUE, Load, Reduce, identity, where
+from ..ir.expr import TRUE, Load, Product, Reduce, identity, where
 from ..ir.index import Index, Var, hint
 from ..ir.layout import Layout, axes, iterations, loops_of
 from ..ir.program import Node, Program
@@ -22,7 +22,7 @@ def split_reductions(program: Program, machines: Machines) -> Program:
 
 
 def _split(node: Node, machines: Machines) -> list[Node]:
-    if not isinstance(node, Define) or not isinstance(node.body, Reduce):
+    if not isinstance(node, Define) or not isinstance(node.body, Reduce) or isinstance(node.body, Product):
         return [node]
     machine = machines(node.result.device)
     order = outermost_first(all_loops([node]), [node])

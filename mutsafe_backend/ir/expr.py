@@ -222,6 +222,16 @@ class Reduce(Aggregate):
 
 
 @dataclass(frozen=True, eq=False)
+class Product(Reduce):
+    """An element of a matrix product: a float32 sum, which may be as inexact as a BLAS's and fuse its products."""
+
+    @property
+    def factors(self) -> tuple[Expr, ...] | None:
+        """The element of the small operand and that of the large one, unless simplifying has merged them."""
+        return self.body.args if isinstance(self.body, Op) and self.body.name == "mul" else None
+
+
+@dataclass(frozen=True, eq=False)
 class Moment(Aggregate):
     """The mean of the float `body`, or the sum of its squared deviations from that, as accurate as Welford's.
 

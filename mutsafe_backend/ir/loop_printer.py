@@ -52,5 +52,12 @@ def _line(node: loops.Instruction, targets: str, operands: str) -> str:
             return f"{result} = fold_{combiner}({array}[0 .. {count}])"
         case loops.Transpose(tile, _, corner, _, height, width):
             return f"{tile} = transpose of {height} by {width} elements from {corner.value}[{corner.address}]"
+        case loops.Multiply(result, left, right, sizes, adds):
+            return f"{_matrix(result)} {'+' * adds}= {_matrix(left)} times {_matrix(right)} transposed, of {sizes}"
     assert isinstance(node, loops.Barrier), node
     return "barrier"
+
+
+def _matrix(matrix: loops.Matrix) -> str:
+    holder = matrix.corner.local if isinstance(matrix.corner, loops.Read) else matrix.corner.value
+    return f"{holder}[{matrix.corner.indices()[0]} by {list(matrix.strides)}]"

@@ -18,7 +18,7 @@ from .expr import Combiner, Const, Expr, Load, ScanCombiner
 from .index import Index, Symbol, Var
 from .kernel import Kernel
 from .statements import Statement, roots_of
-from .traversal import Rewriter
+from .traversal import Rewriter, lookups_in
 
 # `softmax` carries a running maximum, and the sum of exponentials relative to it.
 Monoid: TypeAlias = Combiner | ScanCombiner | Literal["softmax"]
@@ -180,6 +180,51 @@ class Transpose(Instruction):
 
     def assigned(self) -> tuple[Local, ...]:
         return (self.tile,)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Elements of a value or of an array, at even steps from `corner`."""
+
+    corner: Load | Read
+    strides: tuple[Index, Index]
+
+    @property
+    def transposed(self) -> Matrix:
+        return Matrix(self.corner, (self.strides[1], self.strides[0]))
+
+    def moved(self, down: Index, across: Index) -> Matrix:
+        corner, step = self.corner, down * self.strides[0] + across * self.strides[1]
+        if isinstance(corner, Read):
+            return Matrix(Read(corner.local, corner.place + step), self.strides)
+        return Matrix(Load(corner.value, corner.address + step, corner.mask, corner.dtype), self.strides)
+
+    def at(self, down: Index, across: Index) -> Read:
+        element = self.moved(down, across).corner
+        assert isinstance(element, Read)
+        return element
+
+
+@dataclass(frozen=True)
+class Multiply(Instruction):
+    """Sets `result[i, j]` to the sum over k of `left[i, k] * right[j, k]`, for `sizes` of i, j and k.
+
+    If it `adds` that to the result instead, `right` is contiguous along j. Otherwise both operands are along k,
+    and the result has room for a multiple of four columns.
+    """
+
+    result: Matrix
+    left: Matrix
+    right: Matrix
+    sizes: tuple[Index, Index, Index]
+    adds: bool = False
+
+    def roots(self) -> tuple[Expr, ...]:
+        addresses = (index for operand in (self.left, self.right) for index in operand.corner.indices())
+        return tuple(lookup.source for address in addresses for lookup in lookups_in(address))
+
+    def assigned(self) -> tuple[Local, ...]:
+        return (self.result.at(0, 0).local,)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .expr import TRUE, Const, Expr, Load, Moment, Negative, Op, Position, Reduce, Scalar, Scan
+from .expr import TRUE, Const, Expr, Load, Moment, Negative, Op, Position, Product, Reduce, Scalar, Scan
 from .index import Index, Var
 from .kernel import Kernel
 from .loops import Active, Assert, Read
@@ -122,6 +122,8 @@ def _expr(node: Expr, text: dict[Expr, str]) -> str:
         case Load(value, address, mask, dtype):
             source = value.name if dtype == value.dtype else f"{value}.as_{format_dtype(dtype)}"
             return f"{source}[{_index(address, text)}{'' if mask is TRUE else f' if {text[mask]}'}]"
+        case Product(_, over, body):
+            return f"product({text[body]} for {_loops(over)})"
         case Reduce(combiner, over, body):
             return f"reduce_{combiner}({text[body]} for {_loops(over)})"
         case Moment(kind, over, body):

@@ -97,7 +97,7 @@ class Rewriter:
                 load = Load(value, self.index(address), self._done[mask], dtype)
                 return self._on_load(load) if self._on_load else load
             case Reduce(combiner, over, body):
-                return Reduce(combiner, tuple(sorted(self.loops(over), key=repr)), self._done[body])
+                return type(node)(combiner, tuple(sorted(self.loops(over), key=repr)), self._done[body])
             case Moment(kind, over, body):
                 return Moment(kind, tuple(sorted(self.loops(over), key=repr)), self._done[body])
             case Scan(combiner, step, body):

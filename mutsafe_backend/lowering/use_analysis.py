@@ -22,7 +22,8 @@ _STORAGE_READERS = (aten.as_strided.default, aten.as_strided_copy.default, aten.
 _WRAPPERS = (auto_functionalized, auto_functionalized_v2, triton_kernel_functional)
 # These start from a copy of an argument's whole storage, so their results lie where that argument does.
 COPYING_STORAGE = (*VIEW_SCATTERS, *_WRAPPERS, aten.copy.default)
-_RULES_THAT_CALL = (aten.addmm.default, aten.convolution.default, aten.convolution_backward.default)
+_PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.convolution, aten.convolution_backward)
+_RULES_THAT_CALL = tuple(packet.default for packet in _PRODUCTS)
 
 
 def written_back_nodes(graph: Graph) -> set[Node]:

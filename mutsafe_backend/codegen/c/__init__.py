@@ -19,7 +19,7 @@ from ...schedule.cpu import schedule_for_cpu
 from ...schedule.offsets import Shared, share_offsets
 from ...schedule.rewriting import Trace
 from ..emitter import PYTHON, Batch, Built
-from .printer import Function, print_function
+from .printer import Function, header, print_function
 
 _SMALLEST_UNIT = 2000  # Characters of kernels that are worth a compiler process of their own.
 
@@ -75,12 +75,9 @@ def _compile(compiler: Compiler, functions: Mapping[str, Function]) -> dict[str,
 
 def _translation_unit(functions: Mapping[str, Function]) -> str:
     declarations = dict.fromkeys(text for function in functions.values() for text in function.declarations)
-    return "\n".join([_prelude(), *declarations, "", *(function.text(name) for name, function in functions.items())])
-
-
-@functools.cache
-def _prelude() -> str:
-    return Path(__file__).with_name("prelude.h").read_text("utf-8")
+    return "\n".join(
+        [header("prelude.h"), *declarations, "", *(function.text(name) for name, function in functions.items())]
+    )
 
 
 def _launcher(number: int, jobs: Sequence[_Job], names: Mapping[str, str]) -> tuple[str, str]:

@@ -14,6 +14,7 @@ INDEX = IndexSyntax("floor_quotient({}, {})", "floor_rest({}, {})", "least({}, {
 _INTEGERS = {torch.uint8: "u8", torch.int8: "i8", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64"}
 _NUMBERS = {**_INTEGERS, torch.float32: "f32", torch.float64: "f64"}
 _HALVES = {torch.float16: "f16", torch.bfloat16: "bf16"}
+ELEMENT_NAME = {**_NUMBERS, **_HALVES}
 MEMORY_TYPE = {**_NUMBERS, torch.bool: "u8", **dict.fromkeys(HALF_TYPES, "u16")}
 # A bool is as wide as a float, so that masks and numbers fill vectors alike.
 REGISTER_TYPE = {**_NUMBERS, torch.bool: "i32", **dict.fromkeys(HALF_TYPES, "f32")}

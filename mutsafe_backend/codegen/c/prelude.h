@@ -117,20 +117,20 @@ INLINE f32 tanh_f32(f32 x) {
 #else
 #define PICK(a, b, ...) __builtin_shuffle(a, b, (Order){__VA_ARGS__})
 #endif
-#define TURN(T, Integer, WIDTH)                                                                                   \
+#define TURN(T, Integer, PITCH)                                                                                   \
   static __attribute__((noinline)) void turn_##T(T *tile, const T *source, i64 stride, i64 height, i64 width) {   \
     typedef T V __attribute__((vector_size(4 * sizeof(T)), aligned(1)));                                          \
     typedef Integer Order __attribute__((vector_size(4 * sizeof(T))));                                            \
     i64 tall = height & ~3, wide = width & ~3;                                                                    \
     for (i64 j = 0; j < wide; j += 4) for (i64 i = 0; i < tall; i += 4) {                                         \
       const T *in = source + i + j * stride;                                                                      \
-      T *out = tile + i * WIDTH + j;                                                                              \
+      T *out = tile + i * PITCH + j;                                                                              \
       V a = *(V *)in, b = *(V *)(in + stride), c = *(V *)(in + 2 * stride), d = *(V *)(in + 3 * stride);          \
       V e = PICK(a, b, 0, 4, 1, 5), f = PICK(a, b, 2, 6, 3, 7);                                                   \
       V g = PICK(c, d, 0, 4, 1, 5), h = PICK(c, d, 2, 6, 3, 7);                                                   \
-      *(V *)out = PICK(e, g, 0, 1, 4, 5), *(V *)(out + WIDTH) = PICK(e, g, 2, 3, 6, 7);                           \
-      *(V *)(out + 2 * WIDTH) = PICK(f, h, 0, 1, 4, 5), *(V *)(out + 3 * WIDTH) = PICK(f, h, 2, 3, 6, 7);         \
+      *(V *)out = PICK(e, g, 0, 1, 4, 5), *(V *)(out + PITCH) = PICK(e, g, 2, 3, 6, 7);                           \
+      *(V *)(out + 2 * PITCH) = PICK(f, h, 0, 1, 4, 5), *(V *)(out + 3 * PITCH) = PICK(f, h, 2, 3, 6, 7);         \
     }                                                                                                             \
     for (i64 i = wide < width ? 0 : tall; i < height; i++)                                                        \
-      for (i64 j = i < tall ? wide : 0; j < width; j++) tile[i * WIDTH + j] = source[i + j * stride];             \
+      for (i64 j = i < tall ? wide : 0; j < width; j++) tile[i * PITCH + j] = source[i + j * stride];             \
   }

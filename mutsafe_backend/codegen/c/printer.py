@@ -1,6 +1,8 @@
 """A schedule as the body of a C function."""
 
+import functools
 from dataclasses import dataclass
+from pathlib import Path
 
 from ...ir.arithmetic import floordiv
 from ...ir.expr import TRUE, Const, Expr, Load, Negative, Op, Position, Scalar, identity
@@ -17,6 +19,7 @@ from ...ir.loops import (
     Let,
     Local,
     Loop,
+    Multiply,
     Perform,
     Read,
     Schedule,
@@ -27,6 +30,7 @@ from ...ir.statements import Statement, Store, Update
 from ...ir.values import Value
 from ..printer import Printer
 from .operations import (
+    ELEMENT_NAME,
     INDEX,
     MEMORY_TYPE,
     REGISTER_TYPE,
@@ -49,6 +53,11 @@ class Function:
 
     def text(self, name: str) -> str:
         return f"int {name}(const i64 *arguments, i64 begin, i64 end) {{\n{self.body}\n}}\n"
+
+
+@functools.cache
+def header(name: str) -> str:
+    return Path(__file__).with_name(name).read_text("utf-8")
 
 
 def print_function(schedule: Schedule) -> Function:
@@ -113,8 +122,27 @@ class _CPrinter(Printer):
                 self._declare(tile)
                 source = self._element(corner.value, corner.address, corner)
                 self.line(f"turn_{kind}({self.local(tile)}, &{source}, {numbers});")
+            case Multiply():
+                self._multiply(node)
             case _:
                 assert isinstance(node, Let), node
+
+    def _multiply(self, node: Multiply) -> None:
+        function, kind = "outers" if node.adds else "dots", ELEMENT_NAME[node.right.corner.dtype]
+        self.declarations.update(dict.fromkeys((header("products.h"), f"{function.upper()}({kind})")))
+        strides = (
+            (node.left.strides, node.right.strides[1:])
+            if node.adds
+            else ((node.left.strides[0],), (node.right.strides[0],))
+        )
+        arguments = []
+        for matrix, given in zip((node.result, node.left, node.right), (node.result.strides[:1], *strides)):
+            corner = matrix.corner
+            first = (
+                self._slot(corner) if isinstance(corner, Read) else self._element(corner.value, corner.address, corner)
+            )
+            arguments += [f"&{first}", *map(self._index, given)]
+        self.line(f"{function}_{kind}({', '.join([*arguments, *map(self._index, node.sizes)])});")
 
     def _loop(self, node: Loop) -> None:
         (axis,) = node.axes

@@ -1,25 +1,76 @@
-"""Matrix products. They stay library calls, but leave the bias to the kernel that reads the result."""
+"""Matrix products. Those with few rows are sums in the IR, and the others stay library calls."""
 
 from typing import Any
 
 import torch
 
-from ...ir.expr import Expr
-from ...ir.layout import Layout, axes
+from ...ir.arithmetic import less
+from ...ir.expr import HALF_TYPES, Expr, Op, Product
+from ...ir.index import Index, Var, hint
+from ...ir.layout import Layout, axes, loops_of
 from ...ir.program import Returned
 from ...ir.values import View
 from ..builder import Builder
 from ..table import aten, require, rule
 
+FEW_ROWS = 32  # Up to here a product waits for memory, and a library's packing only adds to that.
+_SHORTEST_SUM = 16
+_SMALL_OPERAND = 1 << 17  # Elements that stay in the cache while the large operand streams past.
 
-@rule(aten.addmm, fusible=False)
+
+def has_few_rows(b: Builder, rows: Index, columns: Index, depth: Index, *operands: View) -> bool:
+    """Whether a kernel beats the library. CUDA keeps cuBLAS, since no GPU has timed the alternative."""
+    dtype = b.out.dtype
+    if b.device.type != "cpu" or dtype not in (torch.float32, *HALF_TYPES) or any(x.dtype != dtype for x in operands):
+        return False
+    is_small = less(rows, FEW_ROWS + 1) and hint(rows * depth) <= _SMALL_OPERAND
+    return is_small and hint(depth) >= _SHORTEST_SUM and hint(columns) >= max(hint(rows), 2)
+
+
+def product(b: Builder, small: Expr, large: Expr, at: tuple[Index, ...], summed: Var) -> Expr:
+    """The sum of `small * large` along `summed`, for the result's element `at`."""
+    factors = (small.to(torch.float32), large.to(torch.float32))
+    return b.stored(Product("add", (summed,), Op("mul", factors, torch.float32)), loops_of(at))
+
+
+def _generated(b: Builder, left: View, right: View, *others: View) -> Expr | None:
+    """The element of `left @ right`, if either has few rows. `right` may be a vector."""
+    at, depth = axes(b.out.sizes), left.sizes[-1]
+    rows, columns = left.sizes[-2], right.sizes[-1] if right.ndim > 1 else 1
+    is_left_small = has_few_rows(b, rows, columns, depth, left, right, *others)
+    if not is_left_small and not has_few_rows(b, columns, rows, depth, left, right, *others):
+        return None
+    k = Var("k", depth)
+    places = ((*at[:-1], k), (*at[:-2], k, at[-1])) if right.ndim > 1 else ((*at, k), (k,))
+    elements = [b.load(operand, place) for operand, place in zip((left, right), places)]
+    small, large = elements if is_left_small else elements[::-1]
+    return product(b, small, large, at, k)
+
+
+@rule(aten.mm, aten.bmm, aten.mv, fusible=False)
+def _mm(b: Builder, left: View, right: View) -> Expr | None:
+    require(element := _generated(b, left, right))
+    return element
+
+
+@rule(aten.addmm, aten.baddbmm, fusible=False)
 def _addmm(b: Builder, bias: View, left: View, right: View, *, beta: Any, alpha: Any) -> Expr:
-    """Lower `addmm` as `mm` and a fused sum, since the CPU's library makes a pass of its own for the bias."""
-    require(b.is_read_by_kernels and b.emitter_for(b.device) == "c" and beta == alpha == 1)
-    # In half precision the library rounds only once.
-    require(b.out.dtype in (torch.float32, torch.float64) and bias.dtype == left.dtype == right.dtype)
+    require(beta == alpha == 1)
     at = axes(b.out.sizes)
+    if element := _generated(b, left, right, bias):
+        return element + b.widened(bias, at)
+    # The CPU's library makes a pass of its own for the bias. In half precision, though, it rounds only once.
+    require(b.is_read_by_kernels and b.emitter_for(b.device) == "c" and left.ndim == 2)
+    require(b.out.dtype in (torch.float32, torch.float64) and bias.dtype == left.dtype == right.dtype)
     return b.load(matrix_product(b, left, right), at) + b.load(bias, at)
+
+
+@rule(aten._weight_int8pack_mm, fusible=False)
+def _int8_linear(b: Builder, x: View, weight: View, scales: View) -> Expr:
+    require(has_few_rows(b, x.sizes[0], weight.sizes[0], x.sizes[1], x, scales) and weight.dtype == torch.int8)
+    require(x.layout.strides[1] == 1 and weight.layout == Layout.contiguous(weight.sizes) and scales.ndim == 1)
+    (row, column), k = axes(b.out.sizes), Var("k", x.sizes[1])
+    return product(b, b.load(x, (row, k)), b.load(weight, (column, k)), (row, column), k) * b.widened(scales, [column])
 
 
 def matrix_product(b: Builder, left: View, right: View, bias: View | None = None) -> View:

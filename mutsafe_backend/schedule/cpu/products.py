@@ -1,0 +1,141 @@
+"""Matrix products with few rows: the large operand is streamed once, through a micro-kernel, for all of those rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ...ir.arithmetic import minimum
+from ...ir.expr import Expr, Product
+from ...ir.index import Index, Var, hint, stride_along
+from ...ir.kernel import Kernel
+from ...ir.layout import iterations
+from ...ir.loops import (
+    Accumulate,
+    Axis,
+    Instruction,
+    Kind,
+    Loop,
+    Multiply,
+    Perform,
+    Schedule,
+    loop,
+    replaced,
+    walk,
+    whole,
+)
+from ...ir.traversal import loads_in
+from ..rewriting import each_loop
+from .matrices import WEIGHT_TYPES, Scratch, in_memory
+from .tasks import outermost
+
+_MOST_ROWS = 64
+_PANEL = 4  # The columns that the micro-kernel takes at once, where they are contiguous along the summed axes.
+_NARROW_TILE, _WIDE_TILE, _DEPTH = 64, 512, 16
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """The roles of a kernel's axes in its products. Parallel axes with no role are loops around them."""
+
+    rows: tuple[Var, ...]  # Only the small operands move along these.
+    column: Var  # Only the large operands move along this one.
+    summed: tuple[Var, ...]
+    is_across: bool  # Whether the large operands are contiguous along the column, and not along the sum.
+
+    @property
+    def grain(self) -> int:
+        """The columns that a thread takes at the least."""
+        return 64 if self.is_across else 16
+
+
+def contraction_of(kernel: Kernel) -> Contraction | None:
+    """None if the kernel has no products, or simplifying has left them without a column. They are sums like others."""
+    factors = [node.factors for node in kernel.nodes if isinstance(node, Product)]
+    if not factors or None in factors:
+        return None
+    small, large = ({var for pair in factors if pair for var in pair[side].loops} for side in (0, 1))
+    columns = [var for var in kernel.parallel_axes if var in large - small]
+    if not columns:
+        return None
+    rows: list[Var] = []
+    for var in reversed(kernel.parallel_axes):
+        if var not in large and isinstance(count := iterations([var, *rows]), int) and count <= _MOST_ROWS:
+            rows.insert(0, var)
+    loads = loads_in(pair[1] for pair in factors if pair)
+
+    def contiguity(var: Var) -> tuple[int, bool]:
+        is_long = hint(var.extent) >= 16
+        return is_long * sum(stride_along(load.address, var) in (1, -1) for load in loads), is_long
+
+    column = max(reversed(columns), key=contiguity)
+    summed = sorted(kernel.reduction_axes, key=lambda var: var is max(reversed(kernel.reduction_axes), key=contiguity))
+    is_across = len(summed) == 1 and contiguity(column)[0] > contiguity(summed[-1])[0]
+    return Contraction(tuple(rows), column, tuple(summed), is_across)
+
+
+def sink_rows(roles: Contraction, schedule: Schedule) -> Schedule:
+    """Moves the loops over the few rows inside that over the columns, where no task divides them."""
+    nest = outermost(schedule)
+    outer = [axis.var for axis in nest.axes if axis.var not in (*roles.rows, roles.column)]
+    rows = loop(Kind.PARALLEL, whole(roles.rows), *nest.body)
+    return replace(schedule, body=(loop(Kind.PARALLEL, whole([*outer, roles.column]), rows),))
+
+
+def multiply_in_tiles(roles: Contraction, schedule: Schedule) -> Schedule:
+    """Has a micro-kernel sum the products for a tile of columns. A vector loop then performs the statements."""
+    steps = [node for node in walk(schedule.body) if isinstance(node, Accumulate)]
+    scratch, height = Scratch(), iterations(roles.rows)
+    width = _WIDE_TILE // (1 + hint(height) // 16) if roles.is_across else _NARROW_TILE
+    once: list[Instruction] = []
+    for_each_matrix: list[Instruction] = []
+    smalls = {}
+    for small in dict.fromkeys(step.terms[0].operands()[0] for step in steps):
+        found = in_memory(small, roles.rows, roles.summed)
+        if found is None or (found.strides[1] != 1 and not roles.is_across):
+            found, filling = scratch.filled(small, whole(roles.rows), whole(roles.summed))
+            (once if small.loops <= {*roles.rows, *roles.summed} else for_each_matrix).append(filling)
+        smalls[small] = found
+
+    def tiled(nest: Loop) -> list[Loop]:
+        *outer, columns = nest.axes
+        first = Var("tile", columns.var.extent)
+        tile = Axis(columns.var, first, minimum(first + width, columns.stop))
+        body: list[Instruction] = []
+        totals: dict[Expr, Expr] = {}
+        for step in steps:
+            small, large = step.terms[0].operands()
+            sums = scratch.matrix("sums", height, width)
+            totals[step.state[0]] = sums.at(_number(roles.rows), columns.var - first)
+            product = Multiply(sums, smalls[small], sums, (height, tile.stop - first, iterations(roles.summed)))
+            body += [scratch.cleared(sums, height, tile.stop - first)] if roles.is_across else []
+            body.append(_streamed(product, large, tile, roles, scratch))
+        statements = replaced((node for node in walk(nest.body) if isinstance(node, Perform)), totals)
+        body.append(loop(Kind.PARALLEL, [*whole(roles.rows), tile], *statements))
+        tiles = loop(Kind.PARALLEL, Axis(first, columns.start, columns.stop, width), *body)
+        return [loop(Kind.PARALLEL, outer, *for_each_matrix, tiles)]
+
+    schedule = each_loop(schedule, tiled, over=roles.column)
+    return replace(schedule, body=(*scratch.declarations, *once, *schedule.body))
+
+
+def _streamed(product: Multiply, large: Expr, tile: Axis, roles: Contraction, scratch: Scratch) -> Instruction:
+    """`product` with its large operand: where that lies, or else computed in pieces that stay in the cache."""
+    height, width, depth = product.sizes
+    found = in_memory(large, [tile.var], roles.summed, WEIGHT_TYPES)
+    if found and found.strides[0 if roles.is_across else 1] == 1:
+        return replace(product, right=found.moved(tile.start, 0), adds=roles.is_across)
+    if roles.is_across:
+        (summed,), top = roles.summed, Var("top", depth)
+        band = Axis(summed, top, minimum(top + _DEPTH, depth))
+        piece, filling = scratch.filled(large, [band], [tile], (_DEPTH, product.result.strides[0]))
+        sizes = (height, width, band.stop - top)
+        part = Multiply(product.result, product.left.moved(0, top), piece.transposed, sizes, adds=True)
+        return loop(Kind.SEQUENTIAL, Axis(top, 0, depth, _DEPTH), filling, part)
+    left = Var("panel", tile.var.extent)
+    panel = Axis(tile.var, left, minimum(left + _PANEL, tile.stop))
+    piece, filling = scratch.filled(large, [panel], whole(roles.summed), (_PANEL, depth))
+    part = Multiply(product.result.moved(0, left - tile.start), product.left, piece, (height, panel.stop - left, depth))
+    return loop(Kind.SEQUENTIAL, Axis(left, tile.start, tile.stop, _PANEL), filling, part)
+
+
+def _number(loops: Sequence[Var]) -> Index:
+    return sum((var * iterations(loops[depth + 1 :]) for depth, var in enumerate(loops)), start=0)
