@@ -71,6 +71,29 @@ def release_unused_pools() -> None:
     torch.cuda.empty_cache()
 
 
+class RandomState:
+    """The state that a GPU's default generator has now. A capture keeps it, though `graphsafe_set_state` may swap it.
+
+    Torch does not say whether two generators share a state, so that is told from their seeds and offsets.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._default = torch.cuda.default_generators[device.index]
+        self._own = self._default.graphsafe_get_state()
+
+    def draws_as_default(self) -> bool:
+        own, default = self._own, self._default
+        return (own.initial_seed(), own.get_offset()) == (default.initial_seed(), default.get_offset())
+
+    def replay(self, graph: Graph) -> None:
+        """Replay a graph that draws from this state. If the default is now a clone of it, only the clone advances."""
+        before = self._own.get_offset()
+        graph.replay()
+        if (after := self._own.get_offset()) != before and self._default.get_offset() == before:
+            self._own.set_offset(before)
+            self._default.set_offset(after)
+
+
 class Recorder:
     """Captures graphs that will be replayed on the stream that is current now."""
 

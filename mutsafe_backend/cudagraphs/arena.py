@@ -51,7 +51,7 @@ class Arena:
 
     def idle_capture(self, key: Hashable) -> Capture | None:
         for capture in self._captures.get(key, ()):
-            if capture.is_idle():
+            if capture.is_idle() and capture.draws_as_eager():
                 self._used.add(capture)
                 return capture
         return None

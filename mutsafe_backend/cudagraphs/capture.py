@@ -36,6 +36,8 @@ class Capture:
         self._inward = _Transfer(list(buffers.values()))
         self._inward.fill(inputs[n] for n in staged)
         given = [alias(buffers[n], x.shape, x.stride(), 0) if n in buffers else x for n, x in enumerate(inputs)]
+        is_seeded = interface.draws and interface.device.type == "cuda"
+        self._random = cuda_graphs.RandomState(interface.device) if is_seeded else None
         self._graph, self._outputs = _recorded(interface, launch, given, record)
         self._outward = _Transfer([*(buffers[n] for n in self._written), *self._outputs.copied])
         self.lent = self._outputs.lent
@@ -47,10 +49,16 @@ class Capture:
         """Whether everything that the last replay lent has come back."""
         return self._holders() == self._own_holders
 
+    def draws_as_eager(self) -> bool:
+        return self._random is None or self._random.draws_as_default()
+
     def replay(self, inputs: Sequence[Any]) -> list[Any]:
         with untracked():
             self._inward.fill(inputs[n] for n in self._staged)
-            self._graph.replay()
+            if self._random:
+                self._random.replay(self._graph)
+            else:
+                self._graph.replay()
             fresh = list(map(torch.empty_like, self._outputs.copied))
             self._outward.drain([*(inputs[n] for n in self._written), *fresh])
         return self._outputs.rebuild(inputs, fresh)

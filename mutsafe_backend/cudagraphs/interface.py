@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..codegen.memory_checks import place_memory_checks
 from ..compat import cuda_graphs
 from ..compat.calls import call_name
 from ..compat.higher_order import triton_kernel_mutation
@@ -14,10 +15,12 @@ from ..compat.tensor_state import storage_key
 from ..frontend.aot_graph import AOTGraph
 from ..frontend.guards.overlap import picker
 from ..ir.plan import Invoke, Plan, work_in
-from ..ir.program import Output, Path
+from ..ir.program import Call, Output, Path
 from ..ir.values import Value, View
 from ..lowering.use_analysis import COPYING_STORAGE
 from .obstacles import callee, calls_of, draws_random_numbers, gpu_of
+
+_WIDEST_VECTOR = 32  # In bytes, of ATen's CUDA kernels.
 
 
 class Interface:
@@ -39,11 +42,15 @@ class Interface:
         items = [item.value if isinstance(item, View) else item for item in (*program.inputs, *program.constants)]
         values = {position: item for position, item in enumerate(items) if isinstance(item, Value)}
         self.on_gpu = [position for position, value in values.items() if value.device == self.device]
+        self.reached = sorted(set(self.on_gpu) - _shape_only_inputs(plan, values))
         self.written = {position for position, value in values.items() if value in program.obligations}
         addressed = _addressed_inputs(aot_graph, plan, values)
         # A copy of these would not do: the plan holds them itself, or looks at the storage around them.
         self.immovable = addressed | set(range(len(program.inputs), len(items)))
         positions = {plan.entry[value]: position for position, value in values.items()}
+        # Dropout deals its random numbers out by the width of its vectors, which follows from its operand's alignment.
+        draws = (step for step in plan.steps if isinstance(step, Invoke) and draws_random_numbers(step.call))
+        self._drawn_for = sorted({positions[b] for step in draws for b in step.memory.values() if b in positions})
         self.viewed_inputs = {
             place: positions[plan.exit[output.view.value]]
             for place, output in enumerate(program.outputs)
@@ -66,11 +73,29 @@ class Interface:
             *[repr(tensor.tolist()) for tensor in self._scalars(operands)],
             *[(each.shape, each.stride(), each.is_neg(), each.is_conj()) for each in self._unguarded(operands)],
             *[(each.storage_offset(), each.untyped_storage().nbytes()) for each in self._addressed(operands)],
+            *[self.needs_its_alignment(position, operands[position]) for position in self._drawn_for],
         )
+
+    def needs_its_alignment(self, position: int, tensor: Tensor) -> bool:
+        """Whether an aligned copy of this operand might get other random numbers."""
+        return position in self._drawn_for and tensor.data_ptr() % _WIDEST_VECTOR != 0
 
 
 def _step(item: Any, step: Path | int | str) -> Any:
     return getattr(item, str(step[0]))(*step[1:]) if isinstance(step, tuple) else item[step]
+
+
+def _shape_only_inputs(plan: Plan, values: dict[int, Value]) -> set[int]:
+    """The inputs whose elements nothing reaches. They may have no memory, so their addresses are ignored."""
+    unchecked = set(range(len(plan.program.inputs))).intersection(values) - set(place_memory_checks(plan).on_entry)
+    # An operand of any other function, such as a user's Triton kernel, is not checked on entry even if it is read.
+    calls = (step for step in plan.steps if isinstance(step, Invoke) and not _is_atens(step.call))
+    given = {buffer for step in calls for buffer in step.memory.values()}
+    return {position for position in unchecked if plan.entry[values[position]] not in given}
+
+
+def _is_atens(call: Call) -> bool:
+    return str(call.function).startswith("aten.")
 
 
 def _addressed_inputs(aot_graph: AOTGraph, plan: Plan, values: dict[int, Value]) -> set[int]:

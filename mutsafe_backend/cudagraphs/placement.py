@@ -36,7 +36,7 @@ class Whereabouts:
     def __init__(self, interface: Interface, operands: Sequence[Any], is_lent: Callable[[Tensor], bool]) -> None:
         self.spare_bytes = 0  # So many may be copied on each call.
         self._interface, self._is_lent = interface, is_lent
-        self._positions = [position for position in interface.on_gpu if operands[position].numel()]
+        self._positions = [position for position in interface.reached if operands[position].numel()]
         self._tensors = picker(self._positions)
         self._calls = 0
         self._addresses = self._previous = self._locate(operands)
@@ -47,7 +47,7 @@ class Whereabouts:
         self.placements = [Placement(self._positions, ())]
 
     def note_call(self, operands: Sequence[Any]) -> tuple[int, ...]:
-        """Returns the addresses of the call's tensors that have elements."""
+        """Returns the addresses of the call's tensors whose elements are used."""
         self._calls += 1
         self._previous, self._addresses = self._addresses, self._locate(operands)
         # What forward saves comes to rest once forward is captured.
@@ -93,6 +93,8 @@ class Whereabouts:
         """The bytes that staging an input copies on each call. None if it cannot be staged."""
         interface, footprint = self._interface, Footprint.of(tensor)
         if position in interface.immovable or tensor.device != interface.device or tensor.is_conj() or tensor.is_neg():
+            return None
+        if interface.needs_its_alignment(position, tensor):
             return None
         if position not in interface.written:
             return int(footprint.length)

@@ -78,6 +78,25 @@ def test_the_generator_advances_as_in_eager():
     assert offsets[0] == offsets[1] > 0 and counts.replays == 3
 
 
+@pytest.mark.parametrize("lead", [0, 400])
+def test_a_generator_state_that_is_swapped_in_is_the_one_that_advances(lead):
+    def fn(x):
+        return torch.nn.functional.dropout(x, 0.5) + 1
+
+    x, generator, offsets = torch.ones(64, device="cuda"), torch.cuda.default_generators[0], []
+    for step in (fn, compile(fn)):
+        torch.manual_seed(0)
+        counts_of(step, [(x,)] * 3)
+        own, fork = generator.graphsafe_get_state(), generator.clone_state()
+        fork.set_offset(fork.get_offset() + lead)
+        generator.graphsafe_set_state(fork)
+        counts_of(step, [(x,)] * 3)
+        generator.graphsafe_set_state(own)
+        counts = counts_of(step, [(x,)] * 4)
+        offsets.append((own.get_offset(), fork.get_offset()))
+    assert offsets[0] == offsets[1] and counts.replays == 4
+
+
 def test_results_and_held_saves_never_share_memory_with_a_later_call():
     step, x = compile(lambda x: (x @ x).sin().sum(0)), torch.randn(8, 8, device="cuda", requires_grad=True)
     with stub.counting() as counts:

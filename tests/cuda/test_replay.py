@@ -128,11 +128,29 @@ def test_an_input_that_only_gives_its_shape_may_lose_its_storage(seen):
         step, x = compile(lambda x, model: (x + 1, torch.rand_like(model))), torch.randn(8)
         models = [torch.ones(16)[8:] for _ in range(6)]
         results = [step(x, model) for model in models[:5]]
-        models[5].untyped_storage().resize_(16)
+        models[5].untyped_storage().resize_(0)
         return results, step(x, models[5])
 
     check(case)
-    assert seen.captures == [[(8,)]] and len(seen.replays) == 3
+    assert seen.captures == [[]] and len(seen.replays) == 5
+
+
+def test_an_input_that_is_read_after_it_gave_its_shape_is_staged(seen):
+    def case(compile):
+        step = compile(lambda x: torch.bernoulli(x, 0.5) * x + torch.empty_like(x).bernoulli_(0.5))
+        return [step(row) for row in torch.rand(6, 8)]
+
+    check(case)
+    assert seen.captures == [[(8,)]]
+
+
+def test_a_random_operator_never_gets_an_aligned_copy_of_an_unaligned_input(seen):
+    def case(compile):
+        step, rows = compile(lambda x: torch.poisson(x) + 1), torch.rand(8, 16)
+        return [step(row[:8]) for row in rows[:4]], [step(row[1:9]) for row in rows]
+
+    check(case)
+    assert seen.captures == [[(8,)]] and len(seen.replays) == 2
 
 
 def test_inputs_that_come_to_overlap_are_still_noticed(seen):
