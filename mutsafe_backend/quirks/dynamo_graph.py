@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols, guard_scalar
 
 from ..compat.aot import editable_copy
 from ..compat.calls import nested_nodes, traced_storages
@@ -17,6 +18,7 @@ _SHIFTS = {
     **dict.fromkeys((operator.lshift, operator.ilshift), operator.mul),
     **dict.fromkeys((operator.rshift, operator.irshift), operator.floordiv),
 }
+_WHOLE_DIVISIONS = (operator.mod, operator.imod, operator.floordiv, operator.ifloordiv)
 
 
 def _dropouts(module: GraphModule) -> Iterator[tuple[Node, dict[str, Any]]]:
@@ -44,6 +46,16 @@ def replace_long_shifts(module: GraphModule) -> None:
             number, bits = node.args
             if isinstance(bits, int) and 2**bits > sys.maxsize:
                 node.target, node.args = _SHIFTS[node.target], (number, 2**bits)
+
+
+def specialize_float_remainders(module: GraphModule) -> None:
+    """Have Python compute `%` and `//` of float arguments while tracing, behind a guard on their values."""
+    for node in list(nested_nodes(module)):
+        if node.target in _WHOLE_DIVISIONS and isinstance(node.meta.get("example_value"), torch.SymFloat):
+            numbers = [each.meta["example_value"] for each in node.all_input_nodes]
+            if not free_unbacked_symbols(numbers) and not any(each.is_integer for each in free_symbols(numbers)):
+                with node.graph.inserting_before(node):
+                    node.args = tuple(node.graph.call_function(guard_scalar, (each,)) for each in node.args)
 
 
 def replace_inference_mode(module: GraphModule) -> None:

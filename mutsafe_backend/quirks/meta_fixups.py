@@ -98,6 +98,10 @@ def bernoulli_in_place(operator: Operator, named: dict[str, Any]) -> Any:
     return aten.copy_(x, bernoulli_like(x, named["p"], generator=named["generator"]))
 
 
+def native_dropout(operator: Operator, named: dict[str, Any]) -> Any:
+    return operator(**named | {"train": True}) if named["train"] is None else NotImplemented
+
+
 def normal_of_mixed_types(operator: Operator, named: dict[str, Any]) -> Any:
     return NotImplemented if named["mean"].dtype == named["std"].dtype else torch.ops.mutsafe.normal(**named)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..compat.schemas import is_foreach, writes_a_list, written_parameters
-from . import dtypes, dynamo_graph, meta_fixups, python_kernels, refusals, strides
+from . import dtypes, dynamo_graph, meta_fixups, python_kernels, refusals, strides, symbolic_floats
 from .quirk import Quirk, Remedy
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -92,6 +92,8 @@ QUIRKS = (
     Quirk("normal_of_mixed_types", [aten.normal.Tensor_Tensor], Remedy.META_FIXUP, meta_fixups.normal_of_mixed_types),
     # The trace draws numbers for a dropout of everything, and eager draws none.
     Quirk("dropout_of_everything", ["dropout"], Remedy.REWRITE_GRAPH, dynamo_graph.replace_total_dropout),
+    # Eager takes `train=None` for training. The fake kernel returns its input, and later readers get the result.
+    Quirk("dropout_without_a_mode", [aten.native_dropout.default], Remedy.META_FIXUP, meta_fixups.native_dropout),
     # A dropout that returns its input is traced as a copy.
     Quirk("dropout_of_nothing", ["dropout"], Remedy.REWRITE_GRAPH, dynamo_graph.remove_idle_dropout, before="2.14"),
 
@@ -155,6 +157,15 @@ QUIRKS = (
     # Torch's algebra takes a power of two beyond 64 bits for infinite, which spoils `n << 64` and `n >> 64`.
     Quirk("long_shifts", ["lshift", "ilshift", "rshift", "irshift"],
           Remedy.REWRITE_GRAPH, dynamo_graph.replace_long_shifts),
+    # It also divides floats by the rules for integers: `t % 1` is 0, and `t // 0.1` is the floor of a rounded quotient.
+    Quirk("float_remainders", ["mod", "imod", "floordiv", "ifloordiv"],
+          Remedy.REWRITE_GRAPH, dynamo_graph.specialize_float_remainders),
+    # A float that is computed from a symbolic integer gets that integer in float32, and a remainder raises.
+    Quirk("floats_of_integers", symbolic_floats.overloads("add sub mul div", "Tensor", "out"),
+          Remedy.META_FIXUP, symbolic_floats.arithmetic),
+    # So it does here, and a scalar or integer tensor is compared with any symbolic float in float64.
+    Quirk("comparisons_with_floats", symbolic_floats.overloads("lt le gt ge eq ne", "Scalar", "Scalar_out"),
+          Remedy.META_FIXUP, symbolic_floats.comparison),
     # Under the graph's own `inference_mode`, functionalization fails on any view of an input.
     Quirk("inference_mode", ["_enter_inference_mode"], Remedy.REWRITE_GRAPH, dynamo_graph.replace_inference_mode),
     # It fails in a nested body too, which that rewrite does not reach.

@@ -73,3 +73,8 @@ def test_wide_float32_convolutions_keep_their_strides(compile):
     out = compile(model, fullgraph=True)(x)
     out.square().mean().backward()
     return out, x.grad, model[0].weight.grad, model[3].weight.grad
+
+
+@conformance
+def test_native_dropout_without_a_mode_leaves_its_input_alone(compile):
+    return compile(lambda x: torch.native_dropout(x, 0.5, None)[0] + x)(ramp(16))

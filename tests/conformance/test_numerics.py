@@ -217,3 +217,18 @@ def test_half_precision_rounds_inside_an_operator_where_eager_does(compile):
 @conformance
 def test_dropping_everything_draws_no_numbers(compile):
     return compile(lambda x: (F.dropout(x, 1.0), F.dropout(x, 0.5)))(torch.randn(20)), torch.rand(2)
+
+
+@conformance
+def test_a_constant_tensor_fills_integers_as_it_is_cast(compile):
+    def fn(counts):
+        return counts.fill_(torch.full((), float("nan"))) + 1
+
+    return compile(fn)(torch.zeros(3, dtype=torch.int32))
+
+
+@conformance
+def test_logit_rounds_its_limit_as_eager_does(compile):
+    x = torch.tensor([0.0, 0.5, 1.0, 2.0] * 16, dtype=torch.bfloat16, requires_grad=True)
+    y = compile(lambda x: torch.logit(x, 1e-3) * 2)(x)
+    return y, torch.autograd.grad(y.sum(), x)

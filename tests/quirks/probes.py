@@ -4,6 +4,7 @@ A probe returns whether stock torch misbehaves. One that takes an `operator` is 
 """
 
 import itertools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -196,6 +197,11 @@ def dropout_of_everything():
 
 
 @probe
+def dropout_without_a_mode():
+    return differs(with_aot, lambda x: torch.native_dropout(x, 0.5, None)[0] + x, ramp(16))
+
+
+@probe
 def dropout_of_nothing():
     return any(
         differs(with_aot, lambda x, how=how: F.dropout(x, **how).add_(1), ramp(8))
@@ -347,7 +353,26 @@ def idle_channel_shuffle(operator):
 
 @probe
 def long_shifts():
-    return differs(lambda fn: with_aot(fn, dynamic=True), lambda x, n: x * ((n << 70) % 7), ramp(3), 5)
+    return differs(_with_dynamic_numbers, lambda x, n: x * ((n << 70) % 7), ramp(3), 5)
+
+
+def _with_dynamic_numbers(fn):
+    return with_aot(fn, dynamic=True)
+
+
+@probe
+def float_remainders():
+    return differs(_with_dynamic_numbers, lambda x, t: x * (t // 0.1), ramp(3), 2.5)
+
+
+@probe
+def floats_of_integers():
+    return differs(_with_dynamic_numbers, lambda x, n: x * math.sin(n * 0.5), ramp(3), 2**24 + 1)
+
+
+@probe
+def comparisons_with_floats():
+    return differs(_with_dynamic_numbers, lambda x, t: x > t, torch.tensor(0.1), 0.1)
 
 
 def _view_in_inference_mode(x):

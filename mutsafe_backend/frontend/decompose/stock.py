@@ -18,14 +18,14 @@ aten = torch.ops.aten
 
 _ACTIVATIONS = """
     celu elu glu glu_backward hardsigmoid_backward leaky_relu leaky_relu_backward log_sigmoid_backward
-    log_sigmoid_forward logit mish mish_backward _prelu_kernel _prelu_kernel_backward _safe_softmax softplus
+    log_sigmoid_forward mish mish_backward _prelu_kernel _prelu_kernel_backward _safe_softmax softplus
     softplus_backward threshold_backward native_dropout_backward
 """
 _POINTWISE = """
     addcdiv addcmul deg2rad rad2deg frac heaviside isinf isneginf isposinf lerp logaddexp logaddexp2 masked_fill
     nan_to_num rsub sgn sinc fill
 """
-_TIMES_A_LOGARITHM = "special_entr special_xlog1py xlogy"
+_LOGARITHMS = "logit special_entr special_xlog1py xlogy"
 _REDUCTIONS = """
     all aminmax count_nonzero dist logsumexp nansum norm std std_mean trace _fused_rms_norm _fused_rms_norm_backward
     _weight_norm_interface
@@ -65,7 +65,7 @@ def _cross(x: torch.Tensor, y: torch.Tensor, *, dim: int = -1) -> torch.Tensor:
 
 
 def _unless_half_on_the_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A decomposition that declines half precision on the CPU, where eager rounds the logarithm before multiplying."""
+    """A decomposition that declines half precision on the CPU, where eager rounds the steps around the logarithm."""
 
     def decomposition(*operands: Any) -> Any:
         tensors = [each for each in operands if isinstance(each, torch.Tensor)]
@@ -81,7 +81,7 @@ def _copy_of(view: Operator) -> Callable[..., torch.Tensor]:
 
 STOCK: dict[Operator, Callable[..., Any]] = {
     **_from_torch(_ACTIVATIONS, _POINTWISE, _REDUCTIONS, _REARRANGEMENTS, _VIEW_COPIES),
-    **{operator: _unless_half_on_the_cpu(function) for operator, function in _from_torch(_TIMES_A_LOGARITHM).items()},
+    **{operator: _unless_half_on_the_cpu(function) for operator, function in _from_torch(_LOGARITHMS).items()},
     **_from_torch("binary_cross_entropy_with_logits"),
     **LOSSES,
     aten.roll.default: _roll,

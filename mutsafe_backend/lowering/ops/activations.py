@@ -115,6 +115,7 @@ def _logit_backward(context: Context, grad: Expr, x: Expr, eps: Expr | None) -> 
     if eps is None:
         return where((x < 0) | (x > 1), math.nan, gradient)
     require(isinstance(eps, Const) and eps.number >= 0)
+    require(context.dtype == x.dtype or context.b.device.type != "cpu")  # The CPU rounds `1 - eps` to half precision.
     return where((x < eps) | (x > 1 - eps) | _is_nan_in_vector_code(context, 1, x), 0, gradient)
 
 

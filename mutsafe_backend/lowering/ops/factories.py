@@ -11,12 +11,13 @@ from ...ir.layout import axes
 from ...ir.values import View
 from ..builder import Builder, arithmetic_type
 from ..table import aten, require, rule
+from .casts import cast
 from .cuda import multiply_add
 
 
 def _filled(b: Builder, value: Any, options: dict[str, Any]) -> Expr:
     require(not options.get("pin_memory"))
-    return b.load(value, (), b.out.dtype)
+    return cast(b, b.load(value, ()), b.out.dtype) if isinstance(value, View) else b.load(value, (), b.out.dtype)
 
 
 @rule(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)
