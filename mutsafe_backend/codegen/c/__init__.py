@@ -1,11 +1,9 @@
 """The C emitter: vectorised loops, built by the system's compiler and run on torch's threads."""
 
 import ctypes
-import functools
 import os
 import struct
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...ir.expr import Scalar, work_of
