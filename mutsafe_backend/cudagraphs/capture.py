@@ -16,6 +16,7 @@ from ..compat.tensor_state import StorageKey, is_autograd_view, storage_key, unt
 from ..compat.tensors import alias
 from ..footprint import Footprint
 from ..frontend.aot_graph import BoxedFunction
+from ..ir.expr import KERNEL_TYPES
 from ..runtime.tensors import view, with_bits_toggled
 from .interface import Interface
 from .obstacles import Uncapturable
@@ -83,7 +84,9 @@ class _Transfer:
 
     def __init__(self, buffers: Sequence[Tensor]) -> None:
         dtypes = {buffer.dtype for buffer in buffers}
-        self._unit = _INTEGERS[min(dtype.itemsize for dtype in dtypes)] if len(dtypes) > 1 else None
+        # ATen's copy of a list is one launch only for one type, and refuses rare types such as uint32.
+        is_plain = len(dtypes) <= 1 and dtypes.issubset(KERNEL_TYPES)
+        self._unit = None if is_plain else _INTEGERS[min(dtype.itemsize for dtype in dtypes)]
         self._sizes = [buffer.shape for buffer in buffers]
         self._buffers = self._flat(buffers)
 
