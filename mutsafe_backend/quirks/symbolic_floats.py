@@ -65,6 +65,7 @@ def _needs_python(number: SymFloat) -> bool:
     if all(symbol.is_integer for symbol in expression.free_symbols):
         return bool(integers)
     limits = (limit for part in integers for limit in (part >= -_EXACT_IN_FLOAT32, part <= _EXACT_IN_FLOAT32))
+    assert shape_env
     return not all(map(shape_env.evaluate_expr, limits))
 
 

@@ -141,13 +141,15 @@ QUIRKS = (
           """), Remedy.EAGER_STRIDES, strides.as_probed),
     Quirk("strides_on_cpu", _aten("""
           native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training _batch_norm_with_update
-          channel_shuffle native_channel_shuffle flip index_fill log_sigmoid_forward max_pool3d_with_indices
-          native_group_norm rrelu_with_noise reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d
+          channel_shuffle native_channel_shuffle index_fill log_sigmoid_forward max_pool3d_with_indices
+          native_group_norm rrelu_with_noise reflection_pad3d replication_pad3d
           """), Remedy.EAGER_STRIDES, strides.as_probed, device="cpu"),
+    Quirk("padded_channels_last", _aten("reflection_pad2d replication_pad2d"),
+          Remedy.EAGER_STRIDES, strides.as_probed, device="cpu", before="2.14"),
     # The real kernel joins two slices, which keeps channels last. The fake result is contiguous.
     Quirk("roll_of_channels_last", [aten.roll.default], Remedy.META_FIXUP, meta_fixups.roll, device="cpu"),
-    # The real results are contiguous, and the fake kernels keep channels last, as the CPU does.
-    Quirk("contiguous_shuffles", _aten("channel_shuffle.default pixel_unshuffle.default"),
+    # The real result is contiguous, and the fake kernel keeps channels last, as the CPU does.
+    Quirk("contiguous_unshuffle", [aten.pixel_unshuffle.default],
           Remedy.EAGER_STRIDES, strides.contiguous, device="cuda"),
     # The kernel permutes and calls `contiguous`, which returns the input's memory if no channel moves.
     Quirk("idle_channel_shuffle", [aten.channel_shuffle.default],

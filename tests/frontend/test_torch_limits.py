@@ -160,7 +160,7 @@ def fail(*args, **kwargs):
 
 
 @pytest.mark.parametrize(
-    "where", [(observer, "call_with_meta_fixups"), (walk._Walk, "program")], ids=["tracing", "lowering"]
+    "where", [(observer, "call_with_meta_fixups"), (walk._Walk, "run")], ids=["tracing", "lowering"]
 )
 def test_a_bug_of_ours_is_raised(where, target, monkeypatch):
     monkeypatch.setattr(*where, fail)

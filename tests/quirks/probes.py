@@ -301,7 +301,6 @@ _CALLS = {
     aten._batch_norm_with_update: lambda op, x: op(x, *_statistics(x), 0.1, 1e-5)[0],
     aten.channel_shuffle: lambda op, x: op(x, 2),
     aten.native_channel_shuffle: lambda op, x: op(channels_last(x), 2),
-    aten.flip: lambda op, x: op(x[:1].expand(x.shape), [1]),
     aten.index_fill: lambda op, x: op(x[..., ::2], 0, x.new_zeros(1).long(), 2.0),
     aten.log_sigmoid_forward: lambda op, x: op(x)[0],
     aten.max_pool3d_with_indices: lambda op, x: op(x.permute(1, 2, 3, 0).contiguous().permute(3, 0, 1, 2), [1, 1, 1]),
@@ -336,12 +335,17 @@ def strides_on_cpu(operator):
 
 
 @probe
+def padded_channels_last(operator):
+    return strides(operator)
+
+
+@probe
 def roll_of_channels_last():
     return fake_differs(_order, lambda x: x.roll(1, 2), channels_last(ramp(2, 4, 3, 3)))
 
 
 @probe
-def contiguous_shuffles(operator):
+def contiguous_unshuffle(operator):
     return fake_differs(_order, operator, channels_last(torch.ones(2, 4, 6, 6, device="cuda")), 2)
 
 

@@ -240,8 +240,8 @@ def test_the_pieces_of_a_concatenation_share_launches(check):
     def make():
         return [torch.randn(n, 4 if n % 3 else 3) for n in range(1, 41)]
 
-    # Lengths and offsets that allow wide accesses have variants of their own.
-    assert check(lambda *pieces: torch.cat([piece.flatten() * 2 for piece in pieces]), make) <= 4
+    # Lengths and offsets that allow wide accesses have variants of their own. So has the first piece, with no offset.
+    assert check(lambda *pieces: torch.cat([piece.flatten() * 2 for piece in pieces]), make) <= 4 + 1
 
 
 def test_clipping_sixty_gradients_takes_a_few_launches_for_each_size(check):

@@ -33,7 +33,7 @@ def _factors(small: View, large: View, scales: Sequence[Any]) -> list[int]:
     return factors
 
 
-@rule(*(getattr(aten, name) for name in _NEAREST))
+@rule(*(getattr(aten, name) for name in _NEAREST), fusible=False)
 def _nearest(b: Builder, x: View, size: list[Index], *scales: Any) -> Expr:
     require(x.dtype.is_floating_point)
     at = axes(b.out.sizes)
