@@ -99,6 +99,16 @@ def test_func_transforms(compile):
 
 
 @conformance
+def test_vmap_over_scalars_with_python_numbers(compile):
+    """Vmap converts each number with `_to_copy`, whose operand is then no tensor."""
+
+    def f(x, n):
+        return torch.vmap(lambda s, m: (s * 2 + 0.1, m * 300 + True, m / 0.3))(x, n)
+
+    return compile(f, fullgraph=True)(torch.randn(5), torch.arange(5, dtype=torch.int16))
+
+
+@conformance
 def test_wrapper_subclass(compile):
     """A wrapper tensor subclass is trained through and updated in place."""
 
