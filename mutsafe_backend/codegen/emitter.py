@@ -19,10 +19,14 @@ class Built:
     For each kernel in turn, `launch` takes a tensor for each of its `values`, whose first element is
     address 0, then its `symbols` and its `scalars`. It returns 0, or a mask with bit i set if check
     number i failed, or -1 if memory ran out.
+
+    A batch that the native driver runs has `pack` too. That takes addresses in place of the tensors, and returns the
+    bytes that the driver reads.
     """
 
     sources: Sequence[str]  # One for each kernel.
     launch: Callable[..., int]
+    pack: Callable[..., bytes] | None = None
 
 
 # Compiles the batches of one plan.

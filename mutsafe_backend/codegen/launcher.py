@@ -1,5 +1,6 @@
 """The launcher: a plan's steps, printed in order as one straight-line Python function."""
 
+import functools
 import keyword
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -23,10 +24,11 @@ from ..runtime.modules import execute
 from ..runtime.names import resolve
 from ..runtime.native import MemoryCheck
 from ..runtime.pages import LARGE, empty_on_huge_pages
-from ..runtime.profiling import with_named_launches
+from ..runtime.profiling import in_named_range
 from ..runtime.toolchain import native_runtime
-from .emitter import PYTHON, Emitter
+from .emitter import PYTHON, Built, Emitter
 from .memory_checks import buffers_in_kernels, is_all_of, place_memory_checks
+from .runs import Run, with_runs
 
 _HELPERS = {
     **{"torch": torch, "profiler": profiler, "alias": alias, "is_zero_placeholder": is_zero_placeholder},
@@ -53,51 +55,75 @@ def build_launcher(
     plan: Plan, externals: Sequence[Any], emitter_for: Callable[[torch.device], Emitter], *, trusts_inputs: bool
 ) -> Launcher:
     """Compile a plan, given the table of its `External`s. `trusts_inputs` says that guards check strides."""
-    writer = _Writer(plan, externals)
-    source = writer.function(trusts_inputs)
-    kernel_sources: dict[Kernel, str] = {}
-    for device in dict.fromkeys(batch[0].device for batch in writer.batches.values()):
-        batches = {name: batch for name, batch in writer.batches.items() if batch[0].device == device}
-        for name, built in zip(batches, emitter_for(device)(list(batches.values())), strict=True):
-            writer.objects[name] = built.launch
-            kernel_sources.update(zip(batches[name], built.sources, strict=True))
-    runtime = native_runtime(may_compile=bool(writer.batches))
-    checks = {name: memory_check(uses, runtime) for name, uses in writer.memory_checks.items()}
-    scope = execute(source, _HELPERS | writer.objects | checks)
-    labels = {name: ", ".join(dict.fromkeys(kernel.name for kernel in batch)) for name, batch in writer.batches.items()}
-    scope["run_named"] = with_named_launches(scope["run"], labels)
-    return Launcher(scope["run"], checks["check_inputs"], source, kernel_sources, externals)
+    built = _emit([step for step in plan.steps if isinstance(step, Batch)], emitter_for)
+    runtime = native_runtime(may_compile=bool(built))
+
+    def load(batches: Mapping[Batch, Built], **names: Any) -> tuple[str, dict[str, Any]]:
+        writer = _Writer(plan, externals, batches)
+        source = writer.function(trusts_inputs)
+        checks = {name: memory_check(uses, runtime) for name, uses in writer.memory_checks.items()}
+        return source, execute(source, _HELPERS | writer.objects | checks | names)
+
+    @functools.cache
+    def for_profiler() -> Callable[[list[Any]], Sequence[Any]]:
+        """A launcher without native runs, in which each batch is a range of its own."""
+        return load({batch: _named(batch, each) for batch, each in built.items()}, for_profiler=None)[1]["run"]
+
+    source, scope = load(built, for_profiler=for_profiler, run_batches=runtime and runtime.run_batches)
+    pairs = (pair for batch, each in built.items() for pair in zip(_kernels(batch), each.sources, strict=True))
+    return Launcher(scope["run"], scope["check_inputs"], source, dict(pairs), externals)
+
+
+def _kernels(batch: Batch) -> list[Kernel]:
+    return [launch.kernel for launch in batch.launches]
+
+
+def _emit(batches: Sequence[Batch], emitter_for: Callable[[torch.device], Emitter]) -> dict[Batch, Built]:
+    built: dict[Batch, Built] = {}
+    for device in dict.fromkeys(batch.launches[0].kernel.device for batch in batches):
+        local = [batch for batch in batches if batch.launches[0].kernel.device == device]
+        built.update(zip(local, emitter_for(device)(list(map(_kernels, local))), strict=True))
+    return built
+
+
+def _named(batch: Batch, built: Built) -> Built:
+    label = ", ".join(dict.fromkeys(kernel.name for kernel in _kernels(batch)))
+    return Built(built.sources, in_named_range(label, built.launch))
 
 
 class _Writer:
-    """The printer of a launcher's source, which also collects the objects, batches and checks that it names."""
+    """The printer of a launcher's source, which also collects the objects and checks that it names."""
 
-    def __init__(self, plan: Plan, externals: Sequence[Any]) -> None:
-        self._plan, self._externals = plan, externals
+    def __init__(self, plan: Plan, externals: Sequence[Any], built: Mapping[Batch, Built]) -> None:
+        self._plan, self._externals, self._built = plan, externals, built
         self._lines: list[str] = []
         self._names: dict[Buffer | Host, str] = {}
+        self._numbers = {batch: number for number, batch in enumerate(built)}
         self.objects: dict[str, Any] = {}  # What the function finds in its globals.
-        self.batches: dict[str, list[Kernel]] = {}
         self.memory_checks: dict[str, Mapping[int, Use]] = {}
         self._in_kernels = buffers_in_kernels(plan)
 
     def function(self, trusts_inputs: bool) -> str:
-        steps, checks = self._plan.steps, place_memory_checks(self._plan)
-        self._lines.append(f"if {IS_PROFILING} and run_named: return run_named(inputs)")
+        checks = place_memory_checks(self._plan)
+        self._lines.append(f"if {IS_PROFILING} and for_profiler: return for_profiler()(inputs)")
         self.memory_checks["check_inputs"] = checks.on_entry
         if checks.on_entry:
             self._lines.append("check_inputs(inputs)")
         self._enter(trusts_inputs)
-        for time, (step, following) in enumerate(zip(steps, [*steps[1:], None])):
-            if time in checks.before:
-                self._check_memory(checks.before[time])
+        native = {batch for batch, built in self._built.items() if built.pack}
+        steps = list(with_runs(self._plan.steps, native, stops=checks.before))
+        for step, following in zip(steps, [*steps[1:], None]):
+            if not isinstance(step, Run) and step in checks.before:
+                self._check_memory(checks.before[step])
             match step:
                 case Allocate(buffer):
                     self._allocate(buffer)
                 case Free(items):
-                    self._lines.append(f"del {', '.join(self._names[item] for item in items)}")
+                    self._free(items)
                 case Batch():
                     self._launch(step)
+                case Run():
+                    self._run(step)
                 case Invoke():
                     self._invoke(step, unread=following.items if isinstance(following, Free) else ())
                 case Copy():
@@ -144,18 +170,46 @@ class _Writer:
             differs += f" or not {name}.is_cpu" if view.value.device.type == "cpu" else f" or {name}.device != {device}"
         self._lines.append(call if view.dtype.is_complex else f"if {differs}: {call}")
 
+    def _free(self, items: Sequence[Buffer | Host]) -> None:
+        if items:
+            self._lines.append(f"del {', '.join(self._names[item] for item in items)}")
+
     def _launch(self, batch: Batch) -> None:
+        call = self._call("kernels", self._built[batch].launch, batch, self._names.__getitem__)
+        self._lines.append(f"if failed := {call}: {self._raise([batch])}")
+
+    def _run(self, run: Run) -> None:
+        def address(buffer: Buffer) -> str:
+            return f"start + {run.offsets[buffer]}" if buffer in run.offsets else f"{self._names[buffer]}.data_ptr()"
+
+        for buffer in run.allocated:
+            self._allocate(buffer)
+        if run.offsets:
+            self._lines.append(f"start = (workspace := empty_on_cpu(({run.workspace},), (1,), torch.uint8)).data_ptr()")
+        self._lines.append("if failed := run_batches(b''.join((")
+        for batch in run.batches:
+            self._lines.append(f"    {self._call('pack', self._built[batch].pack, batch, address)},")
+        self._lines.append(f"))): {self._raise(run.batches)}")
+        self._lines += ["del workspace"] if run.offsets else []
+        self._free(run.freed)
+
+    def _call(self, prefix: str, function: Any, batch: Batch, spell: Callable[[Buffer], str]) -> str:
+        """The text of a call that passes a batch's arguments to `function`. The comments on it are printed at once."""
         arguments = []
         for launch in batch.launches:
             kernel = launch.kernel
             self._comment(kernel.name, launch.origin)
-            arguments += [self._names[launch.memory[value]] for value in kernel.values]
+            arguments += [spell(launch.memory[value]) for value in kernel.values]
             arguments += [*map(str, kernel.symbols), *(self._names[scalar.host] for scalar in kernel.scalars)]
-        name = f"kernels{len(self.batches)}"
-        kernels = self.batches[name] = [launch.kernel for launch in batch.launches]
-        call = f"{name}({', '.join(arguments)})"
-        checks = [(resolve(check.error), f"{check.message} in {check.origin}") for check in kernels[0].checks]
-        self._lines.append(f"if failed := {call}: raise_failed({self._object(checks) if checks else '()'}, failed)")
+        self.objects[name := f"{prefix}{self._numbers[batch]}"] = function
+        return f"{name}({', '.join(arguments)})"
+
+    def _raise(self, batches: Sequence[Batch]) -> str:
+        checks = [
+            [(resolve(check.error), f"{check.message} in {check.origin}") for check in batch.launches[0].kernel.checks]
+            for batch in batches
+        ]
+        return f"raise_failed({self._object(checks) if any(checks) else '()'}, failed)"
 
     def _invoke(self, step: Invoke, unread: Container[Buffer | Host]) -> None:
         call = step.call

@@ -7,7 +7,7 @@ operator allocates first, is left alone as it is in eager.
 
 from dataclasses import dataclass
 
-from ..ir.plan import Buffer, Invoke, Launch, Plan, Work, buffers_of, work_in
+from ..ir.plan import Buffer, Invoke, Launch, Plan, Step, Work, buffers_of, work_in
 from ..ir.program import EMPTY, Call
 from ..ir.values import Origin, Value, View
 from ..runtime.memory import Use
@@ -18,7 +18,7 @@ class MemoryChecks:
     """The tensors that a launcher checks as it begins, and those that it checks before later steps."""
 
     on_entry: dict[int, Use]  # By place among the inputs.
-    before: dict[int, dict[Buffer, Use]]  # By place among the steps.
+    before: dict[Step, dict[Buffer, Use]]
 
 
 def place_memory_checks(plan: Plan) -> MemoryChecks:
@@ -29,18 +29,18 @@ def place_memory_checks(plan: Plan) -> MemoryChecks:
     unchecked = {buffer: f"input {place}" for buffer, place in places.items()}
     unchecked |= {plan.entry[key]: "a constant" for key in program.constants if isinstance(key, Value)}
 
-    def reach(buffer: Buffer, time: int, user: Origin) -> None:
+    def reach(buffer: Buffer, step: Step, user: Origin) -> None:
         if description := unchecked.pop(buffer, None):
             use = Use(f"{description} (used by {user})", buffer in updated, buffer in in_kernels)
             if buffer in places:
                 checks.on_entry[places[buffer]] = use
             else:
-                checks.before.setdefault(time, {})[buffer] = use
+                checks.before.setdefault(step, {})[buffer] = use
 
-    for time, step in enumerate(plan.steps):
+    for step in plan.steps:
         for work in work_in(step):
             for buffer in (*_reached_by(work), *plan.taken.intersection(buffers_of(work))):
-                reach(buffer, time, work.origin)
+                reach(buffer, step, work.origin)
             if isinstance(work, Invoke) and _is_custom(work.call):
                 for buffer in buffers_of(work):
                     places.pop(buffer, None)

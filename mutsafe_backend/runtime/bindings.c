@@ -12,7 +12,8 @@ enum { METH_O = 8 };
 static object *(*PyCFunction_NewEx)(const PyMethodDef *, object *self, object *module);
 static object *(*PyObject_CallFunctionObjArgs)(object *, ...);
 static object *(*Py_BuildValue)(const char *, ...);
-static object *(*PyLong_FromLong)(long);
+static object *(*PyLong_FromLongLong)(long long);
+static intptr_t (*PyBytes_Size)(object *);
 static char *(*PyBytes_AsString)(object *);
 static object *(*PyTuple_GetItem)(object *, intptr_t);
 static object *(*PyList_GetItem)(object *, intptr_t);
@@ -20,24 +21,25 @@ static void *(*PyEval_SaveThread)(void);
 static void (*PyEval_RestoreThread)(void *);
 
 void link_runtime(void *(*find)(const char *), int may_have_dead_pool) {
-  LINK(PyCFunction_NewEx), LINK(PyObject_CallFunctionObjArgs), LINK(Py_BuildValue), LINK(PyLong_FromLong);
-  LINK(PyBytes_AsString), LINK(PyTuple_GetItem), LINK(PyList_GetItem);
+  LINK(PyCFunction_NewEx), LINK(PyObject_CallFunctionObjArgs), LINK(Py_BuildValue), LINK(PyLong_FromLongLong);
+  LINK(PyBytes_AsString), LINK(PyBytes_Size), LINK(PyTuple_GetItem), LINK(PyList_GetItem);
   LINK(PyEval_SaveThread), LINK(PyEval_RestoreThread);
   link_driver(find, may_have_dead_pool);
   link_memory(find);
 }
 
-static object *run_packed_batch(object *self, object *bytes) {
-  const int64_t *batch = (const int64_t *)PyBytes_AsString(bytes);
-  if (!batch) return 0;
+static object *run_packed_batches(object *self, object *bytes) {
+  const int64_t *words = (const int64_t *)PyBytes_AsString(bytes);
+  if (!words) return 0;
+  const int64_t *end = words + PyBytes_Size(bytes) / sizeof *words;
   void *thread = PyEval_SaveThread();
-  int failed = run_batch(batch);
+  int64_t failed = run_batches(words, end);
   PyEval_RestoreThread(thread);
-  return PyLong_FromLong(failed);
+  return PyLong_FromLongLong(failed);
 }
 
 object *new_batch_runner(object *self) {
-  static const PyMethodDef definition = {"run_batch", run_packed_batch, METH_O};
+  static const PyMethodDef definition = {"run_batches", run_packed_batches, METH_O};
   return PyCFunction_NewEx(&definition, self, 0);
 }
 

@@ -1,4 +1,4 @@
-// Runs a batch of kernels on torch's own threads.
+// Runs batches of kernels on torch's own threads.
 
 #include <stdint.h>
 
@@ -80,10 +80,12 @@ static void run_on_threads(void *context) {
   if (torch_parallel_for(0, all->count, 1, run_shares, all)) all->failed = -1;
 }
 
-static int run_batch(const int64_t *batch) {
-  const job *first = (const job *)(batch + 1), *j = first;
-  int64_t jobs = batch[0], work = 0, tasks = 0;
+// Runs the batch at `*words`, and moves that pointer past it.
+static int run_batch(const int64_t **words) {
+  const job *first = (const job *)(*words + 1), *j = first;
+  int64_t jobs = **words, work = 0, tasks = 0;
   for (int64_t i = 0; i < jobs; i++, j = next(j)) work += j->work, tasks += j->tasks;
+  *words = (const int64_t *)j;
   uint32_t threads = 1;
   if (tasks > 1 && work >= (GOMP_parallel ? WORK_FOR_NEW_THREADS : PARALLEL_WORK)) torch_get_num_threads(&threads);
   if (threads == 1) return run_share(first, jobs, 0, 1);
@@ -93,4 +95,13 @@ static int run_batch(const int64_t *batch) {
   if (GOMP_parallel) GOMP_parallel(run_on_threads, &all, 1, 0);
   else run_on_threads(&all);
   return all.failed;
+}
+
+// Runs batches in order until one fails. The result has that batch's number above its 32-bit mask, or is negative.
+static int64_t run_batches(const int64_t *words, const int64_t *end) {
+  for (int64_t number = 0; words < end; number++) {
+    int failed = run_batch(&words);
+    if (failed) return failed < 0 ? failed : number << 32 | failed;
+  }
+  return 0;
 }

@@ -45,7 +45,7 @@ class Runtime:
         library.link_runtime(ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(find), MAY_HAVE_DEAD_POOL)
         if missing:
             raise ToolchainError(f"this Python and torch do not export {', '.join(missing)}")
-        self.run_batch: Callable[[bytes], int] = _FACTORY(("new_batch_runner", library))(None)
+        self.run_batches: Callable[[bytes], int] = _FACTORY(("new_batch_runner", library))(None)
         self._new_memory_check = _FACTORY(("new_memory_check", library))
         self._handle_offset = handle_offset()
 

@@ -61,8 +61,9 @@ def view(buffer: torch.Tensor, sizes: Sizes, strides: Sizes, offset: int, dtype:
     return buffer.as_strided(sizes, strides, start // dtype.itemsize + offset)
 
 
-def raise_failed(checks: Sequence[tuple[type[Exception], str]], failed: int) -> None:
+def raise_failed(checks: Sequence[Sequence[tuple[type[Exception], str]]], failed: int) -> None:
+    """Raises for the first check in the mask `failed`. The bits above that mask count which batch's checks it means."""
     if failed < 0:
         raise MemoryError("a kernel could not allocate its scratch memory")
-    error, message = checks[(failed & -failed).bit_length() - 1]
+    error, message = checks[failed >> 32][(failed & -failed).bit_length() - 1]
     raise error(message)

@@ -5,7 +5,6 @@ import ctypes
 import shutil
 import subprocess
 import threading
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +13,7 @@ import torch
 
 from mutsafe_backend.codegen import c
 from mutsafe_backend.codegen.c import operations
+from mutsafe_backend.codegen.emitter import Built
 from mutsafe_backend.runtime import toolchain
 
 _COMPILER, _EMULATOR, _LIBRARIES = "aarch64-linux-gnu-gcc", "qemu-aarch64", "/usr/aarch64-linux-gnu"
@@ -46,7 +46,7 @@ class Guest:
 
         return Library()
 
-    def run_batch(self, batch):
+    def run_batches(self, batch):
         self._memory[: len(batch)] = torch.frombuffer(bytearray(batch), dtype=torch.uint8)
         self.batches_run += 1
         return self._ask("run")
@@ -92,6 +92,6 @@ def emulated(folder, processor):
     ):
         guest = Guest(process, memory, (*toolchain._REQUIRED, *toolchain._GCC, f"-mcpu={processor}"))
         patch.setattr(c, "toolchain", lambda: guest)
-        patch.setattr(c, "emit", lambda work, trace: [replace(b, launch=guest.on_copies(b.launch)) for b in emit(work)])
+        patch.setattr(c, "emit", lambda work, trace: [Built(b.sources, guest.on_copies(b.launch)) for b in emit(work)])
         patch.setattr(operations, "has_vector_form", lambda function, operands: False)
         yield guest

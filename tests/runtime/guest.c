@@ -26,7 +26,8 @@ int main(int count, char **arguments) {
   printf("%ld\n", (long)memory);
   while (fgets(line, sizeof line, stdin)) {
     char *request = strtok(line, " \n"), *rest = strtok(0, "\n");
-    if (strcmp(request, "run") == 0) printf("%d\n", run_batch((const int64_t *)memory));
+    const int64_t *batch = (const int64_t *)memory;
+    if (strcmp(request, "run") == 0) printf("%ld\n", run_batches(batch, batch + 1));
     else printf("%ld\n", (long)dlsym(dlopen(rest, RTLD_NOW), request));
   }
 }

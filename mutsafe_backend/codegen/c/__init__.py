@@ -10,6 +10,7 @@ from ...ir.expr import Scalar, work_of
 from ...ir.index import Index, Symbol
 from ...ir.kernel import Kernel
 from ...ir.layout import iterations
+from ...ir.values import Value
 from ...runtime.modules import execute
 from ...runtime.parallel import parallel_map
 from ...runtime.toolchain import Compiler, toolchain
@@ -41,13 +42,11 @@ def emit(batches: Sequence[Batch], *, trace: Trace | None = None) -> list[Built]
     addresses = _compile(tools.compiler, {names[job.function.body]: job.function for job in jobs.values()})
 
     launchers = [_launcher(number, [jobs[kernel] for kernel in batch], names) for number, batch in enumerate(batches)]
-    packers = {f"pack{number}": struct.Struct(layout).pack for number, (_, layout) in enumerate(launchers)}
-    scope = {"run_batch": tools.runtime.run_batch, **addresses, **packers}
+    packers = {f"words{number}": struct.Struct(layout).pack for number, (_, layout) in enumerate(launchers)}
+    scope = {"run_batches": tools.runtime.run_batches, **addresses, **packers}
     namespace = execute("\n\n".join(text for text, _ in launchers), scope)
-    return [
-        Built([jobs[kernel].function.text(kernel.name) for kernel in batch], namespace[f"launch{number}"])
-        for number, batch in enumerate(batches)
-    ]
+    sources = ([jobs[kernel].function.text(kernel.name) for kernel in batch] for batch in batches)
+    return [Built(texts, namespace[f"launch{n}"], namespace[f"pack{n}"]) for n, texts in enumerate(sources)]
 
 
 def _job(kernel: Kernel, shared: Shared, trace: Trace | None) -> _Job:
@@ -79,19 +78,21 @@ def _translation_unit(functions: Mapping[str, Function]) -> str:
 
 
 def _launcher(number: int, jobs: Sequence[_Job], names: Mapping[str, str]) -> tuple[str, str]:
-    """A Python function that packs a batch as the driver reads it, and the format that it packs with."""
+    """The Python functions that pack and launch a batch, and the format of the words that the driver reads."""
     parameters: list[str] = []
+    arguments: list[str] = []
     words, layout = [str(len(jobs))], "=q"
     for kernel, function, tasks, integers in jobs:
         own = (*kernel.values, *kernel.symbols, *kernel.scalars)
         given: dict[Any, str] = {item: f"a{place}" for place, item in enumerate(own, len(parameters))}
         parameters += given.values()
-        given |= {value: f"{given[value]}.data_ptr()" for value in kernel.values}
+        arguments += [f"{name}.data_ptr()" if isinstance(item, Value) else name for item, name in given.items()]
         given |= {symbol: PYTHON.format(index, given) for symbol, index in integers.items()}
         work = iterations(kernel.axes) * (1 + (work_of(kernel.nodes) + len(kernel.values)) // 8)
         words += [names[function.body], *(PYTHON.format(n, given) for n in (tasks, work, len(function.parameters)))]
         words += [given[parameter] for parameter in function.parameters]
         is_float = (isinstance(each, Scalar) and each.dtype.is_floating_point for each in function.parameters)
         layout += "qqqq" + "".join("d" if each else "q" for each in is_float)
-    call = f"run_batch(pack{number}({', '.join(words)}))"
-    return f"def launch{number}({', '.join(parameters)}):\n    return {call}\n", layout
+    signature = f"{number}({', '.join(parameters)}):\n    return"
+    pack = f"def pack{signature} words{number}({', '.join(words)})\n"
+    return f"{pack}\n\ndef launch{signature} run_batches(pack{number}({', '.join(arguments)}))\n", layout
