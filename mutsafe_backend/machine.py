@@ -19,15 +19,16 @@ class Machine:
     partial_runs: int  # How many runs of rows to aim for then.
     held_row: int  # Elements of a row that stay at hand for the passes that its moments take.
     batched_bytes: int  # Bytes of temporaries that batching may keep alive. Beyond that, launches cost little.
+    fuses_attention: bool  # Whether it has a schedule for `Attend`.
 
 
 Machines = Callable[[torch.device], Machine]
 
 CPU = Machine(
     cheap_work=6, repeated_work=4, busy_rows=8, long_row=1 << 17, chunk=1 << 14, tall_column=64, partial_runs=16,
-    held_row=1 << 17, batched_bytes=1 << 20,
+    held_row=1 << 17, batched_bytes=1 << 20, fuses_attention=True,
 )  # fmt: skip
 GPU = Machine(
     cheap_work=24, repeated_work=24, busy_rows=128, long_row=1 << 15, chunk=1 << 13, tall_column=256, partial_runs=256,
-    held_row=1 << 13, batched_bytes=1 << 26,
+    held_row=1 << 13, batched_bytes=1 << 26, fuses_attention=False,
 )  # fmt: skip

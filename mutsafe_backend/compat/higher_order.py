@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch._higher_order_ops import auto_functionalize, triton_kernel_wrap
+from torch._higher_order_ops.flex_attention import sdpa_dense
 
 from .operators import Operator
 
 auto_functionalized = auto_functionalize.auto_functionalized
 auto_functionalized_v2 = auto_functionalize.auto_functionalized_v2
 can_auto_functionalize = auto_functionalize.can_auto_functionalize
+flex_attention, flex_attention_in_eager = torch.ops.higher_order.flex_attention, sdpa_dense
 is_tensorlist_like_type = torch._library.utils.is_tensorlist_like_type
 triton_kernel_functional = triton_kernel_wrap.triton_kernel_wrapper_functional
 triton_kernel_mutation = triton_kernel_wrap.triton_kernel_wrapper_mutation

@@ -19,6 +19,7 @@ from ..ir.program import Call, Node, Program, defined_by, used_by
 from ..ir.statements import Check, Statement, Store
 from ..ir.values import Host, Origin, Value
 from ..machine import Machines
+from .attention import fuse_attention
 from .hazards import Ordering, order_writes
 from .hoist_invariants import hoist_invariants
 from .inline import inline
@@ -42,7 +43,7 @@ class Fused:
 
 def fuse(program: Program, machines: Machines, show: Callable[[str, Program], None]) -> Fused:
     """Rewrites the program and groups its statements. `show` gets the name and the result of each pass."""
-    for rewrite in (inline, reverse_scans, expand_moments, hoist_invariants, split_reductions):
+    for rewrite in (fuse_attention, inline, reverse_scans, expand_moments, hoist_invariants, split_reductions):
         program = rewrite(program, machines)
         show(rewrite.__name__, program)
     ordering = order_writes(program)

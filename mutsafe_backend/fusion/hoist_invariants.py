@@ -24,7 +24,7 @@ def hoist_invariants(program: Program, machines: Machines) -> Program:
 
 
 def _hoisted(node: Node, machines: Machines) -> list[Node]:
-    if not isinstance(node, Store):
+    if not isinstance(node, Store) or node.attends:
         return [node]
     parts: dict[Expr, Define] = {}
     for part in _repeated_parts(node, machines(node.result.device).repeated_work):

@@ -34,7 +34,7 @@ class _Cost:
 
 
 def inline(program: Program, machines: Machines) -> Program:
-    nodes = _live(program.nodes, program)
+    nodes = live_nodes(program.nodes, program)
     expander = _Expander(_choose(nodes, program, machines))
     kept: list[Node] = []
     conditions: set[Expr] = {TRUE}
@@ -47,11 +47,11 @@ def inline(program: Program, machines: Machines) -> Program:
                 kept.append(statement)
             if isinstance(statement, Check):
                 conditions.add(statement.body)
-    kept = [_simplified(node, program) if isinstance(node, Statement) else node for node in _live(kept, program)]
+    kept = [_simplified(node, program) if isinstance(node, Statement) else node for node in live_nodes(kept, program)]
     return replace(program, nodes=tuple(kept))
 
 
-def _live(nodes: tuple[Node, ...] | list[Node], program: Program) -> list[Node]:
+def live_nodes(nodes: tuple[Node, ...] | list[Node], program: Program) -> list[Node]:
     needed = {*program.results, *program.obligations.values()}
     live = []
     for node in reversed(nodes):
@@ -129,8 +129,8 @@ class _Expander:
     def statement(self, statement: Statement) -> Statement:
         origins: dict[Origin, None] = {}
         expanded = statement.rewritten(Rewriter(on_load=lambda load: self._load(load, origins)))
-        origins.pop(statement.origin, None)
-        return replace(expanded, origins=(*origins, statement.origin))
+        earlier = (origin for origin in origins if origin not in statement.origins)
+        return replace(expanded, origins=(*earlier, *statement.origins))
 
     def _load(self, load: Load, origins: dict[Origin, None]) -> Expr:
         define = self._inlined.get(load.value)
@@ -153,6 +153,8 @@ def _simplified(statement: Statement, program: Program) -> Statement:
     has_ranges = any(is_wrapped(index) for node in statement.nodes for index in node.indices())
     if has_ranges or any(load.mask is not TRUE for load in statement.loads):
         statement = statement.rewritten(Rewriter(unwrap=True, on_load=_unmasked_if_safe))
+    if statement.attends:
+        return statement
     statement = _with_mask(without_divisions(statement), program)
     nests = [("i", statement.loops), ("r", statement.reduced)]
     merging = coalescing([statement], *((prefix, outermost_first(loops, [statement])) for prefix, loops in nests))

@@ -63,6 +63,8 @@ class Nest:
     def joined(self, later: Nest, names: Iterator[str], home: Mapping[Value, Value], inputs: Container[Value]) -> Nest:
         """The fusion of both nests. `home` tells which values are to share memory, `inputs` which homes are inputs."""
         for statement in (*self.statements, *later.statements):
+            if statement.attends:
+                raise Refusal("attention has loops of its own")
             if statement.scatters:
                 raise Refusal("a scatter has a loop order of its own")
             if isinstance(statement, Update) and statement.destination in self.stores:
@@ -130,6 +132,9 @@ class Nest:
         is_per_row = all(isinstance(each, Store) and set(each.loops) == self.rows for each in self.statements)
         if Product in kinds and (len(kinds) > 1 or not is_per_row):
             raise Refusal("a matrix product takes only pointwise work on its result")
+        operands = postorder(node.body for node in self.nodes if isinstance(node, Product))
+        if any(isinstance(node, Product) for node in operands):
+            raise Refusal("a matrix product needs its operands complete")
         steps = {node.step for node in self.nodes if isinstance(node, Scan)}
         if len(steps) > 1:
             raise Refusal("their scans run in opposite directions")
@@ -161,13 +166,16 @@ class Nest:
     def kernel(self, needed: Container[Value | Host], device: torch.device) -> Kernel:
         """The kernel that stores those of its values that are `needed` outside."""
         statements = [s for s in self.statements if not isinstance(s, Store) or s.result in needed]
+        name = _name(origin.operator for statement in statements for origin in statement.origins)
+        if (first := self.statements[0]).attends:
+            roles = {"parallel_axes": first.loops, "reduction_axes": first.reduced}
+            return Kernel(name=name, device=device, statements=self.statements, **roles)
         order = outermost_first(self.loops, statements)
         rows = [var for var in order if self.rows is None or var in self.rows]
         columns = [var for var in order if var not in rows]
         renaming = coalescing(statements, ("r", rows), ("c", columns))
-        operators = (origin.operator for statement in statements for origin in statement.origins)
         return Kernel(
-            name=_name(operators),
+            name=name,
             device=device,
             parallel_axes=tuple(var for old in rows for var in variables(renaming[old])),
             reduction_axes=tuple(var for old in columns for var in variables(renaming[old])),

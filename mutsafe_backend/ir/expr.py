@@ -206,7 +206,7 @@ class Aggregate(Expr):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.__dict__.update(dtype=self.body.dtype, loops=self.body.loops.difference(self.over))
+        self.__dict__.update(dtype=self.body.dtype, loops=self.loops.difference(self.over))
 
     def operands(self) -> tuple[Expr, ...]:
         return (self.body,)
@@ -229,6 +229,36 @@ class Product(Reduce):
     def factors(self) -> tuple[Expr, ...] | None:
         """The element of the small operand and that of the large one, unless simplifying has merged them."""
         return self.body.args if isinstance(self.body, Op) and self.body.name == "mul" else None
+
+
+@dataclass(frozen=True, eq=False)
+class Dot(Aggregate):
+    """Inside an `Attend`: the float32 sum of a query's element `body` times a key's element, over one loop."""
+
+    over: tuple[Var, ...]
+    body: Expr
+    key: Expr
+
+    def operands(self) -> tuple[Expr, ...]:
+        return self.body, self.key
+
+
+@dataclass(frozen=True, eq=False)
+class Attend(Aggregate):
+    """The float32 sum of `value` over the keys, weighted by the softmax of the score `body`.
+
+    `over` is the loop over the keys, and then that of each `Dot` in the score. Its statement's last two loops run
+    over the queries, with which no key or value varies, and over the features, with which only `value` does.
+    A query whose scores are all -inf gets NaN for weights, or zeros if the softmax `is_safe`.
+    """
+
+    over: tuple[Var, ...]
+    body: Expr
+    value: Expr
+    is_safe: bool
+
+    def operands(self) -> tuple[Expr, ...]:
+        return self.body, self.value
 
 
 @dataclass(frozen=True, eq=False)

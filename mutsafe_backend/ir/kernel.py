@@ -22,7 +22,7 @@ class Kernel:
     runs over all the reduction axes and may be used anywhere in its row, inside other reductions too.
     Every `Scan` runs along the one reduction axis, and all in one direction. Every `Partial` runs over
     all the rows, with one `run`. A kernel with none of these has no reduction axes. A store's loops are
-    the parallel axes, or all axes; a check may have any.
+    the parallel axes, or all axes; a check may have any. An `Attend` is alone in its kernel.
 
     No statement loads what another stores. An iteration does all its loads before any of its stores,
     and a row does all its reductions before any of its stores. No other order is promised, and that

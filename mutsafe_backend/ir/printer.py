@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .expr import TRUE, Const, Expr, Load, Moment, Negative, Op, Position, Product, Reduce, Scalar, Scan
+from .expr import TRUE, Attend, Const, Dot, Expr, Load, Moment, Negative, Op, Position, Product, Reduce, Scalar, Scan
 from .index import Index, Var
 from .kernel import Kernel
 from .loops import Active, Assert, Read
@@ -124,6 +124,10 @@ def _expr(node: Expr, text: dict[Expr, str]) -> str:
             return f"{source}[{_index(address, text)}{'' if mask is TRUE else f' if {text[mask]}'}]"
         case Product(_, over, body):
             return f"product({text[body]} for {_loops(over)})"
+        case Dot(over, body, key):
+            return f"dot({text[body]}, {text[key]} for {_loops(over)})"
+        case Attend(over, body, value, is_safe):
+            return f"attend{'_safely' * is_safe}({text[body]}, {text[value]} for {_loops(over[:1])})"
         case Reduce(combiner, over, body):
             return f"reduce_{combiner}({text[body]} for {_loops(over)})"
         case Moment(kind, over, body):

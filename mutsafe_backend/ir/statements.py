@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from .expr import TRUE, Aggregate, Combiner, Expr, Load, Scalar, Scan
+from .expr import TRUE, Aggregate, Attend, Combiner, Expr, Load, Scalar, Scan
 from .index import Index, Var, leaves_of
 from .traversal import Rewriter, lookups_in, postorder
 from .values import Host, Origin, Value
@@ -32,6 +32,11 @@ class Statement:
     def reduced(self) -> tuple[Var, ...]:
         """The loops that it combines over. In a program, an `Aggregate` is always a whole body."""
         return self.body.over if isinstance(self.body, Aggregate) else ()
+
+    @property
+    def attends(self) -> bool:
+        """Whether its loops have the roles that `Attend` describes, so that no pass may split, merge or share them."""
+        return isinstance(self.body, Attend)
 
     @functools.cached_property
     def scanned(self) -> tuple[Var, ...]:

@@ -1,10 +1,13 @@
 """Walking and rewriting expressions. Nothing here recurses, since fused expressions can be deep."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import Any
 
 from . import arithmetic
 from .expr import (
     TRUE,
+    Attend,
+    Dot,
     Expr,
     Load,
     Moment,
@@ -24,7 +27,7 @@ from .index import Index, Lookup, Var, leaves_of
 Substitution = Mapping[Var, Index]
 
 
-def postorder(roots: Iterable[Expr], known: Container[Expr] = ()) -> Iterator[Expr]:
+def postorder(roots: Iterable[Expr], known: Container[Any] = ()) -> Iterator[Expr]:
     """Every node once, after its children. Nodes in `known` are neither entered nor yielded."""
     seen: set[Expr] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -98,6 +101,10 @@ class Rewriter:
                 return self._on_load(load) if self._on_load else load
             case Reduce(combiner, over, body):
                 return type(node)(combiner, tuple(sorted(self.loops(over), key=repr)), self._done[body])
+            case Dot(over, body, key):
+                return Dot(self.loops(over), self._done[body], self._done[key])
+            case Attend(over, body, value, is_safe):
+                return Attend(self.loops(over), self._done[body], self._done[value], is_safe)
             case Moment(kind, over, body):
                 return Moment(kind, tuple(sorted(self.loops(over), key=repr)), self._done[body])
             case Scan(combiner, step, body):

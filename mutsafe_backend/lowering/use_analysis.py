@@ -23,7 +23,7 @@ _WRAPPERS = (auto_functionalized, auto_functionalized_v2, triton_kernel_function
 # These start from a copy of an argument's whole storage, so their results lie where that argument does.
 COPYING_STORAGE = (*VIEW_SCATTERS, *_WRAPPERS, aten.copy.default)
 _PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.convolution, aten.convolution_backward)
-_RULES_THAT_CALL = tuple(packet.default for packet in _PRODUCTS)
+_RULES_THAT_CALL = tuple(packet.default for packet in (*_PRODUCTS, aten._scaled_dot_product_flash_attention_for_cpu))
 
 
 def written_back_nodes(graph: Graph) -> set[Node]:

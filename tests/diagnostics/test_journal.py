@@ -38,6 +38,7 @@ def test_every_pass_and_every_rewrite_is_written(options, tmp_path):
     compiled(x).sum().backward()
     passes = {path.stem.split("-")[2]: path.read_text() for path in sorted(tmp_path.glob("*/[bj]*/0?-?-*"))}
     assert list(passes) == [
+        "fuse_attention",
         *("inline", "reverse_scans", "expand_moments", "hoist_invariants", "split_reductions", "order_writes"),
         *("assign_storage", "batch_launches", "place_lifetimes"),
         *("traced", "merge_common_subexpressions", "prefer_channels_last", "expose_rematerialization"),

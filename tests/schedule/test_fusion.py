@@ -59,7 +59,7 @@ def test_a_bias_is_added_by_the_kernel_that_reads_the_product(compile, target, d
         hidden = F.gelu(F.linear(x, weight, bias))
         return F.linear(hidden, weight, bias)
 
-    inputs = torch.randn(9, 16), torch.randn(16, 16), torch.randn(16)
+    inputs = torch.randn(40, 48), torch.randn(48, 48), torch.randn(48)
     with recording() as compilations:
         assert_same(f(*inputs), compile(f)(*inputs))
     assert len(kernels(compilations)) == 1

@@ -31,7 +31,7 @@ def run(compile, target, device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_every_remainder_of_rows_columns_and_terms(dtype, run):
-    shapes = [(1, 2, 16), (2, 67, 45), (7, 603, 130), (32, 37, 17)]
+    shapes = [(1, 2, 16), (2, 67, 45), (7, 603, 130), (15, 37, 67)]
     operands = [whole_numbers(*each, dtype=dtype) for m, n, k in shapes for each in ((m, k), (n, k), (k, n))]
 
     def program(*operands):
@@ -99,6 +99,31 @@ def test_batches_views_gathers_and_writes(program, run):
     assert not library_calls(run(program, whole_numbers(3, 6, 48), whole_numbers(3, 48, 80)))
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda w, v, u: (w * (w @ v)[:, None]) @ u,
+        lambda w, v, u: (w - (w @ v)[:, None] * v) @ u,
+        lambda w, v, u: u[None] @ w.add_(v[:, None] * (u[None] - v[None] @ w)),
+    ],
+)
+def test_a_product_in_the_large_operand_of_another(program, run):
+    assert not library_calls(run(program, whole_numbers(32, 32), whole_numbers(32), whole_numbers(32)))
+
+
+@pytest.mark.parametrize("depth", [4, 48])
+def test_a_bias_that_is_larger_than_the_product_raises(depth, compile):
+    with pytest.raises(RuntimeError, match="expanded size"):
+        compile(lambda *operands: torch.addmm(*operands).relu())(
+            torch.ones(5, 35), torch.ones(1, depth), torch.ones(depth, 35)
+        )
+
+
+def test_strided_scales_are_read_as_eager_reads_them(run):
+    weight = torch.randint(-128, 128, (36, 64), dtype=torch.int8)
+    run(lambda x, w, s: torch._weight_int8pack_mm(x, w, s[::2]), whole_numbers(2, 64), weight, whole_numbers(72))
+
+
 def test_infinities_and_nans_spread_as_in_eager(run):
     x, w = whole_numbers(3, 37), whole_numbers(21, 37)
     x[0, 0], x[1, 36], w[20, 5], w[3, 36] = float("inf"), float("nan"), float("-inf"), float("inf")
@@ -127,7 +152,8 @@ def test_gradients(compile, run):
 
 
 def test_rows_that_may_be_many_stay_with_the_library(run):
-    assert library_calls(run(lambda x, w: x @ w, whole_numbers(33, 40), whole_numbers(40, 50))) == ["aten.mm.default"]
+    assert not library_calls(run(F.linear, whole_numbers(32, 259), whole_numbers(50, 259)))
+    assert library_calls(run(F.linear, whole_numbers(33, 259), whole_numbers(50, 259))) == ["aten.mm.default"]
     assert library_calls(run(torch.mm, whole_numbers(4, 40), whole_numbers(40, 50), dynamic=True)) == [
         "aten.mm.default"
     ]

@@ -22,6 +22,8 @@ typedef i32 Order __attribute__((vector_size(16)));
 #define FUSING static __attribute__((noinline, optimize("fp-contract=fast", "no-strict-aliasing", "no-tree-vectorize")))
 #define FUSE
 #endif
+// The second level of cache can wait for more lines at once than the first.
+#define PREFETCH(p) __builtin_prefetch(p, 0, 2)
 #define EACH(i, n) _Pragma("GCC unroll 16") for (int i = 0; i < (n); i++)
 
 typedef f32 element_f32;
@@ -74,7 +76,7 @@ INLINE quad lane_sums(const vector *v) {
     for (; at + WIDTH <= k; at += WIDTH, ahead += pace) {                                               \
       EACH(r, ROWS) x[r] = vector_f32(a + (i + r) * a_i + at);                                          \
       EACH(s, 4) {                                                                                      \
-        __builtin_prefetch(rows[s] + ahead);                                                            \
+        PREFETCH(rows[s] + ahead);                                                                      \
         vector w = vector_##T(rows[s] + at);                                                            \
         EACH(r, ROWS) sums[r][s] += x[r] * w;                                                           \
       }                                                                                                 \
@@ -105,7 +107,7 @@ INLINE quad lane_sums(const vector *v) {
     vector sums[ROWS][COUNT] = {0};                                                                     \
     for (i64 at = first; at < last; at++) EACH(s, COUNT) {                                              \
       const element_##T *from = b + at * b_k + j + s * WIDTH;                                           \
-      if (ROWS < HEIGHT || s * WIDTH * sizeof *b % 128 == 0) __builtin_prefetch(from + 16 * b_k);       \
+      if (i == 0) PREFETCH(from + (last - first) * b_k);                                                \
       vector w = vector_##T(from);                                                                      \
       EACH(r, ROWS) sums[r][s] += a[(i + r) * a_i + at * a_k] * w;                                      \
     }                                                                                                   \
@@ -116,7 +118,7 @@ INLINE quad lane_sums(const vector *v) {
       f32 *c, i64 c_i, const f32 *a, i64 a_i, i64 a_k, const element_##T *b, i64 b_k, i64 m, i64 n, i64 k) { \
     FUSE                                                                                                \
     for (i64 first = 0, last; first < k; first = last) {                                                \
-      last = least(first + (b_k > 128 ? 16 : 64), k);                                                   \
+      last = least(first + (b_k > 128 ? 8 : 64), k);                                                    \
       i64 j = 0;                                                                                        \
       for (; j + 4 * WIDTH <= n; j += 4 * WIDTH) { PASSES(OUTER_TILE, T, 4) }                           \
       for (; j + WIDTH <= n; j += WIDTH) { PASSES(OUTER_TILE, T, 1) }                                   \

@@ -16,6 +16,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ...compat import fakes
+from ...compat.higher_order import flex_attention, flex_attention_in_eager
 from ...compat.pure_trace import LazyGraphModule, tree_leaves
 from ...errors import DecompositionError, warn
 from ...options import Decompositions
@@ -70,6 +71,8 @@ class _Decomposer:
         for target in (traced_target, node.target):
             if (decomposition := self._look_up(self.user_table, target)) is not None:
                 return self._apply_users(decomposition, node)
+        if node.target is flex_attention:
+            return self._write_out_attention(node)
         decomposition = self._look_up(STOCK, node.target)
         return node if decomposition is None or self.fuses(node) else self._apply_stock(decomposition, node)
 
@@ -96,6 +99,21 @@ class _Decomposer:
                 result = self._expand(decomposition, node)
             if result is None or not all(piece.op == "get_attr" or self.fuses(piece) for piece in _after(node)):
                 result = self.traces[decomposition, signature(node)] = None
+        return self._replace(node, result)
+
+    def _write_out_attention(self, node: Node) -> Any:
+        """Replace `flex_attention` by the products and the softmax that eager runs, which a later pass fuses."""
+        args: Any = node.args
+        q, k, v, score, (*blocks, mask), *rest = args
+        score_mod, mask_mod = (self.attributes[each.target] for each in (score, mask))
+
+        def written_out(q: Any, k: Any, v: Any, *rest: Any) -> Any:
+            return flex_attention_in_eager(q, k, v, score_mod, (*[None] * len(blocks), mask_mod), *rest)
+
+        result, node.args = None, (q, k, v, *rest)  # A trace takes no subgraph as an argument.
+        with contextlib.suppress(fakes.GuardNeeded), fakes.guards_allowed(self.mode, False):
+            result = self._expand(Decomposition(flex_attention, written_out), node)
+        node.args = args
         return self._replace(node, result)
 
     def _expand(self, decomposition: Decomposition, node: Node) -> list[Any] | None:

@@ -13,18 +13,21 @@ from ...ir.values import View
 from ..builder import Builder
 from ..table import aten, require, rule
 
-FEW_ROWS = 32  # Up to here a product waits for memory, and a library's packing only adds to that.
-_SHORTEST_SUM = 16
+PRODUCT_TYPES = (torch.float32, *HALF_TYPES)
 _SMALL_OPERAND = 1 << 17  # Elements that stay in the cache while the large operand streams past.
 
 
-def has_few_rows(b: Builder, rows: Index, columns: Index, depth: Index, *operands: View) -> bool:
-    """Whether a kernel beats the library. CUDA keeps cuBLAS, since no GPU has timed the alternative."""
-    dtype = b.out.dtype
-    if b.device.type != "cpu" or dtype not in (torch.float32, *HALF_TYPES) or any(x.dtype != dtype for x in operands):
+def _has_few_rows(b: Builder, rows: Index, columns: Index, depth: Index, step: Index, *operands: View) -> bool:
+    """Whether a kernel beats the library. `step` is the large operand's stride along the sum.
+
+    With few rows a product waits for memory, and a library's packing only adds to that. The shorter its sums, the
+    sooner it waits for arithmetic instead. CUDA keeps cuBLAS, since no GPU has timed the alternative.
+    """
+    dtype, terms = b.out.dtype, hint(depth)
+    if b.device.type != "cpu" or dtype not in PRODUCT_TYPES or any(x.dtype != dtype for x in operands):
         return False
-    is_small = less(rows, FEW_ROWS + 1) and hint(rows * depth) <= _SMALL_OPERAND
-    return is_small and hint(depth) >= _SHORTEST_SUM and hint(columns) >= max(hint(rows), 2)
+    most = 32 if terms >= 256 and step == 1 else 16 if terms >= 64 else 8 if terms >= 16 else 0
+    return less(rows, most + 1) and hint(rows * depth) <= _SMALL_OPERAND and hint(columns) >= max(hint(rows), 2)
 
 
 def product(b: Builder, small: Expr, large: Expr, at: tuple[Index, ...], summed: Var) -> Expr:
@@ -37,8 +40,11 @@ def _generated(b: Builder, left: View, right: View, *others: View) -> Expr | Non
     """The element of `left @ right`, if either has few rows. `right` may be a vector."""
     at, depth = axes(b.out.sizes), left.sizes[-1]
     rows, columns = left.sizes[-2], right.sizes[-1] if right.ndim > 1 else 1
-    is_left_small = has_few_rows(b, rows, columns, depth, left, right, *others)
-    if not is_left_small and not has_few_rows(b, columns, rows, depth, left, right, *others):
+    steps, operands = (left.layout.strides[-1], right.layout.strides[-min(right.ndim, 2)]), (left, right, *others)
+    is_left_small = _has_few_rows(b, rows, columns, depth, steps[1], *operands)
+    # A batch with narrow results is most likely attention with narrow heads, whose own pass looks for library calls.
+    may_swap = left.ndim == 2 or less(columns, 5)
+    if not is_left_small and not (may_swap and _has_few_rows(b, columns, rows, depth, steps[0], *operands)):
         return None
     k = Var("k", depth)
     places = ((*at[:-1], k), (*at[:-2], k, at[-1])) if right.ndim > 1 else ((*at, k), (k,))
@@ -56,6 +62,8 @@ def _mm(b: Builder, left: View, right: View) -> Expr | None:
 @rule(aten.addmm, aten.baddbmm, fusible=False)
 def _addmm(b: Builder, bias: View, left: View, right: View, *, beta: Any, alpha: Any) -> Expr:
     require(beta == alpha == 1)
+    # The fake kernel broadcasts the product to a larger bias, for which eager raises.
+    require(b.out.sizes == (*left.sizes[:-1], right.sizes[-1]))
     at = axes(b.out.sizes)
     if element := _generated(b, left, right, bias):
         return element + b.widened(bias, at)
@@ -67,8 +75,9 @@ def _addmm(b: Builder, bias: View, left: View, right: View, *, beta: Any, alpha:
 
 @rule(aten._weight_int8pack_mm, fusible=False)
 def _int8_linear(b: Builder, x: View, weight: View, scales: View) -> Expr:
-    require(has_few_rows(b, x.sizes[0], weight.sizes[0], x.sizes[1], x, scales) and weight.dtype == torch.int8)
-    require(x.layout.strides[1] == 1 and weight.layout == Layout.contiguous(weight.sizes) and scales.ndim == 1)
+    require(_has_few_rows(b, x.sizes[0], weight.sizes[0], x.sizes[1], 1, x, scales) and weight.dtype == torch.int8)
+    require(x.layout.strides[1] == 1 and weight.layout == Layout.contiguous(weight.sizes))
+    require(scales.layout.strides == (1,))  # Eager ignores that stride.
     (row, column), k = axes(b.out.sizes), Var("k", x.sizes[1])
     return product(b, b.load(x, (row, k)), b.load(weight, (column, k)), (row, column), k) * b.widened(scales, [column])
 

@@ -29,7 +29,8 @@ from .tasks import outermost
 
 _MOST_ROWS = 64
 _PANEL = 4  # The columns that the micro-kernel takes at once, where they are contiguous along the summed axes.
-_NARROW_TILE, _WIDE_TILE, _DEPTH = 64, 512, 16
+_NARROW_TILE, _DEPTH = 64, 16
+_WIDE_TILE = 2048  # Columns for one or two rows. More rows get fewer, so that their sums stay in the cache.
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def multiply_in_tiles(roles: Contraction, schedule: Schedule) -> Schedule:
     """Has a micro-kernel sum the products for a tile of columns. A vector loop then performs the statements."""
     steps = [node for node in walk(schedule.body) if isinstance(node, Accumulate)]
     scratch, height = Scratch(), iterations(roles.rows)
-    width = _WIDE_TILE // (1 + hint(height) // 16) if roles.is_across else _NARROW_TILE
+    width = _WIDE_TILE >> min(hint(height) // 3, 2) if roles.is_across else _NARROW_TILE
     once: list[Instruction] = []
     for_each_matrix: list[Instruction] = []
     smalls = {}

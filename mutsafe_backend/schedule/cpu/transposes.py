@@ -14,7 +14,7 @@ from ...ir.traversal import lookups_in
 from ..rewriting import each_loop
 from .tasks import outermost
 
-HEIGHT, _WIDTH = 32, 64
+HEIGHT, WIDTH = 32, 64
 _LEAST_SIDE = 8
 # Elements are moved as they lie in memory, and these types are wider in registers.
 _RAW = {torch.bool: torch.uint8, **dict.fromkeys(HALF_TYPES, torch.int16)}
@@ -48,20 +48,28 @@ def stage_transposes(down: Var, loads: Sequence[Load], schedule: Schedule) -> Sc
         assert isinstance(inner, Loop)
         across = inner.axes[0].var
         top, left = Var("top", down.extent), Var("left", across.extent)
-        bottom, right = minimum(top + HEIGHT, tall.stop), minimum(left + _WIDTH, across.extent)
-        copies: list[Transpose] = []
-        staged: dict[Expr, Expr] = {}
-        for load in loads:
-            tile = Local(f"tile{len(copies)}", _RAW.get(load.dtype, load.dtype), size=HEIGHT * _WIDTH)
-            corner = Load(load.value, substitute(load.address, {down: top, across: left}), TRUE, tile.dtype)
-            stride = stride_along(load.address, across) or 0
-            copies.append(Transpose(tile, _WIDTH, corner, stride, bottom - top, right - left))
-            raw = Read(tile, (down - top) * _WIDTH + across - left)
-            staged[load] = Op("bitcast", (raw,), load.dtype) if load.dtype in HALF_TYPES else raw.to(load.dtype)
+        bottom, right = minimum(top + HEIGHT, tall.stop), minimum(left + WIDTH, across.extent)
+        copies, staged = staged_tiles(loads, Axis(down, top, bottom), Axis(across, left, right), HEIGHT)
         within = loop(
             Kind.PARALLEL, [Axis(down, top, bottom), Axis(across, left, right)], *replaced(inner.body, staged)
         )
-        tiles = [*outer, Axis(top, tall.start, tall.stop, HEIGHT), Axis(left, 0, across.extent, _WIDTH)]
+        tiles = [*outer, Axis(top, tall.start, tall.stop, HEIGHT), Axis(left, 0, across.extent, WIDTH)]
         return [loop(Kind.PARALLEL, tiles, *copies, within)]
 
     return each_loop(schedule, tiled, over=down)
+
+
+def staged_tiles(
+    loads: Sequence[Load], down: Axis, across: Axis, height: int
+) -> tuple[list[Transpose], dict[Expr, Expr]]:
+    """What turns a tile of each load, which runs along `down`, and the element of that copy which stands for it."""
+    copies: list[Transpose] = []
+    staged: dict[Expr, Expr] = {}
+    for load in loads:
+        tile = Local(f"tile{len(copies)}", _RAW.get(load.dtype, load.dtype), size=height * WIDTH)
+        first = substitute(load.address, {down.var: down.start, across.var: across.start})
+        corner, stride = Load(load.value, first, TRUE, tile.dtype), stride_along(load.address, across.var) or 0
+        copies.append(Transpose(tile, WIDTH, corner, stride, down.stop - down.start, across.stop - across.start))
+        raw = Read(tile, (down.var - down.start) * WIDTH + across.var - across.start)
+        staged[load] = Op("bitcast", (raw,), load.dtype) if load.dtype in HALF_TYPES else raw.to(load.dtype)
+    return copies, staged
