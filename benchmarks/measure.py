@@ -11,12 +11,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch._inductor.config
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from .workloads import Case, Setting, Workload
+from .workloads import DECODE, Case, Setting, Workload
 
 BACKENDS = ("eager", "inductor", "mutsafe")
+# Inductor at its best, a second peer for decoding. It assumes that no weight ever changes.
+TUNED, _TUNED_OPTIONS = "tuned_inductor", {"freezing": True, "max_autotune": True, "cpp_wrapper": True}
 # Imported before any clock starts, for all backends alike.
 LIBRARIES = ("torch._dynamo", "transformers.modeling_utils", "torchvision")
 _LIBRARY_WORDS = ("mm", "conv", "attention")
@@ -37,6 +40,8 @@ def compiled(case: Case, backend: str) -> Callable[..., Any]:
     name, _, mode = backend.partition("/")
     if name == "eager":
         return case.function
+    if name == TUNED:
+        return torch.compile(case.function, options=_TUNED_OPTIONS)
     options = {"strict": True} if backend == "mutsafe" else None  # Torch takes no options beside a mode.
     return torch.compile(case.function, backend=name, mode=mode or None, options=options)
 
@@ -49,14 +54,17 @@ def first_call(workload: Workload, setting: Setting, backend: str) -> float:
 
 def steady_state(workload: Workload, setting: Setting, rounds: int) -> dict[str, dict[str, Any]]:
     """Check each backend against eager, then time them in turn, so that all see the same machine."""
-    cases = {backend: workload.case(setting) for backend in BACKENDS}
+    backends = [*BACKENDS, TUNED] if workload.group == DECODE else BACKENDS
+    cases = {backend: workload.case(setting) for backend in backends}
     functions = {backend: compiled(case, backend) for backend, case in cases.items()}
-    steps = {backend: lambda b=backend: cases[b].step(functions[b]) for backend in BACKENDS}
-    found: dict[str, dict[str, Any]] = {backend: {} for backend in BACKENDS}
+    steps = {backend: lambda b=backend: cases[b].step(functions[b]) for backend in backends}
+    found: dict[str, dict[str, Any]] = {backend: {} for backend in backends}
 
     expected = _seeded(steps["eager"])
-    for backend in BACKENDS[1:]:
-        found[backend]["matches_eager"] = largest_error(expected, _seeded(steps[backend])) <= tolerance_for(expected)
+    for backend in backends[1:]:
+        with torch._inductor.config.patch(freezing=backend == TUNED):  # Dynamo reads it before any option applies.
+            error = largest_error(expected, _seeded(steps[backend]))
+        found[backend]["matches_eager"] = error <= tolerance_for(expected)
     del expected
 
     times = time_in_turns(steps, setting, rounds, _LEAST_SECONDS)
@@ -161,7 +169,7 @@ def _allocations(step: Callable[[], Any], setting: Setting) -> tuple[int, int]:
 
 
 def _library_share(step: Callable[[], Any], setting: Setting) -> float:
-    """The part of a step that goes to matrix products, convolutions and attention, which no backend generates."""
+    """The part of a step that goes to matrix products, convolutions and attention in ATen."""
     on_cpu = setting.device == "cpu"
     with profile(activities=[ProfilerActivity.CPU] if on_cpu else None) as profiler:
         seconds = _seconds(step, setting, 1)

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from .measure import TUNED
+
 Run = Mapping[str, Any]
 Entry = Mapping[str, Any]  # One workload: its group, and the measurements of each backend.
 
@@ -33,6 +35,9 @@ def markdown(run: Run) -> str:
             ([name, *_cost_cells(entry, first_calls)] for name, entry in entries.items()),
         ),
     ]
+    if tuned := {name: entry for name, entry in entries.items() if TUNED in entry}:
+        header = ["Workload", "Tuned Inductor, ms", "Over it", "Over the better of eager and Inductor", "GB/s read"]
+        sections.append(_table(header, ([name, *_decode_cells(entry)] for name, entry in tuned.items())))
     return "\n\n".join(sections) + "\n"
 
 
@@ -49,12 +54,20 @@ def _summary_rows(entries: Mapping[str, Entry], first_calls: bool) -> Iterator[l
         yield [group, *(f"{ratio:.2f}x" for ratio in ratios)]
 
 
+def _time_cell(found: Mapping[str, Any]) -> str:
+    mark = "" if found.get("matches_eager", True) else " †"
+    return f"{found['seconds'] * 1e3:.3g} ±{found['spread'] * 50:.0f}%{mark}"
+
+
+def _decode_cells(entry: Entry) -> Iterator[str]:
+    ours = entry["mutsafe"]
+    yield _time_cell(entry[TUNED])
+    yield from (f"{ratio:.2f}x" for ratio in (speedup(entry, TUNED), min(speedup(entry), speedup(entry, "eager"))))
+    yield f"{ours['least_bytes'] / ours['seconds'] / 1e9:.1f}" if ours["least_bytes"] else ""
+
+
 def _time_cells(entry: Entry, bandwidth: float) -> Iterator[str]:
-    for backend in ("eager", "inductor", "mutsafe"):
-        found = entry[backend]
-        yield f"{found['seconds'] * 1e3:.3g} ±{found['spread'] * 50:.0f}%" + " †" * (
-            not found.get("matches_eager", True)
-        )
+    yield from (_time_cell(entry[backend]) for backend in ("eager", "inductor", "mutsafe"))
     yield f"{speedup(entry):.2f}x"
     ours = entry["mutsafe"]
     share = ours["least_bytes"] / bandwidth / ours["seconds"] if ours["least_bytes"] else ours["library_share"]

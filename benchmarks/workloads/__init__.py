@@ -1,9 +1,9 @@
 """The benchmark's programs, by name."""
 
-from . import in_place, memory_bound, models
+from . import attention, decode, in_place, memory_bound, models
 from .case import Case, Setting, Workload
 
-IN_PLACE, MEMORY_BOUND, MODELS = "in-place", "memory-bound", "models"
+IN_PLACE, MEMORY_BOUND, MODELS, DECODE, ATTENTION = "in-place", "memory-bound", "models", "decode", "attention"
 
 WORKLOADS = {
     workload.name: workload
@@ -11,7 +11,9 @@ WORKLOADS = {
         *(Workload(build.__name__, IN_PLACE, build) for build in in_place.ALL),
         *(Workload(build.__name__, MEMORY_BOUND, build) for build in memory_bound.ALL),
         *(Workload(name, MODELS, build) for name, build in models.ALL.items()),
+        *(Workload(build.__name__, DECODE, build) for build in decode.ALL),
+        *(Workload(build.__name__, ATTENTION, build) for build in attention.ALL),
     )
 }
 
-__all__ = ["IN_PLACE", "MEMORY_BOUND", "MODELS", "WORKLOADS", "Case", "Setting", "Workload"]
+__all__ = ["DECODE", "IN_PLACE", "MEMORY_BOUND", "MODELS", "WORKLOADS", "Case", "Setting", "Workload"]

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -89,29 +88,8 @@ def _case(model: Model, training: bool, setting: Setting) -> Case:
     return Case(loss, [batch, labels], trained=list(network.parameters()))
 
 
-def llama_decode(setting: Setting) -> Case:
-    """One token of one sequence, with a static key-value cache."""
-    from transformers import StaticCache
-
-    network, tokens = llama(setting)
-    network = network.to(setting.device, setting.dtype).eval()
-    cache = StaticCache(config=network.config, max_cache_len=2 * tokens.shape[1])
-    with torch.no_grad():
-        network(tokens[:1], past_key_values=cache, use_cache=True)
-
-    def decode(token: Tensor) -> Tensor:
-        logits = network(token, past_key_values=cache, use_cache=True).logits
-        for layer in cache.layers:
-            layer.cumulative_length.sub_(1)  # The cache would overflow after some hundreds of timed steps.
-        return logits
-
-    caches = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
-    read = [*network.model.layers.parameters(), network.lm_head.weight, *caches]
-    return Case(decode, [tokens[1:2, :1].clone()], updated=caches, least_bytes=sum(each.nbytes for each in read))
-
-
 ALL = {
     f"{model.__name__}_{'training' if training else 'inference'}": functools.partial(_case, model, training)
     for model in (gpt2, llama, bert, vit, resnet18, mobilenet_v2)
     for training in (False, True)
-} | {"llama_decode": llama_decode}
+}

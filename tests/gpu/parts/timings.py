@@ -6,7 +6,7 @@ import os
 import torch
 
 from benchmarks import measure
-from benchmarks.workloads import MODELS, WORKLOADS, Setting
+from benchmarks.workloads import DECODE, MODELS, WORKLOADS, Setting
 from tests.support.devices import recording_replays
 
 from ..results import Outcome
@@ -79,7 +79,7 @@ def _fault(workload, expected, actual, found, backend):
     if (wanted := _types(expected)) != (got := _types(actual)):
         return f"eager gives {wanted}, compiled {got}"
     tolerance = measure.tolerance_for(expected)
-    if workload.group == MODELS:
+    if workload.group in (MODELS, DECODE):
         # In bfloat16, rounding alone moves a deep network's gradients that far, and Inductor's error shows how far.
         tolerance = min(max(tolerance, 2 * found.get(INDUCTOR, {}).get("error", 0)), 0.7)
     error = found[backend].get("error", 0)
