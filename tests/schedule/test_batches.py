@@ -81,3 +81,12 @@ def test_a_scatter_may_reach_any_piece(batch_sizes):
         x[50:].index_fill_(0, torch.arange(40) + b.isnan(), 1.0)
 
     assert set(batch_sizes(program)) == {1}
+
+
+def test_kernels_that_differ_only_in_a_detail_do_not_share_their_code(compile):
+    def program(*tensors):
+        a, b, c, d, e, f, g, h, i, j = tensors
+        return a - b, c - c, d - e.t(), (f * 0.0).reciprocal(), (g * -0.0).reciprocal(), h.amax(1), i.amin(1), j.amax(0)
+
+    tensors = [torch.rand(6, 6) + 1 for _ in range(10)]
+    assert_same(program(*tensors), compile(program)(*tensors))

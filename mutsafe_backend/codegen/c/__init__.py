@@ -3,13 +3,15 @@
 import ctypes
 import os
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...ir.expr import Scalar, work_of
 from ...ir.index import Index, Symbol
 from ...ir.kernel import Kernel
 from ...ir.layout import iterations
+from ...ir.loops import Schedule
 from ...ir.values import Value
 from ...runtime.modules import execute
 from ...runtime.parallel import parallel_map
@@ -19,8 +21,11 @@ from ...schedule.offsets import Shared, share_offsets
 from ...schedule.rewriting import Trace
 from ..emitter import PYTHON, Batch, Built
 from .printer import Function, header, print_function
+from .structure import structure_of
 
 _SMALLEST_UNIT = 2000  # Characters of kernels that are worth a compiler process of their own.
+
+_Printed = dict[Hashable, tuple[Kernel, Schedule, Function]]
 
 
 class _Job(NamedTuple):
@@ -35,7 +40,8 @@ class _Job(NamedTuple):
 def emit(batches: Sequence[Batch], *, trace: Trace | None = None) -> list[Built]:
     tools = toolchain()
     shared = share_offsets(kernel for batch in batches for kernel in batch)
-    jobs = {kernel: _job(kernel, each, trace) for kernel, each in shared.items()}
+    printed: _Printed = {}
+    jobs = {kernel: _job(kernel, each, {} if trace else printed, trace) for kernel, each in shared.items()}
     names: dict[str, str] = {}  # Of each distinct body.
     for job in jobs.values():
         names.setdefault(job.function.body, f"{job.kernel.name}_{len(names)}")
@@ -49,9 +55,16 @@ def emit(batches: Sequence[Batch], *, trace: Trace | None = None) -> list[Built]
     return [Built(texts, namespace[f"launch{n}"], namespace[f"pack{n}"]) for n, texts in enumerate(sources)]
 
 
-def _job(kernel: Kernel, shared: Shared, trace: Trace | None) -> _Job:
-    schedule = schedule_for_cpu(shared.kernel, trace)
-    return _Job(kernel, print_function(schedule), schedule.tasks, {**shared.offsets, **schedule.integers})
+def _job(kernel: Kernel, shared: Shared, printed: _Printed, trace: Trace | None) -> _Job:
+    """The job for a kernel, with the function of an earlier one that has the same structure."""
+    own, key = shared.kernel, structure_of(shared.kernel)
+    if key not in printed:
+        schedule = schedule_for_cpu(own, trace)
+        printed[key] = own, schedule, print_function(schedule)
+    earlier, schedule, function = printed[key]
+    renamed: dict[Any, Any] = dict(zip((*earlier.values, *earlier.scalars), (*own.values, *own.scalars), strict=True))
+    function = replace(function, parameters=tuple(renamed.get(each, each) for each in function.parameters))
+    return _Job(kernel, function, schedule.tasks, {**shared.offsets, **schedule.integers})
 
 
 def _compile(compiler: Compiler, functions: Mapping[str, Function]) -> dict[str, int | None]:
