@@ -90,3 +90,13 @@ def test_kernels_that_differ_only_in_a_detail_do_not_share_their_code(compile):
 
     tensors = [torch.rand(6, 6) + 1 for _ in range(10)]
     assert_same(program(*tensors), compile(program)(*tensors))
+
+
+def test_kernels_that_look_up_the_same_index_among_swapped_operands_do_not_share_their_code(compile):
+    def program(x, y, table):
+        first = table.gather(0, x).sort().values
+        second = ((y - x) + first.gather(0, x)).sort().values
+        return ((x - y) + second.gather(0, x)).sort().values
+
+    operands = *torch.randint(50, (2, 50)).unbind(), torch.randn(50)
+    assert_same(program(*operands), compile(program)(*operands))

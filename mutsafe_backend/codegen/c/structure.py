@@ -5,7 +5,9 @@ from dataclasses import fields
 from typing import Any
 
 from ...ir.expr import Const, Expr
+from ...ir.index import Symbolic
 from ...ir.kernel import Kernel
+from ...ir.traversal import lookups_in
 from ...ir.values import Host, Value
 
 
@@ -19,6 +21,8 @@ def structure_of(kernel: Kernel) -> Hashable:
     def part(item: Any) -> Hashable:
         if isinstance(item, tuple):
             return tuple(map(part, item))
+        if isinstance(item, Symbolic):
+            return item, *(part(lookup.source) for lookup in lookups_in(item))
         if isinstance(item, Const) or not isinstance(item, Expr | Value | Host):
             return item
         number = numbers.setdefault(item, len(numbers))
