@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
+from mutsafe_backend import MutsafeWarning
 from mutsafe_backend.diagnostics.record import recording
 from tests.support import assert_same
 from tests.support.plans import kernels, library_calls
@@ -156,3 +157,15 @@ def test_flex_attention_with_dynamic_lengths(run):
 def test_flex_attention_with_its_statistics_or_one_query(run):
     run(lambda q, k, v: flex_attention(q, k, v, return_aux=AuxRequest(lse=True)), operands(), fused=0)
     run(flex_attention, operands(queries=1), fused=0)
+
+
+def test_flex_attention_at_a_second_length(run):
+    run(flex_attention, operands(48, 48), operands(70, 70), operands(90, 90), fused=2)
+
+
+def test_flex_attention_that_cannot_be_traced_says_so_and_is_right(run):
+    table = torch.randn(3, 2)
+    with pytest.warns(MutsafeWarning, match="runs unfused"):
+        run(lambda q, k, v: flex_attention(q, k, v, lambda s, b, h, i, j: s * table[h, 0]), operands(), fused=0)
+    with pytest.warns(MutsafeWarning, match="runs unfused"):
+        run(flex_attention, operands(dtype=torch.float64), fused=0)

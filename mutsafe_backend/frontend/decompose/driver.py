@@ -22,6 +22,7 @@ from ...errors import DecompositionError, warn
 from ...options import Decompositions
 from ...quirks import eager_refuses_types
 from ..fake_storages import correct_aliasing, follow_replaced_inputs, values_of
+from ..source import source_line
 from .output_metadata import MetadataMatcher, Mismatch
 from .stock import STOCK
 from .traced import Decomposition, signature, trace_decomposition
@@ -111,8 +112,12 @@ class _Decomposer:
             return flex_attention_in_eager(q, k, v, score_mod, (*[None] * len(blocks), mask_mod), *rest)
 
         result, node.args = None, (q, k, v, *rest)  # A trace takes no subgraph as an argument.
-        with contextlib.suppress(fakes.GuardNeeded), fakes.guards_allowed(self.mode, False):
-            result = self._expand(Decomposition(flex_attention, written_out), node)
+        try:
+            with fakes.guards_allowed(self.mode, True):
+                result = self._expand(Decomposition(flex_attention, written_out), node)
+        except (DecompositionError, fakes.GuardNeeded) as error:  # Torch cannot trace all that it runs under `vmap`.
+            reason = str(error.__cause__ or error).splitlines()[0]
+            warn(f"flex_attention at {source_line(node)} runs unfused and stores its scores. Tracing it gave: {reason}")
         node.args = args
         return self._replace(node, result)
 
