@@ -219,6 +219,14 @@ def test_adamw(compile, launches):
     assert 1 <= len(launches) <= 3
 
 
+def test_reductions_and_scans_of_their_own_identity_compile(check):
+    def program(x):
+        zeros = torch.zeros_like(x)
+        return zeros.sum(1), zeros.cumsum(1), torch.full_like(x[:2], -torch.inf).amax(), x + 1
+
+    check(program, lambda: (torch.randn(5, 50),))
+
+
 def test_a_long_tensor_of_odd_length(check):
     def make():
         return (torch.randn(141_149)[4:-4],)

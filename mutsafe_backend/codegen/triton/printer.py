@@ -148,13 +148,18 @@ class _TritonPrinter(Printer):
             case Load():
                 text = self._load(node)
             case Reduce(combiner, (var,), body):
-                text = f"tl.reduce({self.names[body]}, {self._nest.axes.index(var)}, {combiner}, keep_dims=True)"
-            case Scan():
-                text = f"tl.associative_scan({self.names[node.body]}, 1, {self._combiner(node)})"
+                text = f"tl.reduce({self._along(var, body)}, {self._nest.axes.index(var)}, {combiner}, keep_dims=True)"
+            case Scan(_, _, body):
+                text = f"tl.associative_scan({self._along(self._nest.axes[1], body)}, 1, {self._combiner(node)})"
             case _:
                 assert isinstance(node, Op), node
                 text = operations.operation(node, [self.names[arg] for arg in node.args])
         return self._define(text)
+
+    def _along(self, var: Var, node: Expr) -> str:
+        """`node` with a lane for each position of `var`. A constant has none, which Triton cannot reduce or scan."""
+        name = self.names[node]
+        return name if var in node.loops else f"tl.broadcast_to({name}, {self._shape([*node.loops, var])})"
 
     def _define(self, text: str, prefix: str = "t") -> str:
         name = self.fresh(prefix)
