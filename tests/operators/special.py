@@ -61,7 +61,8 @@ def sprinkled(tensor, choices, *, extremes):
         pool = torch.tensor([0.0, -0.0, 1.0, 1.0, choices.choice(_NON_FINITE)], dtype=tensor.dtype)
     generator = torch.Generator().manual_seed(choices.getrandbits(32))
     picks = pool[torch.randint(len(pool), tensor.shape, generator=generator)]
-    mixed = torch.where(torch.rand(tensor.shape, generator=generator) < 0.4, picks, tensor.detach())
+    is_special = torch.rand(tensor.shape, generator=generator) < 0.4
+    mixed = torch.where(is_special.to(tensor.device), picks.to(tensor.device), tensor.detach())
     return mixed.requires_grad_(tensor.requires_grad)
 
 

@@ -2,7 +2,9 @@
 
 _FATAL = "it passes a bad index or a zero divisor; on a GPU the first ends the process and the second does not raise"
 _BRANCH = "it branches on a kernel's result"
+_DEVIATION = "eager checks that a computed deviation is not negative"
 _INDEX = "it takes a view at a position that a kernel computes"
+_MASK = "a mask decides a size"
 _NO_CUDA_KERNEL = "eager has no CUDA kernel for one of its operators"
 _SOLVER = "torch acts on the status that cuSOLVER computes"
 _SWEEP = "`python -m {} --device cuda` does that, in processes that a device assert may end"
@@ -23,8 +25,8 @@ ON_CPU = {
 
 # Tests that `--no-values` skips.
 NEEDS_VALUES = {
-    "tests/conformance/test_dynamic_shapes.py::test_data_dependent_shapes": "a mask decides a size",
-    "tests/conformance/test_dynamic_shapes.py::test_moe_index_add": "a mask decides a size",
+    "tests/conformance/test_dynamic_shapes.py::test_data_dependent_shapes": _MASK,
+    "tests/conformance/test_dynamic_shapes.py::test_moe_index_add": _MASK,
     "tests/conformance/test_higher_order.py::test_cond": _BRANCH,
     "tests/conformance/test_higher_order.py::test_while_loop": _BRANCH,
     "tests/conformance/test_returned_views.py::test_graph_breaks": _BRANCH,
@@ -32,6 +34,12 @@ NEEDS_VALUES = {
     "tests/conformance/test_layouts.py::test_operators_whose_fake_results": "`isin` counts the distinct elements",
     "tests/conformance/test_metadata_writes.py::test_out_arguments_of_composite": _SOLVER,
     "tests/conformance/test_metadata_writes.py::test_an_out_argument_that_torch": _SOLVER,
+    "tests/conformance/test_meta_fixups.py::test_a_normal_sample_has": _DEVIATION,
+    "tests/conformance/test_meta_fixups.py::test_samples_for_transposed": _DEVIATION,
+    "tests/conformance/test_numerics.py::test_half_precision_rounds_inside": "it reads a kernel's rounding",
+    "tests/cuda/test_replay.py::test_large_results_are_not_worth_copying[cuda]": "it reads a sum",
+    "tests/cuda/test_replay.py::test_explain_says_why_a_graph_is_not_captured[cuda-<lambda>-aten.non": _MASK,
+    "tests/triton/test_programs.py::test_adamw": "eager divides by a count of steps that a kernel advances",
     "tests/conformance/test_models.py::test_generate_static_cache": _BRANCH,
     "tests/conformance/test_numerics.py::test_complex": "the stub has no cuFFT",
     "tests/conformance/test_returned_views.py::test_views_at_a_local_counter": _INDEX,
@@ -40,7 +48,7 @@ NEEDS_VALUES = {
     "tests/triton/test_gpu.py::test_a_call_uses_the_current_stream": "a kernel must keep the stream busy",
     "tests/triton/test_gpu.py::test_a_tensor_of_more_elements": "it reads single elements",
     "tests/triton/test_gpu.py::test_a_bad_index": "a kernel must read the index",
-    "tests/triton/test_programs.py::test_a_size_from_data": "a mask decides a size",
+    "tests/triton/test_programs.py::test_a_size_from_data": _MASK,
 }
 
 
