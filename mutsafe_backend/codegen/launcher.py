@@ -213,7 +213,7 @@ class _Writer:
 
     def _invoke(self, step: Invoke, unread: Container[Buffer | Host]) -> None:
         call = step.call
-        if step.out and not OUT_FORMS[call.function]:
+        if step.only_allocates:
             return
         self._comment(call.origin.operator, call.origin)
         arguments = [self._argument(arg, step.memory) for arg in call.args]

@@ -7,7 +7,7 @@ temporaries share memory, so what the checker has proved of the plan holds of th
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
-from ..ir.plan import OUT_FORMS, Allocate, Batch, Buffer, Free, Invoke, Step
+from ..ir.plan import Allocate, Batch, Buffer, Free, Invoke, Step
 from ..ir.values import Host
 
 _MOST_BYTES = 1 << 20  # What a run may allocate ahead of need.
@@ -67,4 +67,4 @@ def _bytes(buffer: Buffer) -> int:
 
 
 def _only_allocates(step: Step) -> bool:
-    return isinstance(step, Invoke) and step.out and not OUT_FORMS[step.call.function]
+    return isinstance(step, Invoke) and step.only_allocates

@@ -18,7 +18,7 @@ from ..ir.index import Index, Var, hint
 from ..ir.layout import axes, loops_of
 from ..ir.program import Call, Node, Program, defined_by, used_by
 from ..ir.statements import Check, Define
-from ..ir.traversal import Rewriter, postorder
+from ..ir.traversal import Rewriter, loads_in, postorder
 from ..ir.values import Host, Origin, Value, View
 from ..machine import Machines
 from .inline import live_nodes
@@ -82,12 +82,6 @@ class _Uses:
         return node if isinstance(node, Define) and load.value.layout.is_nested else None
 
 
-def _loops_at(define: Define, load: Load) -> dict[Var, Index]:
-    """The iteration of `define` that gives the element which `load` reads."""
-    layout = load.value.layout
-    return dict(zip(define.loops, (c for c, size in zip(layout.coordinates(load.address), layout.sizes) if size != 1)))
-
-
 class _Softmax(NamedTuple):
     score: Expr
     over: Var
@@ -148,7 +142,7 @@ class _Match:
         """The softmax along the keys whose result, perhaps copied or rounded, is the product's left operand."""
         load = _element(self._weights, *self._at[:-1], self._key)
         while (define := self._uses.definition(load)) and self._absorbs(define):
-            body, loops = define.body, _loops_at(define, load)
+            body, loops = define.body, define.iteration_of(load.address)
             if isinstance(body, Op) and body.name == "cast" and body.dtype == self._result.dtype:
                 body = body.args[0]
             if not isinstance(body, Load):
@@ -179,7 +173,7 @@ class _Match:
         seen: set[Node] = set()
 
         def reach(body: Expr) -> None:
-            for load in (each for each in postorder([body]) if isinstance(each, Load)):
+            for load in loads_in([body]):
                 node = uses.producer.get(load.value)
                 is_pointwise = isinstance(node, Define) and not node.reduced and not node.scanned
                 is_large = hint(load.value.layout.numel) >= least
@@ -198,7 +192,7 @@ class _Match:
         if node is None or node not in self._absorbed:
             return load
         if define := self._uses.definition(load):
-            return Rewriter(_loops_at(define, load), on_load=self._expanded).expr(define.body)
+            return Rewriter(define.iteration_of(load.address), on_load=self._expanded).expr(define.body)
         # Half-precision scores stay the library's, which has instructions for those on recent processors.
         if not _is_product(node) or load.mask is not TRUE or not load.dtype == load.value.dtype == torch.float32:
             return load

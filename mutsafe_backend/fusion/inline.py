@@ -137,9 +137,8 @@ class _Expander:
         if define is None or not (load.dtype == load.value.dtype or _is_bitcast(load)):
             return load
         if load not in self._expanded:
-            layout, own = load.value.layout, dict.fromkeys(define.origins)
-            found = layout.coordinates(load.address) if load.address != define.address else ()
-            loops = dict(zip(define.loops, (c for c, size in zip(found, layout.sizes) if size != 1)))
+            own = dict.fromkeys(define.origins)
+            loops = define.iteration_of(load.address) if load.address != define.address else {}
             inner: dict[Origin, None] = {}
             body = Rewriter(loops, on_load=lambda each: self._load(each, inner)).expr(define.body)
             body = body if load.dtype == body.dtype else Op("bitcast", (body,), load.dtype)

@@ -92,6 +92,11 @@ class Invoke:
     def origin(self) -> Origin:
         return self.call.origin
 
+    @property
+    def only_allocates(self) -> bool:
+        """Whether the allocation of its result has left it nothing to do."""
+        return self.out and not OUT_FORMS[self.call.function]
+
 
 @dataclass(frozen=True, eq=False)
 class Copy:

@@ -103,6 +103,11 @@ class Define(Store):
         """What the same iteration of another statement loads to get the body."""
         return Load(self.result, self.address, TRUE, self.body.dtype)
 
+    def iteration_of(self, address: Index) -> dict[Var, Index]:
+        """Its loops in the iteration that stores to `address`. The result's layout must be nested."""
+        layout = self.result.layout
+        return dict(zip(self.loops, (c for c, size in zip(layout.coordinates(address), layout.sizes) if size != 1)))
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Update(Store):

@@ -34,6 +34,9 @@ from .externals import Externals
 from .history import History
 from .table import EmitterChoice, aten, require
 
+NUMBER_TYPES: dict[type, torch.dtype] = {float: torch.float64, bool: torch.bool, int: torch.int64}
+NUMBER_TYPES |= {torch.SymFloat: torch.float64, torch.SymBool: torch.bool, torch.SymInt: torch.int64}
+
 
 @dataclass(frozen=True)
 class Number:

@@ -16,7 +16,7 @@ from ..ir.index import Index
 from ..ir.program import External, Program, flatten
 from ..ir.values import Host, Origin, Value, View
 from ..runtime.intrinsics import CONTROL_FLOW, Body, call_method
-from .builder import Builder, Number, Over
+from .builder import NUMBER_TYPES, Builder, Number, Over
 from .calls import call, is_plain, whole_view
 from .in_place import lower_in_place
 from .offsets import with_real_offsets
@@ -30,8 +30,6 @@ from .views import scatter_to_view, view_of
 from .writes import as_traced
 
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
-_NUMBER_TYPES: dict[type, torch.dtype] = {float: torch.float64, bool: torch.bool, int: torch.int64}
-_NUMBER_TYPES |= {torch.SymFloat: torch.float64, torch.SymBool: torch.bool, torch.SymInt: torch.int64}
 
 
 def lower(
@@ -120,11 +118,11 @@ class _Walk:
         require(not (isinstance(example, torch.SymInt) and self._sizes.may_need_65_bits(example)))
         if not isinstance(item, Host):
             return item
-        require(type(example) in _NUMBER_TYPES)
+        require(type(example) in NUMBER_TYPES)
         return (
             self._sizes.index(example)
             if isinstance(example, torch.SymInt)
-            else Number(item, _NUMBER_TYPES[type(example)])
+            else Number(item, NUMBER_TYPES[type(example)])
         )
 
     def _lower(self, node: Node) -> Any:

@@ -10,17 +10,15 @@ from ...compat.operators import real_tensors
 from ...ir.expr import INTEGER_TYPES, Expr, apply, const, where
 from ...ir.layout import axes
 from ...ir.values import View
-from ..builder import Builder, arithmetic_type
+from ..builder import NUMBER_TYPES, Builder, arithmetic_type
 from ..table import aten, prims, require, rule
-
-_NUMBER_TYPES = {bool: torch.int64, int: torch.int64, float: torch.float64}
 
 
 @rule(aten.clone, aten._to_copy, aten.lift_fresh_copy)
 def _convert(b: Builder, x: Any, *dtype: Any, **options: Any) -> Expr:
     require(not options.get("pin_memory"))
     if not isinstance(x, View):  # Under `vmap`, a Python number is converted as if it were a tensor.
-        return cast(b, b.load(x, (), _NUMBER_TYPES.get(type(x))), b.out.dtype)
+        return cast(b, b.load(x, (), NUMBER_TYPES.get(type(x))), b.out.dtype)
     b.history.note_copy(b.out.value, x)
     return cast(b, b.load(x, axes(b.out.sizes)), b.out.dtype)
 

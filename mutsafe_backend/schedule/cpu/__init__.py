@@ -13,7 +13,7 @@ from ..plain import plain_loops, with_forward_scans
 from ..rewriting import Rewrite, Trace, apply_rewrites
 from .across_rows import suits_lanes, unroll_and_jam, vectorize_across_rows
 from .along_rows import LONGEST_KEPT_ROW, distribute_scans, fold_in_blocks, keep_rows
-from .attention import QUERIES, attend_in_tiles, sink_features
+from .attention import QUERIES, attend_in_tiles
 from .products import contraction_of, multiply_in_tiles, sink_rows
 from .sums import widen_sums
 from .tasks import GRAIN, name_length, partition_scatter, split_runs, split_tasks
@@ -23,7 +23,8 @@ from .vectors import peel_position_tests, vectorize
 
 def schedule_for_cpu(kernel: Kernel, trace: Trace | None = None) -> Schedule:
     kernel = with_forward_scans(kernel)
-    last = [vectorize, hoist_invariants, peel_position_tests, unroll_and_jam, spell_out_monoids]
+    peeling = [] if kernel.statements[0].attends else [peel_position_tests]  # Attention's loops are too short to cut.
+    last = [vectorize, hoist_invariants, *peeling, unroll_and_jam, spell_out_monoids]
     return apply_rewrites(plain_loops(kernel), [*_strategy(kernel), *last], trace)
 
 
@@ -31,7 +32,7 @@ def _strategy(kernel: Kernel) -> list[Rewrite]:
     if kernel.statements[0].scatters:
         return [partition_scatter]
     if kernel.statements[0].attends:
-        return [sink_features, partial(split_tasks, QUERIES), attend_in_tiles]
+        return [partial(interchange, kernel.parallel_axes[-2]), partial(split_tasks, QUERIES), attend_in_tiles]
     if roles := contraction_of(kernel):
         return [partial(sink_rows, roles), partial(split_tasks, roles.grain), partial(multiply_in_tiles, roles)]
     if transposed := transposed_loads(kernel):

@@ -32,22 +32,13 @@ from ...ir.loops import (
     whole,
 )
 from ...ir.statements import Statement
-from ...ir.traversal import lookups_in, postorder
+from ...ir.traversal import loads_in, lookups_in, postorder
 from ..rewriting import each_loop
 from .matrices import Scratch, in_memory
-from .tasks import outermost
 from .transposes import WIDTH, staged_tiles
 
 QUERIES, _KEYS = WIDTH, 64  # The sides of a tile of scores.
 _WIDEST_VECTOR = 16
-
-
-def sink_features(schedule: Schedule) -> Schedule:
-    """Makes the loop over the features one of its own, which no task divides."""
-    nest = outermost(schedule)
-    return replace(
-        schedule, body=(loop(Kind.PARALLEL, nest.axes[:-1], loop(Kind.PARALLEL, nest.axes[-1], *nest.body)),)
-    )
 
 
 def attend_in_tiles(schedule: Schedule) -> Schedule:
@@ -163,7 +154,7 @@ class _Tiles:
 
     def _loads_along_keys(self) -> list[Load]:
         """The masks and biases in which one query's elements are neighbours."""
-        loads = (node for node in postorder([self._attend.body]) if isinstance(node, Load) and node.mask is TRUE)
+        loads = (load for load in loads_in([self._attend.body]) if load.mask is TRUE)
         return [
             load
             for load in loads

@@ -30,9 +30,7 @@ def peel_position_tests(schedule: Schedule) -> Schedule:
     It comes after hoisting, because a load that has lost its mask must not leave a segment that may be empty.
     """
     has_tests = any(isinstance(node, Negative) for node in schedule.kernel.nodes)
-    if not has_tests or schedule.kernel.statements[0].attends:  # The vector loops of attention are too short to cut.
-        return schedule
-    return each_loop(schedule, _segments, Kind.VECTOR, Kind.REDUCING)
+    return each_loop(schedule, _segments, Kind.VECTOR, Kind.REDUCING) if has_tests else schedule
 
 
 def _segments(nest: Loop) -> list[Loop] | None:
