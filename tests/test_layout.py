@@ -27,7 +27,7 @@ ALLOWED = {
     "triton_interpreter": set(),
     "runtime": {"compat", "errors", "triton_interpreter"},
     "lowering": {"compat", "errors", "ir", "machine", "quirks", "runtime"},
-    "frontend": {"compat", "errors", "footprint", "options", "quirks"},
+    "frontend": {"compat", "errors", "footprint", "options", "quirks", "runtime"},
     "codegen": {"compat", "errors", "ir", "machine", "options", "runtime", "schedule"},
     "cudagraphs": {"codegen", "compat", "footprint", "frontend", "ir", "lowering", "runtime"},
     "diagnostics": {"", "codegen", "compat", "cudagraphs", "errors", "frontend", "ir", "options", "runtime", "fusion"},

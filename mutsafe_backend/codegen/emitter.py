@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..ir.arithmetic import nonnegative
-from ..ir.index import Atom, Binary, FloorDiv, Index, Min, Mod, terms_of
+from ..ir.index import Atom, Binary, FloorDiv, Index, Min, Mod, leaves_of, terms_of
 from ..ir.kernel import Kernel
+from .words import Word
 
 # Kernels for one device, none of which touches memory that another writes: they may run in any order, or
 # as one launch. A kernel with checks is alone in its batch.
@@ -20,13 +21,12 @@ class Built:
     address 0, then its `symbols` and its `scalars`. It returns 0, or a mask with bit i set if check
     number i failed, or -1 if memory ran out.
 
-    A batch that the native driver runs has `pack` too. That takes addresses in place of the tensors, and returns the
-    bytes that the driver reads.
+    A batch that the native driver runs has `words` too, which makes the driver's words of those arguments.
     """
 
     sources: Sequence[str]  # One for each kernel.
     launch: Callable[..., int]
-    pack: Callable[..., bytes] | None = None
+    words: Callable[[Sequence[Word]], list[Word]] | None = None
 
 
 # Compiles the batches of one plan.
@@ -62,4 +62,9 @@ class IndexSyntax:
         return forms[type(atom)].format(*(text if text.isalnum() else f"({text})" for text in operands))
 
 
-PYTHON = IndexSyntax("({} // {})", "({} % {})", "min({}, {})", "({} // {})", "({} % {})")
+_PYTHON = IndexSyntax("({} // {})", "({} % {})", "min({}, {})", "({} // {})", "({} % {})")
+
+
+def in_python(index: Index) -> str:
+    """An index of symbols as Python's source."""
+    return _PYTHON.format(index, {leaf: str(leaf) for leaf in leaves_of(index)})

@@ -12,7 +12,7 @@ import torch
 from ..compat.operators import direct_callable
 from ..compat.profiler import IS_PROFILING, profiler
 from ..compat.tensors import alias, empty_on_cpu, is_zero_placeholder
-from ..ir.index import Index, Symbol, Symbolic, leaves_of
+from ..ir.index import Index, Symbol, Symbolic
 from ..ir.kernel import Kernel
 from ..ir.plan import OUT_FORMS, Allocate, Batch, Buffer, Copy, Free, Invoke, Placement, Plan, returned_by
 from ..ir.program import External, Named, Output, Path
@@ -22,13 +22,14 @@ from ..runtime.donation import take
 from ..runtime.memory import Use, memory_check
 from ..runtime.modules import execute
 from ..runtime.names import resolve
-from ..runtime.native import MemoryCheck
+from ..runtime.native import MemoryCheck, Runtime
 from ..runtime.pages import LARGE, empty_on_huge_pages
 from ..runtime.profiling import in_named_range
 from ..runtime.toolchain import native_runtime
-from .emitter import PYTHON, Built, Emitter
+from .emitter import Built, Emitter, in_python
 from .memory_checks import buffers_in_kernels, is_all_of, place_memory_checks
 from .runs import Run, with_runs
+from .words import Word, arguments_of, driver_call
 
 _HELPERS = {
     **{"torch": torch, "profiler": profiler, "alias": alias, "is_zero_placeholder": is_zero_placeholder},
@@ -59,7 +60,7 @@ def build_launcher(
     runtime = native_runtime(may_compile=bool(built))
 
     def load(batches: Mapping[Batch, Built], **names: Any) -> tuple[str, dict[str, Any]]:
-        writer = _Writer(plan, externals, batches)
+        writer = _Writer(plan, externals, batches, runtime)
         source = writer.function(trusts_inputs)
         checks = {name: memory_check(uses, runtime) for name, uses in writer.memory_checks.items()}
         return source, execute(source, _HELPERS | writer.objects | checks | names)
@@ -69,7 +70,7 @@ def build_launcher(
         """A launcher without native runs, in which each batch is a range of its own."""
         return load({batch: _named(batch, each) for batch, each in built.items()}, for_profiler=None)[1]["run"]
 
-    source, scope = load(built, for_profiler=for_profiler, run_batches=runtime and runtime.run_batches)
+    source, scope = load(built, for_profiler=for_profiler)
     pairs = (pair for batch, each in built.items() for pair in zip(_kernels(batch), each.sources, strict=True))
     return Launcher(scope["run"], scope["check_inputs"], source, dict(pairs), externals)
 
@@ -94,8 +95,10 @@ def _named(batch: Batch, built: Built) -> Built:
 class _Writer:
     """The printer of a launcher's source, which also collects the objects and checks that it names."""
 
-    def __init__(self, plan: Plan, externals: Sequence[Any], built: Mapping[Batch, Built]) -> None:
-        self._plan, self._externals, self._built = plan, externals, built
+    def __init__(
+        self, plan: Plan, externals: Sequence[Any], built: Mapping[Batch, Built], runtime: Runtime | None
+    ) -> None:
+        self._plan, self._externals, self._built, self._runtime = plan, externals, built, runtime
         self._lines: list[str] = []
         self._names: dict[Buffer | Host, str] = {}
         self._numbers = {batch: number for number, batch in enumerate(built)}
@@ -110,11 +113,11 @@ class _Writer:
         if checks.on_entry:
             self._lines.append("check_inputs(inputs)")
         self._enter(trusts_inputs)
-        native = {batch for batch, built in self._built.items() if built.pack}
+        native = {batch for batch, built in self._built.items() if built.words}
         steps = list(with_runs(self._plan.steps, native, stops=checks.before))
         for step, following in zip(steps, [*steps[1:], None]):
-            if not isinstance(step, Run) and step in checks.before:
-                self._check_memory(checks.before[step])
+            if (first := step.first if isinstance(step, Run) else step) in checks.before:
+                self._check_memory(checks.before[first])
             match step:
                 case Allocate(buffer):
                     self._allocate(buffer)
@@ -175,34 +178,40 @@ class _Writer:
             self._lines.append(f"del {', '.join(self._names[item] for item in items)}")
 
     def _launch(self, batch: Batch) -> None:
-        call = self._call("kernels", self._built[batch].launch, batch, self._names.__getitem__)
-        self._lines.append(f"if failed := {call}: {self._raise([batch])}")
+        arguments = ", ".join(word.expression for word in self._arguments(batch, {}))
+        self._call(self._built[batch].launch, arguments, [batch])
 
     def _run(self, run: Run) -> None:
-        def address(buffer: Buffer) -> str:
-            return f"start + {run.offsets[buffer]}" if buffer in run.offsets else f"{self._names[buffer]}.data_ptr()"
-
         for buffer in run.allocated:
             self._allocate(buffer)
         if run.offsets:
-            self._lines.append(f"start = (workspace := empty_on_cpu(({run.workspace},), (1,), torch.uint8)).data_ptr()")
-        self._lines.append("if failed := run_batches(b''.join((")
+            self._lines.append(f"workspace = empty_on_cpu(({run.workspace},), (1,), torch.uint8)")
+        words = []
         for batch in run.batches:
-            self._lines.append(f"    {self._call('pack', self._built[batch].pack, batch, address)},")
-        self._lines.append(f"))): {self._raise(run.batches)}")
+            words_of = self._built[batch].words
+            assert words_of
+            words += words_of(self._arguments(batch, run.offsets))
+        assert self._runtime
+        self._call(*driver_call(words, self._runtime), run.batches)
         self._lines += ["del workspace"] if run.offsets else []
         self._free(run.freed)
 
-    def _call(self, prefix: str, function: Any, batch: Batch, spell: Callable[[Buffer], str]) -> str:
-        """The text of a call that passes a batch's arguments to `function`. The comments on it are printed at once."""
+    def _arguments(self, batch: Batch, offsets: Mapping[Buffer, int]) -> list[Word]:
+        """The arguments of a batch, given what lies in the workspace. The comments on it are printed at once."""
+
+        def tensor(memory: Placement, value: Value) -> Word:
+            buffer = memory[value]
+            return Word(offsets.get(buffer, 0), "workspace" if buffer in offsets else self._names[buffer], "tensor")
+
         arguments = []
         for launch in batch.launches:
-            kernel = launch.kernel
-            self._comment(kernel.name, launch.origin)
-            arguments += [spell(launch.memory[value]) for value in kernel.values]
-            arguments += [*map(str, kernel.symbols), *(self._names[scalar.host] for scalar in kernel.scalars)]
-        self.objects[name := f"{prefix}{self._numbers[batch]}"] = function
-        return f"{name}({', '.join(arguments)})"
+            self._comment(launch.kernel.name, launch.origin)
+            arguments += arguments_of(launch.kernel, functools.partial(tensor, launch.memory), self._names.__getitem__)
+        return arguments
+
+    def _call(self, function: Callable[..., int], arguments: str, batches: Sequence[Batch]) -> None:
+        self.objects[name := f"kernels{self._numbers[batches[0]]}"] = function
+        self._lines.append(f"if failed := {name}({arguments}): {self._raise(batches)}")
 
     def _raise(self, batches: Sequence[Batch]) -> str:
         checks = [
@@ -271,7 +280,7 @@ class _Writer:
         name, layout = self._names[buffer], view.layout
         if is_all_of(view, buffer) and not shares_version:
             return name
-        geometry = f"{name}, {self._tuple(layout.sizes)}, {self._tuple(layout.strides)}, {self._index(layout.offset)}"
+        geometry = f"{name}, {self._tuple(layout.sizes)}, {self._tuple(layout.strides)}, {in_python(layout.offset)}"
         is_simple = view.dtype == buffer.first.dtype and not shares_version
         text = f"alias({geometry})" if is_simple else f"view({geometry}, {view.dtype})"
         return (
@@ -295,7 +304,7 @@ class _Writer:
             case Host():
                 return self._names[item]
             case Symbolic():
-                return self._index(item)
+                return in_python(item)
             case External(index):
                 return self._object(self._externals[index])
             case Named(name):
@@ -331,11 +340,8 @@ class _Writer:
         )
         return "".join(steps)
 
-    def _index(self, index: Index) -> str:
-        return PYTHON.format(index, {leaf: str(leaf) for leaf in leaves_of(index)})
-
     def _tuple(self, indices: Sequence[Index]) -> str:
-        return f"({', '.join(map(self._index, indices))}{',' if len(indices) == 1 else ''})"
+        return f"({', '.join(map(in_python, indices))}{',' if len(indices) == 1 else ''})"
 
 
 def _is_name(text: str) -> bool:

@@ -18,6 +18,7 @@ _ALIGNMENT = 64
 class Run:
     """Consecutive batches, with the allocations and frees between them."""
 
+    first: Step
     allocated: Sequence[Buffer]  # The tensors that it makes beforehand.
     batches: Sequence[Batch]
     freed: Sequence[Buffer | Host]  # What it drops afterwards.
@@ -31,8 +32,8 @@ def with_runs(steps: Sequence[Step], native: Container[Batch], stops: Container[
     allocated: int | None = None  # The bytes since the stretch's first batch, if it has one.
     for step in steps:
         size = _bytes(step.buffer) if isinstance(step, Allocate) else 0
-        is_native = step not in stops and (isinstance(step, Allocate | Free) or step in native or _only_allocates(step))
-        if not is_native or (allocated is not None and allocated + size > _MOST_BYTES):
+        is_native = isinstance(step, Allocate | Free) or step in native or _only_allocates(step)
+        if not is_native or step in stops or (allocated is not None and allocated + size > _MOST_BYTES):
             yield from _as_run(stretch)
             stretch, allocated = [], None
         if not is_native:
@@ -46,7 +47,7 @@ def with_runs(steps: Sequence[Step], native: Container[Batch], stops: Container[
 
 def _as_run(stretch: list[Step]) -> Sequence[Step | Run]:
     batches = [step for step in stretch if isinstance(step, Batch)]
-    if len(batches) < 2:
+    if not batches:
         return stretch
     allocated = [step.buffer for step in stretch if isinstance(step, Allocate)]
     freed = dict.fromkeys(item for step in stretch if isinstance(step, Free) for item in step.items)
@@ -55,7 +56,7 @@ def _as_run(stretch: list[Step]) -> Sequence[Step | Run]:
         if buffer in freed and (size := _bytes(buffer)) <= _MOST_BYTES:
             offsets[buffer], end = end, end + size
     tensors = [buffer for buffer in allocated if buffer not in offsets]
-    return [Run(tensors, batches, [item for item in freed if item not in offsets], offsets, end)]
+    return [Run(stretch[0], tensors, batches, [item for item in freed if item not in offsets], offsets, end)]
 
 
 def _bytes(buffer: Buffer) -> int:

@@ -209,8 +209,7 @@ class Matrix:
 class Multiply(Instruction):
     """Sets `result[i, j]` to the sum over k of `left[i, k] * right[j, k]`, for `sizes` of i, j and k.
 
-    If it `adds` that to the result instead, `right` is contiguous along j. Otherwise both operands are along k,
-    and the result has room for a multiple of four columns.
+    If it `adds` that to the result instead, `right` is contiguous along j. Otherwise both operands are along k.
     """
 
     result: Matrix

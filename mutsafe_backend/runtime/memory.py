@@ -3,7 +3,8 @@
 No guard notices that a storage was freed or shrunk, as FSDP does to parameters, and a zero tensor never had memory.
 """
 
-from collections.abc import Mapping
+from array import array
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from ..compat.tensors import is_zero_placeholder
 from ..errors import MutsafeError
 from .native import MemoryCheck, Runtime
+from .toolchain import native_runtime
 
 
 class Use(NamedTuple):
@@ -29,6 +31,12 @@ def memory_check(uses: Mapping[int, Use], runtime: Runtime | None) -> MemoryChec
             tensors[place] = with_memory(tensors[place], use)
 
     return runtime.memory_check(uses, check) if runtime else check
+
+
+def address_reader() -> Callable[..., bytes]:
+    """A function that packs its arguments' `data_ptr()`s as 64-bit words. It is the C runtime's, if that is built."""
+    runtime = native_runtime(may_compile=False)
+    return runtime.addresses if runtime else lambda *tensors: array("q", map(torch.Tensor.data_ptr, tensors)).tobytes()
 
 
 def with_memory(tensor: torch.Tensor, use: Use) -> torch.Tensor:

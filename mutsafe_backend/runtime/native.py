@@ -5,8 +5,9 @@ headers of theirs, and no OpenMP of its own.
 """
 
 import ctypes
+import itertools
 import struct
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,16 +43,26 @@ class Runtime:
 
         if not hasattr(library, "link_runtime"):
             raise ToolchainError("the C compiler built a library that exports no functions")
-        library.link_runtime(ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(find), MAY_HAVE_DEAD_POOL)
+        offset = handle_offset()
+        classes = (0, 0) if offset is None else (id(torch.Tensor), id(torch.nn.Parameter))
+        layout = _packed(*classes, CLASS_OFFSET, offset or 0)
+        library.link_runtime(ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(find), MAY_HAVE_DEAD_POOL, layout)
         if missing:
             raise ToolchainError(f"this Python and torch do not export {', '.join(missing)}")
-        self.run_batches: Callable[[bytes], int] = _FACTORY(("new_batch_runner", library))(None)
-        self._new_memory_check = _FACTORY(("new_memory_check", library))
-        self._handle_offset = handle_offset()
+        self._library = library
+        self.addresses: Callable[..., bytes] = self._bound("addresses", None)
+
+    def runner(self, words: Sequence[tuple[int, int]], tensors: int, integers: int) -> Callable[..., int]:
+        """A function that runs the batches which `words` describe. See `template` in bindings.c."""
+        return self._bound("run_template", _packed(tensors, integers, len(words), *itertools.chain(*words)))
 
     def memory_check(self, places: Collection[int], otherwise: MemoryCheck) -> MemoryCheck:
         """A function that calls `otherwise`, unless the list has plain tensors with memory at all these places."""
-        if self._handle_offset is None:
-            return otherwise
-        words = (id(torch.Tensor), id(torch.nn.Parameter), CLASS_OFFSET, self._handle_offset, len(places), *places)
-        return self._new_memory_check((struct.pack(f"={len(words)}q", *words), otherwise))
+        return self._bound("check_memory", (_packed(len(places), *places), otherwise))
+
+    def _bound(self, name: str, first_argument: Any) -> Any:
+        return _FACTORY((f"bind_{name}", self._library))(first_argument)
+
+
+def _packed(*words: int) -> bytes:
+    return struct.pack(f"={len(words)}q", *words)

@@ -46,10 +46,15 @@ class Guest:
 
         return Library()
 
-    def run_batches(self, batch):
-        self._memory[: len(batch)] = torch.frombuffer(bytearray(batch), dtype=torch.uint8)
-        self.batches_run += 1
-        return self._ask("run")
+    def runner(self, words, tensors, integers):
+        def run(*arguments):
+            floats = torch.tensor(arguments[tensors + integers :], dtype=torch.float64).view(torch.int64).tolist()
+            values = [0, *(each.data_ptr() for each in arguments[:tensors]), *arguments[tensors:][:integers], *floats]
+            self._memory.view(torch.int64)[: len(words)] = torch.tensor([values[n] + constant for n, constant in words])
+            self.batches_run += 1
+            return self._ask("run")
+
+        return run
 
     def on_copies(self, launch):
         """`launch`, with each tensor's whole storage copied to the shared file and back."""

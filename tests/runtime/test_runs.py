@@ -33,7 +33,7 @@ def launcher_of(program, *args, **settings):
 
 def test_a_chain_of_kernels_is_one_call_and_two_allocations():
     source = launcher_of(layers, torch.randn(3, 32), torch.randn(32, 32))
-    assert (source.count("run_batches("), source.count("kernels"), source.count("empty_on_")) == (1, 0, 2)
+    assert (source.count("kernels"), source.count("empty_on_")) == (1, 2)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

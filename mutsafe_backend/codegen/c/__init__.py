@@ -1,31 +1,34 @@
 """The C emitter: vectorised loops, built by the system's compiler and run on torch's threads."""
 
 import ctypes
+import functools
+import itertools
 import os
-import struct
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...ir.expr import Scalar, work_of
+from ...ir.expr import work_of
 from ...ir.index import Index, Symbol
 from ...ir.kernel import Kernel
 from ...ir.layout import iterations
 from ...ir.loops import Schedule
-from ...ir.values import Value
 from ...runtime.modules import execute
+from ...runtime.native import Runtime
 from ...runtime.parallel import parallel_map
 from ...runtime.toolchain import Compiler, toolchain
 from ...schedule.cpu import schedule_for_cpu
 from ...schedule.offsets import Shared, share_offsets
 from ...schedule.rewriting import Trace
-from ..emitter import PYTHON, Batch, Built
-from .printer import Function, header, print_function
+from ..emitter import Batch, Built, in_python
+from ..words import Word, arguments_of, driver_call
+from .printer import Function, MicroKernel, header, print_function
 from .structure import structure_of
 
 _SMALLEST_UNIT = 2000  # Characters of kernels that are worth a compiler process of their own.
 
 _Printed = dict[Hashable, tuple[Kernel, Schedule, Function]]
+_Addresses = Mapping[str | MicroKernel, int]  # A kernel's function goes by its body.
 
 
 class _Job(NamedTuple):
@@ -47,12 +50,12 @@ def emit(batches: Sequence[Batch], *, trace: Trace | None = None) -> list[Built]
         names.setdefault(job.function.body, f"{job.kernel.name}_{len(names)}")
     addresses = _compile(tools.compiler, {names[job.function.body]: job.function for job in jobs.values()})
 
-    launchers = [_launcher(number, [jobs[kernel] for kernel in batch], names) for number, batch in enumerate(batches)]
-    packers = {f"words{number}": struct.Struct(layout).pack for number, (_, layout) in enumerate(launchers)}
-    scope = {"run_batches": tools.runtime.run_batches, **addresses, **packers}
-    namespace = execute("\n\n".join(text for text, _ in launchers), scope)
-    sources = ([jobs[kernel].function.text(kernel.name) for kernel in batch] for batch in batches)
-    return [Built(texts, namespace[f"launch{n}"], namespace[f"pack{n}"]) for n, texts in enumerate(sources)]
+    built = []
+    for batch in batches:
+        words = functools.partial(_words, [jobs[kernel] for kernel in batch], addresses)
+        sources = [jobs[kernel].function.text(kernel.name) for kernel in batch]
+        built.append(Built(sources, _launch(batch, words, tools.runtime), words))
+    return built
 
 
 def _job(kernel: Kernel, shared: Shared, printed: _Printed, trace: Trace | None) -> _Job:
@@ -67,19 +70,22 @@ def _job(kernel: Kernel, shared: Shared, printed: _Printed, trace: Trace | None)
     return _Job(kernel, function, schedule.tasks, {**shared.offsets, **schedule.integers})
 
 
-def _compile(compiler: Compiler, functions: Mapping[str, Function]) -> dict[str, int | None]:
-    """Build the functions, in a library for each core, and return their addresses."""
+def _compile(compiler: Compiler, functions: Mapping[str, Function]) -> _Addresses:
+    """Builds the functions, in a library for each core. Each micro-kernel has its own, which all graphs share."""
     size = sum(len(function.body) for function in functions.values())
     units: list[dict[str, Function]] = [
         {} for _ in range(min(os.cpu_count() or 1, len(functions), 1 + size // _SMALLEST_UNIT))
     ]
     for place, name in enumerate(sorted(functions, key=lambda name: -len(functions[name].body))):
         units[place % len(units)][name] = functions[name]
-    libraries = parallel_map(compiler.load, [_translation_unit(unit) for unit in units])
+    micro_kernels = {each for f in functions.values() for each in f.parameters if isinstance(each, MicroKernel)}
+    sources = [*map(_translation_unit, units), *(each.source() for each in micro_kernels)]
+    exports: list[dict[str, str | MicroKernel]] = [{name: unit[name].body for name in unit} for unit in units]
+    exports += [{each.name: each} for each in micro_kernels]
     return {
-        name: ctypes.cast(library[name], ctypes.c_void_p).value
-        for unit, library in zip(units, libraries)
-        for name in unit
+        key: ctypes.cast(library[name], ctypes.c_void_p).value or 0
+        for names, library in zip(exports, parallel_map(compiler.load, sources))
+        for name, key in names.items()
     }
 
 
@@ -90,22 +96,30 @@ def _translation_unit(functions: Mapping[str, Function]) -> str:
     )
 
 
-def _launcher(number: int, jobs: Sequence[_Job], names: Mapping[str, str]) -> tuple[str, str]:
-    """The Python functions that pack and launch a batch, and the format of the words that the driver reads."""
-    parameters: list[str] = []
-    arguments: list[str] = []
-    words, layout = [str(len(jobs))], "=q"
+def _words(jobs: Sequence[_Job], addresses: _Addresses, arguments: Sequence[Word]) -> list[Word]:
+    def integer(index: Index) -> Word:
+        return Word(index) if isinstance(index, int) else Word(0, in_python(index))
+
+    words, remaining = [Word(len(jobs))], iter(arguments)
     for kernel, function, tasks, integers in jobs:
-        own = (*kernel.values, *kernel.symbols, *kernel.scalars)
-        given: dict[Any, str] = {item: f"a{place}" for place, item in enumerate(own, len(parameters))}
-        parameters += given.values()
-        arguments += [f"{name}.data_ptr()" if isinstance(item, Value) else name for item, name in given.items()]
-        given |= {symbol: PYTHON.format(index, given) for symbol, index in integers.items()}
+        given: dict[Any, Word] = dict(zip((*kernel.values, *kernel.symbols, *kernel.scalars), remaining))
+        given |= {symbol: integer(index) for symbol, index in integers.items()}
         work = iterations(kernel.axes) * (1 + (work_of(kernel.nodes) + len(kernel.values)) // 8)
-        words += [names[function.body], *(PYTHON.format(n, given) for n in (tasks, work, len(function.parameters)))]
-        words += [given[parameter] for parameter in function.parameters]
-        is_float = (isinstance(each, Scalar) and each.dtype.is_floating_point for each in function.parameters)
-        layout += "qqqq" + "".join("d" if each else "q" for each in is_float)
-    signature = f"{number}({', '.join(parameters)}):\n    return"
-    pack = f"def pack{signature} words{number}({', '.join(words)})\n"
-    return f"{pack}\n\ndef launch{signature} run_batches(pack{number}({', '.join(arguments)}))\n", layout
+        words += map(integer, (addresses[function.body], tasks, work, len(function.parameters)))
+        words += (Word(addresses[p]) if isinstance(p, MicroKernel) else given[p] for p in function.parameters)
+    return words
+
+
+def _launch(batch: Batch, words: Callable[[Sequence[Word]], list[Word]], runtime: Runtime) -> Callable[..., int]:
+    """`Built.launch`. It is made when first called, since only the profiler and `verify` launch batch by batch."""
+
+    @functools.cache
+    def function() -> Callable[..., int]:
+        names = (f"a{number}" for number in itertools.count())
+        tensor, host = lambda _: Word(0, next(names), "tensor"), lambda _: next(names)
+        arguments = [word for kernel in batch for word in arguments_of(kernel, tensor, host)]
+        run, text = driver_call(words(arguments), runtime)
+        unpacking = f"[{', '.join(word.expression for word in arguments)}] = arguments"
+        return execute(f"def launch(arguments):\n    {unpacking}\n    return run({text})\n", {"run": run})["launch"]
+
+    return lambda *arguments: function()(arguments)

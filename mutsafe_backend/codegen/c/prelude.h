@@ -88,6 +88,10 @@ INLINE f32 tanh_f32(f32 x) {
   return saturated(x * p / q, x, 9.02f);
 }
 
+// The micro-kernels of products.h.
+typedef void dots(f32 *c, i64 c_i, const f32 *a, i64 a_i, const void *b, i64 b_j, i64 m, i64 n, i64 k);
+typedef void outers(f32 *c, i64 c_i, const f32 *a, i64 a_i, i64 a_k, const void *b, i64 b_k, i64 m, i64 n, i64 k);
+
 // `fold_add_f32(items, n, identity)` and the like combine a block, in enough lanes to hide the latency.
 #define LANES(n) _Pragma("omp simd") for (int l = 0; l < (n); l++)
 #define FOLD(combine, T)                                                                                          \

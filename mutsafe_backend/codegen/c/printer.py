@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from ...ir.arithmetic import floordiv
 from ...ir.expr import TRUE, Const, Expr, Load, Negative, Op, Position, Scalar, identity
@@ -43,13 +44,30 @@ from .operations import (
 )
 
 
+class MicroKernel(NamedTuple):
+    """A function of products.h, for operands of one type. A kernel takes its address as an argument."""
+
+    family: Literal["dots", "outers"]
+    element: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.family}_{self.element}"
+
+    def source(self) -> str:
+        return "\n".join((header("prelude.h"), header("products.h"), f"{self.family.upper()}({self.element})"))
+
+
+Parameter = Value | Symbol | Scalar | MicroKernel
+
+
 @dataclass(frozen=True)
 class Function:
     """A C function but for its name. It takes a word for each of `parameters`."""
 
     body: str
     declarations: tuple[str, ...]  # What has to stand before it.
-    parameters: tuple[Value | Symbol | Scalar, ...]
+    parameters: tuple[Parameter, ...]
 
     def text(self, name: str) -> str:
         return f"int {name}(const i64 *arguments, i64 begin, i64 end) {{\n{self.body}\n}}\n"
@@ -63,7 +81,8 @@ def header(name: str) -> str:
 def print_function(schedule: Schedule) -> Function:
     kernel = schedule.kernel
     symbols = dict.fromkeys((*kernel.symbols, *schedule.integers))
-    parameters: tuple[Value | Symbol | Scalar, ...] = (*kernel.values, *symbols, *kernel.scalars)
+    called = dict.fromkeys(_micro_kernel(node) for node in walk(schedule.body) if isinstance(node, Multiply))
+    parameters: tuple[Parameter, ...] = (*kernel.values, *symbols, *kernel.scalars, *called)
     printer = _CPrinter()
     for number, parameter in enumerate(parameters):
         printer.parameter(number, parameter)
@@ -76,6 +95,10 @@ def print_function(schedule: Schedule) -> Function:
     return Function("\n".join(printer.lines), tuple(printer.declarations), parameters)
 
 
+def _micro_kernel(node: Multiply) -> MicroKernel:
+    return MicroKernel("outers" if node.adds else "dots", ELEMENT_NAME[node.right.corner.dtype])
+
+
 class _CPrinter(Printer):
     indent = "  "
 
@@ -83,11 +106,13 @@ class _CPrinter(Printer):
         super().__init__()
         self.declarations: dict[str, None] = {}
 
-    def parameter(self, number: int, parameter: Value | Symbol | Scalar) -> None:
+    def parameter(self, number: int, parameter: Parameter) -> None:
         word = f"arguments[{number}]"
         if isinstance(parameter, Value):
             kind = MEMORY_TYPE.get(parameter.dtype, "void")  # Complex numbers are only ever seen through real views.
             self.names[parameter] = self._define(f"{kind} *", f"({kind} *){word}", "p")
+        elif isinstance(parameter, MicroKernel):
+            self.line(f"{parameter.family} *{parameter.name} = (void *){word};")
         elif isinstance(parameter, Scalar):
             text = f"BITS(i64, f64, {word})" if parameter.dtype.is_floating_point else word
             self.names[parameter] = self._define(REGISTER_TYPE[parameter.dtype], text)
@@ -128,8 +153,6 @@ class _CPrinter(Printer):
                 assert isinstance(node, Let), node
 
     def _multiply(self, node: Multiply) -> None:
-        function, kind = "outers" if node.adds else "dots", ELEMENT_NAME[node.right.corner.dtype]
-        self.declarations.update(dict.fromkeys((header("products.h"), f"{function.upper()}({kind})")))
         strides = (
             (node.left.strides, node.right.strides[1:])
             if node.adds
@@ -142,7 +165,7 @@ class _CPrinter(Printer):
                 self._slot(corner) if isinstance(corner, Read) else self._element(corner.value, corner.address, corner)
             )
             arguments += [f"&{first}", *map(self._index, given)]
-        self.line(f"{function}_{kind}({', '.join([*arguments, *map(self._index, node.sizes)])});")
+        self.line(f"{_micro_kernel(node).name}({', '.join([*arguments, *map(self._index, node.sizes)])});")
 
     def _loop(self, node: Loop) -> None:
         (axis,) = node.axes

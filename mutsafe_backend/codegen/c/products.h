@@ -16,10 +16,10 @@ typedef i32 Order __attribute__((vector_size(16)));
 
 // Only here may the compiler fuse a product with a sum, as a BLAS does.
 #ifdef __clang__
-#define FUSING static __attribute__((noinline))
+#define FUSING
 #define FUSE _Pragma("clang fp contract(on)")
 #else
-#define FUSING static __attribute__((noinline, optimize("fp-contract=fast", "no-strict-aliasing", "no-tree-vectorize")))
+#define FUSING __attribute__((optimize("fp-contract=fast", "no-strict-aliasing", "no-tree-vectorize")))
 #define FUSE
 #endif
 // The second level of cache can wait for more lines at once than the first.
@@ -67,8 +67,8 @@ INLINE quad lane_sums(const vector *v) {
   if (i + 2 <= m) { TILE(2, __VA_ARGS__) i += 2; }         \
   if (i < m) TILE(1, __VA_ARGS__)
 
-// `dots_f32` and the like: both operands are contiguous along k. Rows of `c` have room for a multiple of four.
-// The passes over four rows of `b` prefetch the next four between them, so memory is busy all the time.
+// `dots_f32` and the like: both operands are contiguous along k. A tile takes a row of `b` from each of its quarters,
+// so memory is read in four long streams. The passes over those rows prefetch what follows them.
 #define DOT_TILE(ROWS, T)                                                                               \
   {                                                                                                     \
     vector sums[ROWS][4] = {0}, x[ROWS];                                                                \
@@ -81,22 +81,25 @@ INLINE quad lane_sums(const vector *v) {
         EACH(r, ROWS) sums[r][s] += x[r] * w;                                                           \
       }                                                                                                 \
     }                                                                                                   \
-    EACH(r, ROWS) *(quad *)(c + (i + r) * c_i + j) = lane_sums(sums[r]);                                \
+    quad totals[ROWS];                                                                                  \
+    EACH(r, ROWS) totals[r] = lane_sums(sums[r]);                                                       \
+    for (; at < k; at++) {                                                                              \
+      quad w = {load_##T(rows[0][at]), load_##T(rows[1][at]), load_##T(rows[2][at]), load_##T(rows[3][at])};\
+      EACH(r, ROWS) totals[r] += a[(i + r) * a_i + at] * w;                                             \
+    }                                                                                                   \
+    EACH(r, ROWS) EACH(s, 4) c[(i + r) * c_i + columns[s]] = totals[r][s];                              \
   }
 #define DOTS(T)                                                                                         \
-  FUSING void dots_##T(f32 *c, i64 c_i, const f32 *a, i64 a_i, const element_##T *b, i64 b_j, i64 m, i64 n, i64 k) { \
+  FUSING void dots_##T(f32 *c, i64 c_i, const f32 *a, i64 a_i, const void *b, i64 b_j, i64 m, i64 n, i64 k) {\
     FUSE                                                                                                \
-    i64 passes = (m + HEIGHT - 1) / HEIGHT, pace = (WIDTH + passes - 1) / passes;                       \
-    i64 lead = 4 * b_j * (1 + 1024 / (k * sizeof *b + 1));                                              \
-    for (i64 j = 0; j < n; j += 4) {                                                                    \
+    i64 passes = (m + HEIGHT - 1) / HEIGHT, pace = (WIDTH + passes - 1) / passes, quarter = (n + 3) / 4;\
+    i64 lead = b_j * (1 + 512 / (k * sizeof(element_##T) + 1));                                         \
+    for (i64 j = 0; j < quarter; j++) {                                                                 \
+      i64 columns[4], ahead = lead;                                                                     \
       const element_##T *rows[4];                                                                       \
-      EACH(s, 4) rows[s] = b + least(j + s, n - 1) * b_j;                                               \
-      i64 ahead = lead;                                                                                 \
+      EACH(s, 4) columns[s] = least(j + s * quarter, n - 1);                                            \
+      EACH(s, 4) rows[s] = (const element_##T *)b + columns[s] * b_j;                                   \
       PASSES(DOT_TILE, T)                                                                               \
-      for (i64 at = k - k % WIDTH; at < k; at++) {                                                      \
-        quad w = {load_##T(rows[0][at]), load_##T(rows[1][at]), load_##T(rows[2][at]), load_##T(rows[3][at])}; \
-        for (i = 0; i < m; i++) *(quad *)(c + i * c_i + j) += a[i * a_i + at] * w;                      \
-      }                                                                                                 \
     }                                                                                                   \
   }
 
@@ -115,8 +118,8 @@ INLINE quad lane_sums(const vector *v) {
   }
 #define OUTERS(T)                                                                                       \
   FUSING void outers_##T(                                                                               \
-      f32 *c, i64 c_i, const f32 *a, i64 a_i, i64 a_k, const element_##T *b, i64 b_k, i64 m, i64 n, i64 k) { \
-    FUSE                                                                                                \
+      f32 *c, i64 c_i, const f32 *a, i64 a_i, i64 a_k, const void *elements, i64 b_k, i64 m, i64 n, i64 k) { \
+    FUSE const element_##T *b = elements;                                                               \
     for (i64 first = 0, last; first < k; first = last) {                                                \
       last = least(first + (b_k > 128 ? 8 : 64), k);                                                    \
       i64 j = 0;                                                                                        \

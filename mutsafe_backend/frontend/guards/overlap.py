@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...compat.tensor_state import FakeTensor, inner_tensors, is_wrapper
 from ...footprint import Footprint, collisions, neighbourhoods
+from ...runtime.memory import address_reader
 
 # The positions of a written input and of another that it overlaps.
 Overlap = tuple[int, int]
@@ -29,7 +30,7 @@ class OverlapGuard:
             if not isinstance(self._lengths[n], int) or is_wrapper(examples[position])
         ]
         self._tensors = _unwrap if any(map(is_wrapper, examples)) else picker(self._positions)
-        self._last_disjoint: list[int] = []
+        self._addresses, self._last_disjoint = address_reader(), b""
 
     @property
     def can_fail(self) -> bool:
@@ -39,9 +40,10 @@ class OverlapGuard:
         tensors = self._tensors(arguments)
         if type(tensors[0]) is FakeTensor:  # DDP makes one call while it compiles, to learn the results' layouts.
             return ()
-        starts = list(map(Tensor.data_ptr, tensors))
-        if starts == self._last_disjoint:
+        packed = self._addresses(*tensors)
+        if packed == self._last_disjoint:
             return ()
+        starts = memoryview(packed).cast("q").tolist()
         lengths = self._lengths
         if self._changing:
             lengths = lengths.copy()
@@ -53,7 +55,7 @@ class OverlapGuard:
             if any(self._written[n] for n in group):
                 found += self._overlaps_among(group, tensors, starts)
         if not found and not self._changing:
-            self._last_disjoint = starts
+            self._last_disjoint = packed
         return found
 
     def _overlaps_among(self, group: list[int], tensors: Sequence[Tensor], starts: list[int]) -> list[Overlap]:

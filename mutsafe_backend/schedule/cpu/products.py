@@ -29,7 +29,7 @@ from .tasks import outermost
 
 _MOST_ROWS = 64
 _PANEL = 4  # The columns that the micro-kernel takes at once, where they are contiguous along the summed axes.
-_NARROW_TILE, _DEPTH = 64, 16
+_NARROW_TILE, _DEPTH = 256, 16
 _WIDE_TILE = 2048  # Columns for one or two rows. More rows get fewer, so that their sums stay in the cache.
 
 
