@@ -59,7 +59,7 @@ def _compile_aot_graph(settings: Options, journal: Journal, verifier: Verifier, 
     progress = journal.begin(aot_graph)
     targets, stage = Targets(settings, progress.rewrites), progress.stage
     is_fused = partial(fuses, emitter_for=targets.choose)
-    module = stage(4, decompose(aot_graph.module, settings.decompositions, fuses=is_fused))
+    module = stage(4, decompose(aot_graph.module, settings.decompositions, fuses=is_fused, strict=settings.strict))
     updates = updated_inputs(aot_graph.module)
     check_mutations(module, stage=f"{aot_graph.kind} graph after decomposition", updates=updates)  # Stage 5.
     program, externals = lower(module, targets.choose, source_line, compile_body, _donated(aot_graph, settings))

@@ -19,16 +19,17 @@ class Machine:
     partial_runs: int  # How many runs of rows to aim for then.
     held_row: int  # Elements of a row that stay at hand for the passes that its moments take.
     batched_bytes: int  # Bytes of temporaries that batching may keep alive. Beyond that, launches cost little.
-    fuses_attention: bool  # Whether it has a schedule for `Attend`.
+    widest_head: int  # Terms of a score, or features of a value, up to which attention is one kernel.
+    multiplies_halves: bool  # Whether that kernel has instructions for half-precision scores, as the library has.
 
 
 Machines = Callable[[torch.device], Machine]
 
 CPU = Machine(
     cheap_work=6, repeated_work=4, busy_rows=8, long_row=1 << 17, chunk=1 << 14, tall_column=64, partial_runs=16,
-    held_row=1 << 17, batched_bytes=1 << 20, fuses_attention=True,
+    held_row=1 << 17, batched_bytes=1 << 20, widest_head=1024, multiplies_halves=False,
 )  # fmt: skip
 GPU = Machine(
     cheap_work=24, repeated_work=24, busy_rows=128, long_row=1 << 15, chunk=1 << 13, tall_column=256, partial_runs=256,
-    held_row=1 << 13, batched_bytes=1 << 26, fuses_attention=False,
+    held_row=1 << 13, batched_bytes=1 << 26, widest_head=256, multiplies_halves=True,
 )  # fmt: skip

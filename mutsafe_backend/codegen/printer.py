@@ -7,7 +7,7 @@ from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator
 
 from ..ir.expr import Expr
-from ..ir.loops import Assign, Compound, Instruction, Local, Read, assigned_in
+from ..ir.loops import Compound, Instruction, Local, Read, assigned_in
 from ..ir.traversal import postorder
 
 
@@ -39,8 +39,7 @@ class Printer(abc.ABC):
             if isinstance(node, Compound):
                 self._forget(assigned_in(node.body))
             self.instruction(node)
-            if isinstance(node, Assign):
-                self._forget(node.assigned())
+            self._forget(node.assigned())
 
     def evaluate(self, instruction: Instruction) -> None:
         for node in list(postorder(instruction.roots(), self.names)):

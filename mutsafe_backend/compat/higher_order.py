@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 from torch._higher_order_ops import auto_functionalize, triton_kernel_wrap
-from torch._higher_order_ops.flex_attention import sdpa_dense
+from torch._higher_order_ops.flex_attention import _math_attention_inner, sdpa_dense_backward
 
 from .operators import Operator
 
 auto_functionalized = auto_functionalize.auto_functionalized
 auto_functionalized_v2 = auto_functionalize.auto_functionalized_v2
 can_auto_functionalize = auto_functionalize.can_auto_functionalize
-flex_attention, flex_attention_in_eager = torch.ops.higher_order.flex_attention, sdpa_dense
+flex_attention, flex_scores_in_eager = torch.ops.higher_order.flex_attention, _math_attention_inner
+flex_attention_backward, flex_backward_in_eager = torch.ops.higher_order.flex_attention_backward, sdpa_dense_backward
 is_tensorlist_like_type = torch._library.utils.is_tensorlist_like_type
 triton_kernel_functional = triton_kernel_wrap.triton_kernel_wrapper_functional
 triton_kernel_mutation = triton_kernel_wrap.triton_kernel_wrapper_mutation

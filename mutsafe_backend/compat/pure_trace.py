@@ -12,9 +12,9 @@ from torch.fx._lazy_graph_module import _LazyGraphModule as LazyGraphModule
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
-__all__ = ["LazyGraphModule", "stock_decompositions", "trace_pure", "tree_leaves", "tree_map"]
+__all__ = ["LazyGraphModule", "stock_decompositions", "trace_pure", "tree_flatten", "tree_leaves", "tree_map"]
 
 
 def trace_pure(

@@ -24,12 +24,14 @@ from .hazards import Ordering, order_writes
 from .hoist_invariants import hoist_invariants
 from .inline import inline
 from .loops import variables
+from .masked_tiles import skip_masked_tiles
 from .moments import expand_moments
 from .nest import Nest, Refusal
 from .postpone import postpone_calls
 from .reverse_scans import reverse_scans
 from .split_reductions import split_reductions
 
+_PASSES = (fuse_attention, inline, skip_masked_tiles, reverse_scans, expand_moments, hoist_invariants, split_reductions)
 # Groups that only share an operand join if they are this near; moving further would keep tensors alive.
 _NEARBY_CALLS, _SIBLINGS_TRIED, _PRODUCERS_TRIED = 4, 3, 12
 
@@ -43,7 +45,7 @@ class Fused:
 
 def fuse(program: Program, machines: Machines, show: Callable[[str, Program], None]) -> Fused:
     """Rewrites the program and groups its statements. `show` gets the name and the result of each pass."""
-    for rewrite in (fuse_attention, inline, reverse_scans, expand_moments, hoist_invariants, split_reductions):
+    for rewrite in _PASSES:
         program = rewrite(program, machines)
         show(rewrite.__name__, program)
     ordering = order_writes(program)

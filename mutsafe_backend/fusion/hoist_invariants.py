@@ -7,7 +7,7 @@ inverse deviation of each channel in a channels-last norm.
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..ir.expr import Expr, Reduce, work_of
+from ..ir.expr import Attend, Expr, Product, Reduce, work_of
 from ..ir.index import hint
 from ..ir.layout import iterations
 from ..ir.program import Node, Program
@@ -24,7 +24,7 @@ def hoist_invariants(program: Program, machines: Machines) -> Program:
 
 
 def _hoisted(node: Node, machines: Machines) -> list[Node]:
-    if not isinstance(node, Store) or node.attends:
+    if not isinstance(node, Store) or isinstance(node.body, Attend | Product):  # Their schedules stage operands.
         return [node]
     parts: dict[Expr, Define] = {}
     for part in _repeated_parts(node, machines(node.result.device).repeated_work):

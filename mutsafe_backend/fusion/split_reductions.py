@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..ir.arithmetic import ceildiv
-from ..ir.expr import TRUE, Load, Product, Reduce, identity, where
+from ..ir.expr import Load, Product, Reduce, identity, where
 from ..ir.index import Index, Var, hint
 from ..ir.layout import Layout, axes, iterations, loops_of
 from ..ir.program import Node, Program
@@ -74,6 +74,6 @@ def _intermediate(node: Define, sizes: list[Index]) -> Value:
 
 
 def _finish(node: Define, reduction: Reduce, parts: Value, over: Sequence[Index], at: list[Index]) -> Define:
-    part = Load(parts, parts.layout.address(at), TRUE, parts.dtype)
+    part = Load.of(parts.whole(), at)
     body = Reduce(reduction.combiner, loops_of(over), part) if loops_of(over) else part
     return replace(node, body=body, origins=(node.origin,))

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -18,11 +18,12 @@ import torch
 from . import arithmetic
 from .index import Index, Lookup, Var, leaves_of
 from .interned import Interned
-from .values import Host, Value
+from .values import Host, Value, View
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 INTEGER_TYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 KERNEL_TYPES = (torch.float32, torch.float64, *HALF_TYPES, *INTEGER_TYPES, torch.bool)
+SCORE_TILE = 64
 
 # Operands of an operation share one dtype, but for the condition of `where`.
 # add, sub, mul, neg, abs    Integers wrap. Not for bool.
@@ -45,6 +46,7 @@ _WORK |= dict.fromkeys(("sin", "cos", "tan", "pow"), 30)  # These reduce their a
 Combiner: TypeAlias = Literal["add", "mul", "minimum", "maximum"]
 # `cummin` and `cummax` are `minimum` and `maximum` that take the later of equal operands, such as 0.0 and -0.0.
 ScanCombiner: TypeAlias = Literal["add", "mul", "cummin", "cummax", "logaddexp"]
+AttentionForm: TypeAlias = Literal["softmax", "safe_softmax", "add", "maximum"]
 Operand: TypeAlias = "Expr | float"
 
 
@@ -124,7 +126,7 @@ class Expr(metaclass=Interned):
             return self
         if isinstance(self, Const) and (dtype.is_floating_point or math.isfinite(self.number)):
             return const(self.number, dtype)
-        if isinstance(self, Op) and self.name == "cast" and _holds_exactly(self.dtype, self.args[0].dtype):
+        if isinstance(self, Op) and self.name == "cast" and _holds_exactly(self.dtype, self.args[0]):
             return self.args[0].to(dtype)
         return Op("cast", (self,), dtype)
 
@@ -178,6 +180,10 @@ class Load(Expr):
     address: Index
     mask: Expr
     dtype: torch.dtype
+
+    @staticmethod
+    def of(view: View, at: Sequence[Index]) -> Load:
+        return Load(view.value, view.layout.address(at), TRUE, view.dtype)
 
     def operands(self) -> tuple[Expr, ...]:
         return (self.mask,)
@@ -245,20 +251,29 @@ class Dot(Aggregate):
 
 @dataclass(frozen=True, eq=False)
 class Attend(Aggregate):
-    """The float32 sum of `value` over the keys, weighted by the softmax of the score `body`.
+    """A float32 reduction over the keys of the score `body`, which is computed from `Dot`s and never stored.
 
-    `over` is the loop over the keys, and then that of each `Dot` in the score. Its statement's last two loops run
-    over the queries, with which no key or value varies, and over the features, with which only `value` does.
-    A query whose scores are all -inf gets NaN for weights, or zeros if the softmax `is_safe`.
+    The softmax forms sum `value`, weighted by the softmax of the score. For a query whose scores are all -inf,
+    `softmax` gives NaN and `safe_softmax` zero. `add` sums the score, times `value` if there is one.
+
+    `over` is the loop over the keys, and then that of each `Dot`. See `Roles` for its statement's loops.
+    `is_needed` is the same throughout each square of `SCORE_TILE` queries and keys. Where it is false, that square
+    would leave the result as it is.
     """
 
+    form: AttentionForm
     over: tuple[Var, ...]
     body: Expr
-    value: Expr
-    is_safe: bool
+    value: Expr | None
+    is_needed: Expr
 
     def operands(self) -> tuple[Expr, ...]:
-        return self.body, self.value
+        return (self.body, self.is_needed) if self.value is None else (self.body, self.value, self.is_needed)
+
+    @property
+    def neutral(self) -> Const:
+        """The score of a key that counts for nothing."""
+        return const(0 if self.form == "add" else -math.inf, torch.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -406,7 +421,31 @@ def _fold_logic(name: str, args: tuple[Expr, ...]) -> Expr | None:
     return None
 
 
-def _holds_exactly(wide: torch.dtype, narrow: torch.dtype) -> bool:
-    return narrow == torch.bool or (
-        narrow.is_floating_point and wide.is_floating_point and wide.itemsize > narrow.itemsize
-    )
+def _holds_exactly(dtype: torch.dtype, expr: Expr) -> bool:
+    if expr.dtype == torch.bool or (
+        expr.dtype.is_floating_point and dtype.is_floating_point and dtype.itemsize > expr.dtype.itemsize
+    ):
+        return True
+    return dtype in HALF_TYPES and _small_range(expr, depth=6) is not None
+
+
+def _small_range(expr: Expr, depth: int) -> tuple[float, float] | None:
+    """Bounds on an expression that is always a whole number of at most 256, as a quantized weight is."""
+    found: tuple[float, float] | None = None
+    if expr.dtype in (torch.uint8, torch.int8):
+        return torch.iinfo(expr.dtype).min, torch.iinfo(expr.dtype).max
+    if isinstance(expr, Const) and expr.number % 1 == 0:
+        found = expr.number, expr.number
+    elif isinstance(expr, Op) and expr.name in ("cast", "and", "add", "sub", "where") and depth:
+        match expr.name, *(_small_range(arg, depth - 1) for arg in expr.args):
+            case "cast", (low, high) if expr.dtype != torch.bool:
+                found = low, high
+            case "and", _, (low, high) if low >= 0:
+                found = 0, high
+            case "add", (a, b), (c, d):
+                found = a + c, b + d
+            case "sub", (a, b), (c, d):
+                found = a - d, b - c
+            case "where", _, (a, b), (c, d):
+                found = min(a, c), max(b, d)
+    return found if found and found[0] >= -256 and found[1] <= 256 else None

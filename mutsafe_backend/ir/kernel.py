@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from .expr import Expr, Load, Scalar, Scan
+from .expr import Expr, Load, Product, Scalar, Scan
 from .index import Index, Lookup, Symbol, Var, leaves_of
 from .statements import Check, Partial, Statement, Store, roots_of
 from .traversal import Rewriter, postorder
@@ -72,6 +72,14 @@ class Kernel:
     def indices(self) -> list[Index]:
         """Every index that an iteration evaluates."""
         return [*(index for node in self.nodes for index in node.indices()), *(s.address for s in self.stores)]
+
+    @property
+    def factors(self) -> tuple[list[Expr], list[Expr]] | None:
+        """The small and the large factor of each `Product`. None if there are none, or simplifying has merged two."""
+        pairs = [node.factors for node in self.nodes if isinstance(node, Product)]
+        if not pairs or None in pairs:
+            return None
+        return [pair[0] for pair in pairs if pair], [pair[1] for pair in pairs if pair]
 
     def rewritten(self, rewriter: Rewriter) -> Kernel:
         return replace(self, statements=tuple(statement.rewritten(rewriter) for statement in self.statements))

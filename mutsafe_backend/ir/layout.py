@@ -66,6 +66,12 @@ class Layout:
         return Layout(tuple(sizes), tuple(strides), self.offset)
 
     @property
+    def is_contiguous(self) -> bool:
+        """Whether its elements follow each other in the order of their coordinates."""
+        steps = zip(self.sizes, self.strides, Layout.contiguous(self.sizes).strides)
+        return all(size == 1 or stride == wanted for size, stride, wanted in steps)
+
+    @property
     def is_dense(self) -> bool:
         """Whether it covers [0, numel) exactly once."""
         return self.offset == 0 and self.footprint.strides in ((), (1,))

@@ -54,6 +54,8 @@ def _line(node: loops.Instruction, targets: str, operands: str) -> str:
             return f"{tile} = transpose of {height} by {width} elements from {corner.value}[{corner.address}]"
         case loops.Multiply(result, left, right, sizes, adds):
             return f"{_matrix(result)} {'+' * adds}= {_matrix(left)} times {_matrix(right)} transposed, of {sizes}"
+        case loops.MultiplyBlocks(total, first, second):
+            return f"{total} += {first} times {second}"
     assert isinstance(node, loops.Barrier), node
     return "barrier"
 

@@ -14,7 +14,7 @@ from typing import Literal, TypeAlias
 
 import torch
 
-from .expr import Combiner, Const, Expr, Load, ScanCombiner
+from .expr import TRUE, Combiner, Const, Expr, Load, ScanCombiner
 from .index import Index, Symbol, Var
 from .kernel import Kernel
 from .statements import Statement, roots_of
@@ -226,6 +226,18 @@ class Multiply(Instruction):
         return (self.result.at(0, 0).local,)
 
 
+@dataclass(frozen=True)
+class MultiplyBlocks(Instruction):
+    """Adds the matrix product of two blocks of a GPU's lanes, which have one type, to the float32 block `result`."""
+
+    result: Local
+    left: Local
+    right: Local
+
+    def assigned(self) -> tuple[Local, ...]:
+        return (self.result,)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Assert(Statement):
     """An instruction that performs the kernel's check with this `number`."""
@@ -298,7 +310,8 @@ class Block(Compound):
     var: Var
     start: Index
     stop: Index
-    width: Symbol
+    width: Symbol | int
+    side: Literal[0, 1]  # Whether the lanes run down a two-dimensional block, or across it.
     multiple_of: int = 0
 
 
@@ -336,6 +349,10 @@ def whole(loops: Iterable[Var]) -> tuple[Axis, ...]:
 
 def loop(kind: Kind, axes: Axis | Iterable[Axis], *body: Instruction) -> Loop:
     return Loop(kind, (axes,) if isinstance(axes, Axis) else tuple(axes), body=body)
+
+
+def when(condition: Expr, *body: Instruction) -> Body:
+    return body if condition is TRUE else (If(condition, body=body),)
 
 
 def assign(target: Read, value: Expr) -> Assign:

@@ -126,8 +126,10 @@ def _expr(node: Expr, text: dict[Expr, str]) -> str:
             return f"product({text[body]} for {_loops(over)})"
         case Dot(over, body, key):
             return f"dot({text[body]}, {text[key]} for {_loops(over)})"
-        case Attend(over, body, value, is_safe):
-            return f"attend{'_safely' * is_safe}({text[body]}, {text[value]} for {_loops(over[:1])})"
+        case Attend(form, over, body, value, is_needed):
+            weighted = "" if value is None else f", {text[value]}"
+            skipping = "" if is_needed is TRUE else f", in tiles where {text[is_needed]}"
+            return f"attend_{form}({text[body]}{weighted} for {_loops(over[:1])}{skipping})"
         case Reduce(combiner, over, body):
             return f"reduce_{combiner}({text[body]} for {_loops(over)})"
         case Moment(kind, over, body):

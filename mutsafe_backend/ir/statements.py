@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from .expr import TRUE, Aggregate, Attend, Combiner, Expr, Load, Scalar, Scan
 from .index import Index, Var, leaves_of
@@ -35,7 +35,7 @@ class Statement:
 
     @property
     def attends(self) -> bool:
-        """Whether its loops have the roles that `Attend` describes, so that no pass may split, merge or share them."""
+        """Whether its loops have `Roles`, so that no pass may split, merge or share them."""
         return isinstance(self.body, Attend)
 
     @functools.cached_property
@@ -145,6 +145,26 @@ class Partial(Store):
     def rewritten(self: _Self, rewriter: Rewriter) -> _Self:
         assert isinstance(self, Partial)
         return replace(Store.rewritten(self, rewriter), over=rewriter.loops(self.over))
+
+
+class Roles(NamedTuple):
+    """The loops of a statement whose body is an `Attend`.
+
+    No key's or value's element varies with the `query`. Only the value does with the `feature`, which it alone brings.
+    """
+
+    attend: Attend
+    heads: tuple[Var, ...]
+    query: Var
+    key: Var
+    feature: Var | None
+
+    @staticmethod
+    def of(statement: Statement) -> Roles:
+        attend, loops = statement.body, list(statement.loops)
+        assert isinstance(attend, Attend)
+        feature = None if attend.value is None else loops.pop()
+        return Roles(attend, tuple(loops[:-1]), loops[-1], attend.over[0], feature)
 
 
 def roots_of(statements: Iterable[Statement]) -> list[Expr]:

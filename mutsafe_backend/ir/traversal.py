@@ -103,8 +103,8 @@ class Rewriter:
                 return type(node)(combiner, tuple(sorted(self.loops(over), key=repr)), self._done[body])
             case Dot(over, body, key):
                 return Dot(self.loops(over), self._done[body], self._done[key])
-            case Attend(over, body, value, is_safe):
-                return Attend(self.loops(over), self._done[body], self._done[value], is_safe)
+            case Attend(form, over, body, value, needed):
+                return Attend(form, self.loops(over), self._done[body], value and self._done[value], self._done[needed])
             case Moment(kind, over, body):
                 return Moment(kind, tuple(sorted(self.loops(over), key=repr)), self._done[body])
             case Scan(combiner, step, body):

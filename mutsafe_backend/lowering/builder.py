@@ -113,7 +113,7 @@ class Builder:
         elif isinstance(operand, View):
             require(operand.ndim <= len(at) and operand.layout.numel != 0)
             coordinates = map(_broadcast, at[len(at) - operand.ndim :], operand.sizes)
-            element = Load(operand.value, operand.layout.address(list(coordinates)), TRUE, operand.dtype)
+            element = Load.of(operand, list(coordinates))
         elif isinstance(operand, Number):
             element = Scalar(operand.host, operand.dtype)
         elif isinstance(operand, Symbolic):
@@ -156,8 +156,7 @@ class Builder:
         """Define `value` as the elements of `source`, by a kernel if there can be one."""
         self.history.note_copy(value, source)
         if self.compiles(source):
-            at = axes(source.sizes)
-            return self.define(value, Load(source.value, source.layout.address(at), TRUE, source.dtype))
+            return self.define(value, Load.of(source, axes(source.sizes)))
         empty = self.allocate(replace(value, name=f"{value.name}.empty"))
         self.call(aten.copy_.default, (value.whole(), source), updates={value: empty})
         return value.whole()
@@ -190,7 +189,7 @@ class Builder:
         """Stores `body` in a temporary value, and returns the load of that."""
         value = self.temporary(body.dtype, Layout.contiguous([var.extent for var in loops]))
         self.define(value, Over(loops, body))
-        return Load(value, value.layout.address(loops), TRUE, value.dtype)
+        return Load.of(value.whole(), loops)
 
     def sum(self, body: Expr, keep: Sequence[Var], over: Sequence[Var]) -> Expr:
         return self.reduce("add", body, keep, over)

@@ -77,7 +77,7 @@ def assign(b: Builder, destination: View, region: Layout, source: View) -> View:
         b.call(aten.copy_.default, (replace(result, layout=region), source), updates={result.value: destination.value})
         return result
     at = axes(region.sizes)
-    element = Load(source.value, source.layout.address(at), TRUE, source.dtype)
+    element = Load.of(source, at)
     if is_whole(target):
         value = b.temporary(target.dtype, region, target.value.device)
         b.define(value, element)

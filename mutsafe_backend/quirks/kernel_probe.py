@@ -100,3 +100,19 @@ def _run(operator: Operator, /, **arguments: Any) -> tuple[ProbeTensor, ...] | N
             return None
         parts = results if isinstance(results, tuple | list) else (results,)
         return tuple(probe_tensor(part) for part in parts if isinstance(part, Tensor))
+
+
+@functools.cache
+def int4_block() -> int:
+    """The columns in a block of ATen's packed int4 weights, which vary with the processor. 0 for an unknown format.
+
+    A block has a row of bytes for each term. Their low halves hold its first columns, and their high halves its last.
+    """
+    with real_tensors():
+        levels = torch.randint(16, (128, 32), dtype=torch.int32, device="cpu", generator=torch.Generator())
+        packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(levels, 1).flatten()
+        for block in (64, 32):
+            low, high = levels.view(-1, 2, block // 2, 32).mT.unbind(1)
+            if torch.equal((low + 16 * high).flatten(), packed.int()):
+                return block
+    return 0

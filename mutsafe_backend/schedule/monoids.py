@@ -1,9 +1,10 @@
 """What each way of accumulating computes, in the IR's own expressions, so that it is written once for all targets."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..ir.expr import Combiner, Const, Expr, apply, const, identity, where
+from ..ir.expr import AttentionForm, Combiner, Const, Expr, apply, const, identity, where
 from ..ir.loops import Accumulate, Assign, Instruction, Monoid, Schedule, transform
 
 
@@ -35,6 +36,17 @@ def fold(monoid: Monoid, terms: Sequence[Expr], across: Callable[[Combiner, Expr
         return peak, across("add", _ratio(terms[0], peak) * terms[1])
     assert monoid not in ("cummin", "cummax", "logaddexp"), "only scans have these"
     return (across(monoid, terms[0]),)
+
+
+def rescaling(peak: Expr, higher: Expr) -> tuple[Expr, Expr]:
+    """Once attention's running maximum has grown: what to subtract from scores, and the factor for earlier sums."""
+    shift = where(higher.eq(-math.inf), 0, higher)
+    return shift, apply("exp", peak - shift)
+
+
+def normalizer(form: AttentionForm, total: Expr) -> Expr:
+    """The factor for attention's weighted sums, given the `total` of its weights."""
+    return 1 / (where(total.eq(0), 1, total) if form == "safe_softmax" else total)
 
 
 def spell_out_monoids(schedule: Schedule) -> Schedule:

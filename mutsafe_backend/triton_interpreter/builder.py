@@ -30,6 +30,11 @@ class Builder(InterpreterBuilder):
             return TensorHandle(np.where(np.isnan(source.data), 0x7FC0, nearest_even).astype(np.uint16), tl.bfloat16)
         return super().cast_impl(source, target)
 
+    def create_dot(self, a: Any, b: Any, *rest: Any) -> Any:
+        """Widens bfloat16 first. Triton's builder would multiply its bits."""
+        a, b = (self.cast_impl(each, tl.float32) if each.dtype.scalar == tl.bfloat16 else each for each in (a, b))
+        return super().create_dot(a, b, *rest)
+
     def create_fma(self, a: Any, b: Any, addend: Any) -> Any:
         """Multiplies in a wider type, which is exact for float32. Triton's builder rounds the product."""
         result = a.data.astype(np.longdouble) * b.data + addend.data

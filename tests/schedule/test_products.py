@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from mutsafe_backend.diagnostics.record import recording
+from mutsafe_backend.lowering.ops import matmul
+from mutsafe_backend.quirks.kernel_probe import int4_block
 from tests.support import assert_same
 from tests.support.plans import copies, kernels, library_calls
 
@@ -15,10 +17,11 @@ def whole_numbers(*sizes, dtype=torch.float32):
 
 
 @pytest.fixture
-def run(compile, target, device):
+def run(compile, target, device, monkeypatch):
     """Compares a program with eager, and returns what was compiled."""
-    if target == "aten" or device != "cpu":
-        pytest.skip("only a CPU's products are generated")
+    if target == "aten":
+        pytest.skip("there are no kernels")
+    monkeypatch.setattr(matmul, "PRODUCT_DEVICES", {torch.device(device).type})
 
     def run(program, *args, **settings):
         expected, actual = ([each.clone() for each in args] for _ in range(2))
@@ -67,15 +70,40 @@ def int4_in_groups(x, weight, scales):
     return F.linear(x, ((nibbles - 8).to(x.dtype) * torch.stack([scales, -scales], 1)[..., None]).flatten(1))
 
 
+def int4_down_the_columns(x, weight, scales):
+    words = weight.view(torch.int32).view(16, 1, 90)[:8]
+    nibbles = (words >> torch.arange(0, 32, 4, dtype=torch.int32)[:, None]) & 15
+    return x @ ((nibbles - 8).view(2, 32, 90).to(x.dtype) * torch.stack([scales, -scales])[:, None]).view(64, 90)
+
+
+def with_zero_points(x, weight, scales):
+    levels = weight.view(90, 2, 32).to(x.dtype) - weight[:, :2, None].to(x.dtype) + 3
+    return F.linear(x, (levels * scales[:, None, None]).view(90, 64))
+
+
+QUANTIZED = [scaled_result, scaled_weight, scaled_weight_across, int4_in_groups, int4_down_the_columns]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(
-    "program", [scaled_result, scaled_weight, scaled_weight_across, int4_in_groups, torch._weight_int8pack_mm]
-)
+@pytest.mark.parametrize("program", [*QUANTIZED, with_zero_points, torch._weight_int8pack_mm])
 def test_quantized_weights_are_never_stored_dequantized(program, dtype, run):
     weight = torch.randint(-128, 128, (90, 64), dtype=torch.int8)
     compilations = run(program, whole_numbers(5, 64, dtype=dtype), weight, whole_numbers(90, dtype=dtype))
     assert not library_calls(compilations)
     assert max(store.result.layout.numel for kernel in kernels(compilations) for store in kernel.stores) == 5 * 90
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "dtype"),
+    [(1, 128, torch.float32), (70, 64, torch.float16), (3, 80, torch.float32), (3, 64, torch.bfloat16)],
+)
+def test_atens_packed_int4(rows, columns, dtype, run, device):
+    if device != "cpu":
+        pytest.skip("the format is a CPU's")
+    weight = torch._convert_weight_to_int4pack_for_cpu(torch.randint(16, (columns, 96), dtype=torch.int32), 1)
+    x, affine = whole_numbers(rows, 96, dtype=dtype), whole_numbers(3, columns, 2, dtype=dtype)
+    compilations = run(lambda x, w, affine: torch._weight_int4pack_mm_for_cpu(x, w, 32, affine) + 1, x, weight, affine)
+    assert bool(library_calls(compilations)) == (columns == 80 or dtype == torch.bfloat16 or not int4_block())
 
 
 @pytest.mark.parametrize(
@@ -154,9 +182,20 @@ def test_gradients(compile, run):
 def test_rows_that_may_be_many_stay_with_the_library(run):
     assert not library_calls(run(F.linear, whole_numbers(32, 259), whole_numbers(50, 259)))
     assert library_calls(run(F.linear, whole_numbers(33, 259), whole_numbers(50, 259))) == ["aten.mm.default"]
-    assert library_calls(run(torch.mm, whole_numbers(4, 40), whole_numbers(40, 50), dynamic=True)) == [
-        "aten.mm.default"
-    ]
+    halves = whole_numbers(4, 40, dtype=torch.bfloat16), whole_numbers(40, 50, dtype=torch.bfloat16)
+    assert library_calls(run(torch.mm, *halves, dynamic=True)) == ["aten.mm.default"]
+
+
+def test_a_float32_kernel_for_a_few_dynamic_rows_takes_any_number(compile, run):
+    def program(x, w):
+        return F.linear(x + 1, w).relu() @ w, F.linear(x, w.to(torch.int8).float() * 2)
+
+    compiled = compile(program, dynamic=True)
+    with recording() as compilations:
+        for rows in (4, 2, 150):
+            x, w = whole_numbers(rows, 40), whole_numbers(50, 40)
+            assert_same(program(x, w), compiled(x, w))
+    assert len(compilations) == 1 and not library_calls(compilations)
 
 
 def test_columns_and_terms_may_be_dynamic(compile, run):

@@ -1,9 +1,11 @@
 """Interprets kernels in the ways most likely to expose a race between their programs."""
 
 import contextlib
+import math
 from unittest import mock
 
 from mutsafe_backend.codegen.triton.kernel import TritonKernel
+from mutsafe_backend.ir.expr import SCORE_TILE
 from mutsafe_backend.schedule.gpu.blocks import Blocks
 from mutsafe_backend.schedule.gpu.nest import has_ordered_stores
 from mutsafe_backend.triton_interpreter import Interpreter
@@ -21,7 +23,8 @@ def stressed():
         if not kernel.device.is_interpreter:
             return geometry(kernel, symbols, misaligned, chosen)
         rows, columns = kernel.extents(symbols)
-        found = geometry(kernel, symbols, misaligned, Blocks(_tiny(rows, 2), _tiny(columns, 4), 1))
+        tallest = SCORE_TILE if kernel.kernel.statements[0].attends else math.inf
+        found = geometry(kernel, symbols, misaligned, Blocks(min(_tiny(rows, 2), tallest), _tiny(columns, 4), 1))
         if has_ordered_stores(kernel.kernel):
             in_order.add(found.variant.name)
         return found

@@ -11,7 +11,7 @@ from ...runtime.triton_devices import Device, Variant
 from ...schedule.gpu import blocks as heuristic
 from ...schedule.gpu import schedule_for_gpu
 from ...schedule.gpu.blocks import VECTOR_BYTES, Blocks
-from ...schedule.gpu.nest import fold_axes
+from ...schedule.gpu.nest import MatrixNest, fold_axes
 from ...schedule.gpu.strategy import Strategy
 from ...schedule.offsets import Shared
 from ...schedule.rewriting import Trace
@@ -47,7 +47,7 @@ class TritonKernel:
         self._source = functools.cache(self._print)
 
     def _print(self, strategy: Strategy) -> Source:
-        return print_kernel(schedule_for_gpu(self.nest, strategy, self._trace), self.nest, self.signature)
+        return print_kernel(schedule_for_gpu(self.nest, strategy, self._trace), self.signature)
 
     @functools.cached_property
     def expected(self) -> Geometry:
@@ -91,7 +91,8 @@ class TritonKernel:
             warps=blocks.warps,
             asserts=bool(self.kernel.checks),
         )
-        return Geometry(variant, down * across if nest.tiled else down, integers)
+        matrices = evaluate(nest.batch.extent, sizes) if isinstance(nest, MatrixNest) else 1
+        return Geometry(variant, matrices * down * across if nest.tiled else down, integers)
 
     def blocks(self, rows: int, columns: int) -> Blocks:
         choose = heuristic.for_interpreter if self.device.is_interpreter else heuristic.choose

@@ -25,14 +25,15 @@ from ...ir.loops import (
     Let,
     Local,
     Loop,
+    MultiplyBlocks,
     Perform,
     Read,
     Schedule,
+    walk,
 )
 from ...ir.statements import Statement, Store, Update
 from ...ir.traversal import lookups_in
 from ...ir.values import Value
-from ...schedule.gpu.nest import Nest
 from ...schedule.monoids import combine
 from ..printer import Printer
 from . import operations
@@ -46,8 +47,8 @@ class Source(NamedTuple):
     text: str
 
 
-def print_kernel(schedule: Schedule, nest: Nest, signature: Signature) -> Source:
-    name, printer = f"{nest.kernel.name}_kernel", _TritonPrinter(schedule, nest, signature)
+def print_kernel(schedule: Schedule, signature: Signature) -> Source:
+    name, printer = f"{schedule.kernel.name}_kernel", _TritonPrinter(schedule, signature)
     # `shift` is 0, unless several kernels share a launch and each counts its own programs.
     printer.line("program = (tl.program_id(0) + shift).to(INDEX)")
     printer.body(schedule.body)
@@ -59,9 +60,12 @@ def print_kernel(schedule: Schedule, nest: Nest, signature: Signature) -> Source
 class _TritonPrinter(Printer):
     indent = "    "
 
-    def __init__(self, schedule: Schedule, nest: Nest, signature: Signature) -> None:
+    def __init__(self, schedule: Schedule, signature: Signature) -> None:
         super().__init__()
-        self._schedule, self._nest, self._signature = schedule, nest, signature
+        self._schedule, self._signature = schedule, signature
+        blocks = sorted((node for node in walk(schedule.body) if isinstance(node, Block)), key=lambda node: node.side)
+        self._blocks = {node.var: node for node in blocks}
+        self._sides = range(blocks[-1].side + 1)
         self._eviction: str | None = None
         self.functions: dict[str, str] = {}  # The combiners of scans.
         self.names[TRUE] = operations.constant(TRUE)  # As the mask of an access, it is left unsaid.
@@ -96,6 +100,9 @@ class _TritonPrinter(Printer):
             case Perform(statements):
                 for statement in statements:
                     self._statement(statement)
+            case MultiplyBlocks(result, left, right):
+                total, operands = self.local(result), f"{self.local(left)}, {self.local(right)}"
+                self.line(f'{total} = tl.dot({operands}, {total}, input_precision="ieee")')
             case Barrier():
                 self.line("tl.debug_barrier()")
             case _:
@@ -103,7 +110,7 @@ class _TritonPrinter(Printer):
 
     def _block(self, node: Block) -> None:
         var, width = node.var, node.width
-        spread = "" if not self._nest.column else "[:, None]" if var is self._nest.row else "[None, :]"
+        spread = "" if len(self._sides) == 1 else ("[:, None]", "[None, :]")[node.side]
         start = f"{self._index(node.start)} + " if node.start != 0 else ""
         self.line(f"{var} = {start}tl.arange(0, {width}){spread}.to(INDEX)")
         inside = f"{var} < {self._index(node.stop)}"
@@ -123,7 +130,7 @@ class _TritonPrinter(Printer):
             return self.line(f'tl.device_assert({body}{excused}, "check {statement.number}: {message}")')
         assert isinstance(statement, Store)
         pointer = self._pointer(statement.result, statement.address, statement.body.dtype)
-        if not statement.loops or not set(statement.loops) <= set(leaves_of(statement.address)):
+        if not statement.loops or not self._blocks.keys() & statement.loops <= set(leaves_of(statement.address)):
             pointer = f"tl.broadcast_to({pointer}, {self._shape(statement.loops)})"
         mask, combiner = (statement.mask, statement.combiner) if isinstance(statement, Update) else (TRUE, None)
         arguments = f"{pointer}, {body}, {self._mask(statement.loops, statement.address, mask) or None}"
@@ -148,9 +155,9 @@ class _TritonPrinter(Printer):
             case Load():
                 text = self._load(node)
             case Reduce(combiner, (var,), body):
-                text = f"tl.reduce({self._along(var, body)}, {self._nest.axes.index(var)}, {combiner}, keep_dims=True)"
-            case Scan(_, _, body):
-                text = f"tl.associative_scan({self._along(self._nest.axes[1], body)}, 1, {self._combiner(node)})"
+                text = f"tl.reduce({self._along(var, body)}, {self._blocks[var].side}, {combiner}, keep_dims=True)"
+            case Scan(_, Var() as var, body):
+                text = f"tl.associative_scan({self._along(var, body)}, 1, {self._combiner(node)})"
             case _:
                 assert isinstance(node, Op), node
                 text = operations.operation(node, [self.names[arg] for arg in node.args])
@@ -171,7 +178,7 @@ class _TritonPrinter(Printer):
         name, operands = f"{scan.combiner}_{operations.type_name(scan.dtype)[3:]}", ("a", "b")
         a, b = (Read(Local(operand, scan.dtype), 0) for operand in operands)
         printer, (result,) = (
-            _TritonPrinter(self._schedule, self._nest, self._signature),
+            _TritonPrinter(self._schedule, self._signature),
             combine(scan.combiner, [a], [b]),
         )
         printer.names.update(zip((a, b), operands))
@@ -184,8 +191,8 @@ class _TritonPrinter(Printer):
         pointer = self._pointer(node.value, node.address, node.dtype)
         mask = self._mask(node.loops, node.address, node.mask)
         if node in self._schedule.replicated:
-            pointer += f" + tl.full({self._shape([self._nest.row])}, 0, INDEX)"
-        elif mask and not any(leaf in self._nest.axes for leaf in leaves_of(node.address)):
+            pointer += f" + tl.full({self._shape(list(self._blocks)[:1])}, 0, INDEX)"
+        elif mask and not any(leaf in self._blocks for leaf in leaves_of(node.address)):
             pointer += f" + tl.full({self._shape(())}, 0, INDEX)"  # A mask may be a block only if the pointer is.
         policy = self._eviction and f'eviction_policy="{self._eviction}"'
         return f"tl.load({', '.join(filter(None, (pointer, mask, policy)))})"
@@ -202,10 +209,11 @@ class _TritonPrinter(Printer):
         return " & ".join([*self._bounds(axes), *in_range, *([] if condition is TRUE else [self.names[condition]])])
 
     def _bounds(self, axes: Iterable[Var]) -> list[str]:
-        return [f"{axis}_ok" for axis in self._nest.axes if axis in axes]
+        return [f"{axis}_ok" for axis in self._blocks if axis in axes]
 
     def _shape(self, axes: Iterable[Var]) -> str:
-        return f"[{', '.join(str(self._nest.width(axis) if axis in axes else 1) for axis in self._nest.axes)}]"
+        widths: dict[int, Index] = {node.side: node.width for var, node in self._blocks.items() if var in axes}
+        return f"[{', '.join(str(widths.get(side, 1)) for side in self._sides)}]"
 
     def _index(self, index: Index) -> str:
         def spelled(leaf: Atom) -> str:

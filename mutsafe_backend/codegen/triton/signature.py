@@ -49,7 +49,8 @@ class Signature:
 
 def evaluated_indices(nest: Nest) -> list[Index]:
     """Every index that the kernel's text computes, but for the lengths of its axes."""
-    indices = [*nest.kernel.indices, *(partial.result.layout.strides[0] for partial in nest.kernel.partials)]
+    indices = [*nest.kernel.indices, *nest.hidden_extents]
+    indices += [partial.result.layout.strides[0] for partial in nest.kernel.partials]
     return indices + [leaf.extent for index in indices for leaf in leaves_of(index) if isinstance(leaf, Lookup)]
 
 

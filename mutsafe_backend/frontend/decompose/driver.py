@@ -16,13 +16,14 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ...compat import fakes
-from ...compat.higher_order import flex_attention, flex_attention_in_eager
-from ...compat.pure_trace import LazyGraphModule, tree_leaves
-from ...errors import DecompositionError, warn
+from ...compat.higher_order import flex_attention
+from ...compat.pure_trace import LazyGraphModule, tree_flatten, tree_leaves
+from ...errors import DecompositionError, UnsupportedError, warn
 from ...options import Decompositions
 from ...quirks import eager_refuses_types
 from ..fake_storages import correct_aliasing, follow_replaced_inputs, values_of
 from ..source import source_line
+from .flex_attention import WRITTEN_OUT
 from .output_metadata import MetadataMatcher, Mismatch
 from .stock import STOCK
 from .traced import Decomposition, signature, trace_decomposition
@@ -31,14 +32,18 @@ from .traced import Decomposition, signature, trace_decomposition
 _ABOUT_THE_VALUE = ("val", "tensor_meta", "unbacked_bindings", "eager_input_vals")
 
 
-def decompose(module: GraphModule, user_table: Decompositions, *, fuses: Callable[[Node], bool]) -> GraphModule:
+def decompose(
+    module: GraphModule, user_table: Decompositions, *, fuses: Callable[[Node], bool], strict: bool = False
+) -> GraphModule:
     """A copy of `module` with the user's decompositions applied, and the stock ones whose pieces all fuse."""
-    return _Decomposer(module, user_table, fuses).run()
+    return _Decomposer(module, user_table, fuses, strict).run()
 
 
 class _Decomposer:
-    def __init__(self, module: GraphModule, user_table: Decompositions, fuses: Callable[[Node], bool]) -> None:
-        self.module, self.user_table, self.fuses = module, user_table, fuses
+    def __init__(
+        self, module: GraphModule, user_table: Decompositions, fuses: Callable[[Node], bool], strict: bool
+    ) -> None:
+        self.module, self.user_table, self.fuses, self.strict = module, user_table, fuses, strict
         self.mode = fakes.fake_mode_of(module.graph)
         self.graph = Graph()
         self.attributes: dict[str, Any] = {}
@@ -72,7 +77,7 @@ class _Decomposer:
         for target in (traced_target, node.target):
             if (decomposition := self._look_up(self.user_table, target)) is not None:
                 return self._apply_users(decomposition, node)
-        if node.target is flex_attention:
+        if node.target in WRITTEN_OUT:
             return self._write_out_attention(node)
         decomposition = self._look_up(STOCK, node.target)
         return node if decomposition is None or self.fuses(node) else self._apply_stock(decomposition, node)
@@ -103,21 +108,29 @@ class _Decomposer:
         return self._replace(node, result)
 
     def _write_out_attention(self, node: Node) -> Any:
-        """Replace `flex_attention` by the products and the softmax that eager runs, which a later pass fuses."""
-        args: Any = node.args
-        q, k, v, score, (*blocks, mask), *rest = args
-        score_mod, mask_mod = (self.attributes[each.target] for each in (score, mask))
+        args = node.args
+        leaves, structure = tree_flatten(args)
+        subgraphs = {
+            place: attribute
+            for place, leaf in enumerate(leaves)
+            if isinstance(leaf, Node) and isinstance(attribute := self.attributes.get(str(leaf.target)), GraphModule)
+        }
 
-        def written_out(q: Any, k: Any, v: Any, *rest: Any) -> Any:
-            return flex_attention_in_eager(q, k, v, score_mod, (*[None] * len(blocks), mask_mod), *rest)
+        def written_out(*given: Any) -> Any:
+            arguments = structure.unflatten([subgraphs.get(place, each) for place, each in enumerate(given)])
+            return WRITTEN_OUT[node.target](*arguments)
 
-        result, node.args = None, (q, k, v, *rest)  # A trace takes no subgraph as an argument.
+        # A trace takes no subgraph as an argument.
+        result, node.args = None, tuple(None if place in subgraphs else leaf for place, leaf in enumerate(leaves))
         try:
-            with fakes.guards_allowed(self.mode, True):
-                result = self._expand(Decomposition(flex_attention, written_out), node)
+            with fakes.guards_allowed(self.mode, node.target is flex_attention):
+                result = self._expand(Decomposition(node.target, written_out), node)
         except (DecompositionError, fakes.GuardNeeded) as error:  # Torch cannot trace all that it runs under `vmap`.
             reason = str(error.__cause__ or error).splitlines()[0]
-            warn(f"flex_attention at {source_line(node)} runs unfused and stores its scores. Tracing it gave: {reason}")
+            message = f"flex_attention at {source_line(node)} runs unfused and stores its scores"
+            if self.strict:
+                raise UnsupportedError(f"under `strict`, no call may be that slow: {message}") from error
+            warn(f"{message}. Tracing it gave: {reason}")
         node.args = args
         return self._replace(node, result)
 
@@ -180,7 +193,7 @@ class _Decomposer:
             node.meta["val"] = fakes.as_fake(self.mode, node.meta.get("val", attribute))
         elif isinstance(attribute, GraphModule) and name not in self.attributes:
             # A subgraph runs operator by operator, where stock decompositions would only slow it down.
-            attribute = decompose(attribute, self.user_table, fuses=lambda _: True)
+            attribute = decompose(attribute, self.user_table, fuses=lambda _: True, strict=self.strict)
         self.attributes.setdefault(name, attribute)
 
     def _spare_name(self) -> str:

@@ -4,16 +4,18 @@ from typing import Any
 
 import torch
 
-from ...ir.arithmetic import less
-from ...ir.expr import HALF_TYPES, Expr, Op, Product
+from ...ir.arithmetic import floordiv, less, mod
+from ...ir.expr import HALF_TYPES, TRUE, Expr, Load, Op, Product, apply, position
 from ...ir.index import Index, Var, hint
 from ...ir.layout import Layout, axes, loops_of
 from ...ir.program import Returned
 from ...ir.values import View
+from ...quirks.kernel_probe import int4_block
 from ..builder import Builder
 from ..table import aten, require, rule
 
 PRODUCT_TYPES = (torch.float32, *HALF_TYPES)
+PRODUCT_DEVICES = {"cpu"}  # CUDA keeps cuBLAS until a GPU has timed the alternative, as `tests.gpu` does.
 _SMALL_OPERAND = 1 << 17  # Elements that stay in the cache while the large operand streams past.
 
 
@@ -21,13 +23,15 @@ def _has_few_rows(b: Builder, rows: Index, columns: Index, depth: Index, step: I
     """Whether a kernel beats the library. `step` is the large operand's stride along the sum.
 
     With few rows a product waits for memory, and a library's packing only adds to that. The shorter its sums, the
-    sooner it waits for arithmetic instead. CUDA keeps cuBLAS, since no GPU has timed the alternative.
+    sooner it waits for arithmetic instead.
     """
     dtype, terms = b.out.dtype, hint(depth)
-    if b.device.type != "cpu" or dtype not in PRODUCT_TYPES or any(x.dtype != dtype for x in operands):
+    if b.device.type not in PRODUCT_DEVICES or dtype not in PRODUCT_TYPES or any(x.dtype != dtype for x in operands):
         return False
     most = 32 if terms >= 256 and step == 1 else 16 if terms >= 64 else 8 if terms >= 16 else 0
-    return less(rows, most + 1) and hint(rows * depth) <= _SMALL_OPERAND and hint(columns) >= max(hint(rows), 2)
+    # A later call may have many more rows. A kernel then keeps up in float32, but not in half precision.
+    are_few = hint(rows) <= most if dtype == torch.float32 else less(rows, most + 1)
+    return are_few and hint(rows * depth) <= _SMALL_OPERAND and hint(columns) >= max(hint(rows), 2)
 
 
 def product(b: Builder, small: Expr, large: Expr, at: tuple[Index, ...], summed: Var) -> Expr:
@@ -76,10 +80,27 @@ def _addmm(b: Builder, bias: View, left: View, right: View, *, beta: Any, alpha:
 @rule(aten._weight_int8pack_mm, fusible=False)
 def _int8_linear(b: Builder, x: View, weight: View, scales: View) -> Expr:
     require(_has_few_rows(b, x.sizes[0], weight.sizes[0], x.sizes[1], 1, x, scales) and weight.dtype == torch.int8)
-    require(x.layout.strides[1] == 1 and weight.layout == Layout.contiguous(weight.sizes))
+    require(x.layout.strides[1] == 1 and weight.layout.is_contiguous)
     require(scales.layout.strides == (1,))  # Eager ignores that stride.
     (row, column), k = axes(b.out.sizes), Var("k", x.sizes[1])
     return product(b, b.load(x, (row, k)), b.load(weight, (column, k)), (row, column), k) * b.widened(scales, [column])
+
+
+@rule(aten._weight_int4pack_mm_for_cpu, fusible=False)
+def _int4_linear(b: Builder, x: View, weight: View, group: int, affine: View) -> Expr:
+    """`affine` holds a scale and an offset for each group of terms and each column."""
+    (rows, depth), columns, block = x.sizes, weight.sizes[0], int4_block()
+    # In bfloat16, ATen has a kernel that is as fast. Its others are not vectorised, so any number of rows pays.
+    require(b.device.type == "cpu" and x.dtype == affine.dtype != torch.bfloat16 and weight.dtype == torch.uint8)
+    require(block and mod(columns, block) == 0 and group in (32, 64, 128, 256) and mod(depth, group) == 0)
+    shapes = ((x, x.sizes), (weight, (columns, floordiv(depth, 2))), (affine, (floordiv(depth, group), columns, 2)))
+    require(all(view.sizes == sizes and view.layout.is_contiguous for view, sizes in shapes))
+    (row, column), k, half = axes((rows, columns)), Var("k", depth), block // 2
+    place = (floordiv(column, block) * depth + k) * half + mod(column, half)
+    pair = Load(weight.value, weight.layout.offset + place, TRUE, weight.dtype).to(torch.int32)
+    level = apply("shr", pair, position(4 * mod(floordiv(column, half), 2)).to(torch.int32)) & 15
+    scale, offset = (b.widened(affine, (floordiv(k, group), column, part)) for part in (0, 1))
+    return product(b, b.load(x, (row, k)), (level - 8).to(torch.float32) * scale + offset, (row, column), k)
 
 
 def matrix_product(b: Builder, left: View, right: View, bias: View | None = None) -> View:

@@ -6,6 +6,7 @@ from ...ir.index import hint
 from ...ir.kernel import Kernel
 from ...ir.layout import iterations
 from ...ir.loops import Schedule
+from ...ir.statements import Roles
 from ..hoisting import hoist_invariants
 from ..monoids import spell_out_monoids
 from ..online_softmax import online_softmax
@@ -32,9 +33,11 @@ def _strategy(kernel: Kernel) -> list[Rewrite]:
     if kernel.statements[0].scatters:
         return [partition_scatter]
     if kernel.statements[0].attends:
-        return [partial(interchange, kernel.parallel_axes[-2]), partial(split_tasks, QUERIES), attend_in_tiles]
-    if roles := contraction_of(kernel):
-        return [partial(sink_rows, roles), partial(split_tasks, roles.grain), partial(multiply_in_tiles, roles)]
+        roles = Roles.of(kernel.statements[0])
+        sinking = [partial(interchange, roles.query)] if roles.feature else []
+        return [*sinking, partial(split_tasks, QUERIES), attend_in_tiles]
+    if axes := contraction_of(kernel):
+        return [partial(sink_rows, axes), partial(split_tasks, axes.grain), partial(multiply_in_tiles, axes)]
     if transposed := transposed_loads(kernel):
         down, loads = transposed
         return [partial(interchange, down), partial(split_tasks, HEIGHT), partial(stage_transposes, down, loads)]

@@ -20,8 +20,6 @@ def in_memory(
 ) -> Matrix | None:
     """The matrix of `element` over two nests of loops, if that is a plain load of one of `types`, at even steps."""
     load = element.args[0] if isinstance(element, Op) and element.name == "cast" else element
-    if isinstance(load, Op) and load.name == "cast" and load.dtype in HALF_TYPES and load.args[0].dtype == torch.int8:
-        load = load.args[0]  # Half precision holds every such integer.
     if not isinstance(load, Load) or load.mask is not TRUE or load.dtype not in types:
         return None
     loops = (*down, *across)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...ir.arithmetic import minimum
-from ...ir.expr import Expr, Product
+from ...ir.expr import Expr
 from ...ir.index import Index, Var, hint, stride_along
 from ...ir.kernel import Kernel
 from ...ir.layout import iterations
@@ -50,26 +50,28 @@ class Contraction:
 
 def contraction_of(kernel: Kernel) -> Contraction | None:
     """None if the kernel has no products, or simplifying has left them without a column. They are sums like others."""
-    factors = [node.factors for node in kernel.nodes if isinstance(node, Product)]
-    if not factors or None in factors:
+    if not (factors := kernel.factors):
         return None
-    small, large = ({var for pair in factors if pair for var in pair[side].loops} for side in (0, 1))
+    small, large = ({var for factor in side for var in factor.loops} for side in factors)
     columns = [var for var in kernel.parallel_axes if var in large - small]
     if not columns:
         return None
     rows: list[Var] = []
     for var in reversed(kernel.parallel_axes):
-        if var not in large and isinstance(count := iterations([var, *rows]), int) and count <= _MOST_ROWS:
+        if var not in large and hint(iterations([var, *rows])) <= _MOST_ROWS:
             rows.insert(0, var)
-    loads = loads_in(pair[1] for pair in factors if pair)
+    loads = loads_in(factors[1])
 
     def contiguity(var: Var) -> tuple[int, bool]:
+        """The elements that lie in sequence along `var`, so that a weight counts for more than its scales."""
         is_long = hint(var.extent) >= 16
-        return is_long * sum(stride_along(load.address, var) in (1, -1) for load in loads), is_long
+        along = (load for load in loads if stride_along(load.address, var) in (1, -1))
+        return is_long * sum(hint(iterations(list(load.loops))) for load in along), is_long
 
     column = max(reversed(columns), key=contiguity)
-    summed = sorted(kernel.reduction_axes, key=lambda var: var is max(reversed(kernel.reduction_axes), key=contiguity))
-    is_across = len(summed) == 1 and contiguity(column)[0] > contiguity(summed[-1])[0]
+    along = max(reversed(kernel.reduction_axes), key=contiguity)
+    is_across = contiguity(column)[0] > contiguity(along)[0]
+    summed = sorted(kernel.reduction_axes, key=lambda var: var is along and not is_across)
     return Contraction(tuple(rows), column, tuple(summed), is_across)
 
 
@@ -120,22 +122,35 @@ def multiply_in_tiles(roles: Contraction, schedule: Schedule) -> Schedule:
 
 def _streamed(product: Multiply, large: Expr, tile: Axis, roles: Contraction, scratch: Scratch) -> Instruction:
     """`product` with its large operand: where that lies, or else computed in pieces that stay in the cache."""
-    height, width, depth = product.sizes
+    height, _, depth = product.sizes
     found = in_memory(large, [tile.var], roles.summed, WEIGHT_TYPES)
     if found and found.strides[0 if roles.is_across else 1] == 1:
-        return replace(product, right=found.moved(tile.start, 0), adds=roles.is_across)
-    if roles.is_across:
-        (summed,), top = roles.summed, Var("top", depth)
-        band = Axis(summed, top, minimum(top + _DEPTH, depth))
-        piece, filling = scratch.filled(large, [band], [tile], (_DEPTH, product.result.strides[0]))
-        sizes = (height, width, band.stop - top)
-        part = Multiply(product.result, product.left.moved(0, top), piece.transposed, sizes, adds=True)
-        return loop(Kind.SEQUENTIAL, Axis(top, 0, depth, _DEPTH), filling, part)
-    left = Var("panel", tile.var.extent)
-    panel = Axis(tile.var, left, minimum(left + _PANEL, tile.stop))
-    piece, filling = scratch.filled(large, [panel], whole(roles.summed), (_PANEL, depth))
-    part = Multiply(product.result.moved(0, left - tile.start), product.left, piece, (height, panel.stop - left, depth))
-    return loop(Kind.SEQUENTIAL, Axis(left, tile.start, tile.stop, _PANEL), filling, part)
+        return _in_bands(replace(product, right=found.moved(tile.start, 0), adds=roles.is_across))
+    left, step = Var("panel", tile.var.extent), _NARROW_TILE if roles.is_across else _PANEL
+    panels, panel = Axis(left, tile.start, tile.stop, step), Axis(tile.var, left, minimum(left + step, tile.stop))
+    product = replace(product, result=product.result.moved(0, left - tile.start))
+    if not roles.is_across:
+        piece, filling = scratch.filled(large, [panel], whole(roles.summed), (step, depth))
+        part = replace(product, right=piece, sizes=(height, panel.stop - left, depth))
+        return loop(Kind.SEQUENTIAL, panels, filling, part)
+    *outer, last = roles.summed
+    top = Var("top", last.extent)
+    terms = Axis(last, top, minimum(top + _DEPTH, last.extent))
+    piece, filling = scratch.filled(large, [terms], [panel], (_DEPTH, step))
+    small = product.left.moved(0, _number(outer) * last.extent + top)
+    part = Multiply(product.result, small, piece.transposed, (height, panel.stop - left, terms.stop - top), adds=True)
+    return loop(Kind.SEQUENTIAL, [*whole(outer), Axis(top, 0, last.extent, _DEPTH), panels], filling, part)
+
+
+def _in_bands(product: Multiply) -> Instruction:
+    """`product` for a few rows at a time, since a call may have far more of them than the trace had."""
+    height, width, depth = product.sizes
+    if isinstance(height, int):
+        return product
+    top = Var("band", height)
+    sizes = (minimum(_MOST_ROWS, height - top), width, depth)
+    band = replace(product, result=product.result.moved(top, 0), left=product.left.moved(top, 0), sizes=sizes)
+    return loop(Kind.SEQUENTIAL, Axis(top, 0, height, _MOST_ROWS), band)
 
 
 def _number(loops: Sequence[Var]) -> Index:

@@ -6,7 +6,21 @@ from ...ir.arithmetic import ceildiv, floordiv, maximum, minimum
 from ...ir.expr import TRUE, Combiner, Expr, below, identity
 from ...ir.index import Index, Symbol, Var, hint, stride_along
 from ...ir.layout import iterations
-from ...ir.loops import BEGIN, END, Axis, Bind, If, Instruction, Kind, Loop, Perform, Schedule, loop, transform, whole
+from ...ir.loops import (
+    BEGIN,
+    END,
+    Axis,
+    Bind,
+    Instruction,
+    Kind,
+    Loop,
+    Perform,
+    Schedule,
+    loop,
+    transform,
+    when,
+    whole,
+)
 from ...ir.statements import Partial, Update
 from ...ir.traversal import lookups_in
 from ..rewriting import digits
@@ -99,7 +113,7 @@ def partition_scatter(schedule: Schedule) -> Schedule:
         # Each thread sees all indices, and takes those in its range.
         tasks, is_ours = slices[0].extent, ~below(slices[0], BEGIN) & below(slices[0], END)
     writes = loop(Kind.PARALLEL, inner, *rows.body)
-    body = loop(Kind.SEQUENTIAL, outer, writes if is_ours is TRUE else If(is_ours, body=(writes,)))
+    body = loop(Kind.SEQUENTIAL, outer, *when(is_ours, writes))
     return replace(schedule, body=(body,), tasks=tasks)
 
 

@@ -13,14 +13,19 @@ from ..online_softmax import online_softmax
 from ..plain import plain_loops
 from ..rewriting import Rewrite, Trace, apply_rewrites
 from .columns import loop_over_blocks, persist_columns
+from .matrices import attend_in_blocks, multiply_in_blocks
 from .memory import hint_evictions, issue_loads_early, read_ahead, replicate_loads, synchronize_stores
-from .nest import Nest
+from .nest import MatrixNest, Nest
 from .programs import accumulate_partials, split_programs, unmask_full_blocks
 from .strategy import Strategy
 
 
 def schedule_for_gpu(nest: Nest, strategy: Strategy, trace: Trace | None = None) -> Schedule:
     rewrites: list[Rewrite] = []
+    if isinstance(nest, MatrixNest):
+        multiply = attend_in_blocks if nest.kernel.statements[0].attends else multiply_in_blocks
+        rewrites = [partial(multiply, nest), partial(synchronize_stores, nest), hoist_invariants]
+        return apply_rewrites(plain_loops(nest.kernel), rewrites, trace)
     if not strategy.is_persistent:
         is_long = strategy is Strategy.LONG
         rewrites += [] if is_long else [online_softmax]  # Its sum cannot be compensated.

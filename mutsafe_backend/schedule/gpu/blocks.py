@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ...ir.expr import Reduce, Scan
+from ...ir.expr import HALF_TYPES, SCORE_TILE, Reduce, Scan
 from ...ir.index import leaves_of
-from .nest import Nest, accesses
+from .nest import MatrixNest, Nest, accesses
 
 VECTOR_BYTES = 16  # The widest load.
+LEAST_SIDE = 16  # Of a block that is multiplied.
 _WARP = 32
 _MAX_WARPS = 16
 _REGISTERS = 48 * 1024  # What one program's blocks may take of a multiprocessor's 64 Ki.
@@ -35,6 +36,8 @@ def lanes(nest: Nest) -> int:
 
 def choose(nest: Nest, rows: int, columns: int) -> Blocks:
     """Blocks for so many rows and columns. They change only when a size passes a power of two."""
+    if isinstance(nest, MatrixNest):
+        return _matrix_tile(nest, rows, columns)
     per_thread = max(lanes(nest), 8 if _registers_per_element(nest) <= 8 else 4)
     size = 4 * _WARP * per_thread
     if nest.is_flat:
@@ -48,6 +51,19 @@ def choose(nest: Nest, rows: int, columns: int) -> Blocks:
     return Blocks(block_rows, block_columns, min(max(elements // (_WARP * per_thread), 1), most_warps))
 
 
+def _matrix_tile(nest: MatrixNest, rows: int, columns: int) -> Blocks:
+    """Attention takes all its features, or it would repeat its scores. A product is cut finely, for many programs."""
+    height = SCORE_TILE // (1 if has_half_operands(nest) else 2)
+    width = 128 if nest.kernel.statements[0].attends else min(max(columns // _BUSY, 32), 64)
+    height, width = (max(power_above(min(pair)), LEAST_SIDE) for pair in ((rows, height), (columns, width)))
+    return Blocks(height, width if nest.column else 1, 8 if width > 64 else 4)
+
+
+def has_half_operands(nest: Nest) -> bool:
+    """Whether the blocks that it multiplies are likely to be half precision. Float32 takes far more registers."""
+    return any(load.dtype in HALF_TYPES for load in nest.kernel.loads)
+
+
 def _tile(nest: Nest, rows: int, columns: int, size: int) -> tuple[int, int]:
     """A tile of about `size` elements."""
     height = _height(nest, rows)
@@ -58,8 +74,8 @@ def _tile(nest: Nest, rows: int, columns: int, size: int) -> tuple[int, int]:
     elif nest.column and isinstance(nest.column.extent, int):
         width = max(columns & -columns, size // height)  # Leaves no ragged end.
     else:
-        width = max(_power_above(columns) // 4, _WARP, size // height)  # Leaves a short one.
-    width = min(width, size, _power_above(columns))
+        width = max(power_above(columns) // 4, _WARP, size // height)  # Leaves a short one.
+    width = min(width, size, power_above(columns))
     return min(size // width, height), width
 
 
@@ -70,10 +86,10 @@ def _whole_rows(nest: Nest, rows: int, columns: int, size: int) -> tuple[int, in
     least_rows = min(_line(nest), height) if is_downward else 1
     room = _room(nest) // least_rows
     # With a multiprocessor to itself, a program must keep enough loads in flight to hide its own waits.
-    boost = 2 if _power_above(rows) // (nest.run or least_rows) <= _BUSY else 1
-    width = _power_above(columns)
+    boost = 2 if power_above(rows) // (nest.run or least_rows) <= _BUSY else 1
+    width = power_above(columns)
     if width > room:
-        width = max(min(4 * size // least_rows, _power_above(room) // 4) * boost, 1)
+        width = max(min(4 * size // least_rows, power_above(room) // 4) * boost, 1)
     if nest.run:
         return max(least_rows, min(size * boost // width, height)), width
     return max(least_rows, min(size // width, height // _BUSY)), width
@@ -91,6 +107,8 @@ def alternatives(nest: Nest, chosen: Blocks) -> list[Blocks]:
         Blocks(rows // 2, columns, warps),
         Blocks(rows * 2, columns // 2, warps),
     ]
+    if isinstance(nest, MatrixNest):
+        found = [b for b in found if LEAST_SIDE <= b.rows <= SCORE_TILE and b.columns >= min(LEAST_SIDE, columns)]
     room = max(_room(nest), rows * columns)
     return [b for b in found if 0 < b.rows * b.columns <= room and 0 < b.warps <= _MAX_WARPS]
 
@@ -98,6 +116,8 @@ def alternatives(nest: Nest, chosen: Blocks) -> list[Blocks]:
 def for_interpreter(nest: Nest, rows: int, columns: int) -> Blocks:
     """Taller blocks for Triton's interpreter, which pays for each operation and hardly for its size."""
     chosen = choose(nest, rows, columns)
+    if isinstance(nest, MatrixNest):
+        return chosen
     height = _height(nest, rows)
     if nest.is_flat:
         height = max(height, chosen.rows)  # Short tensors still share a launch.
@@ -111,7 +131,7 @@ def has_room_to_read_ahead(nest: Nest, width: int) -> bool:
 
 def _height(nest: Nest, rows: int) -> int:
     """The height of a block that covers all the rows that one program may take."""
-    return _power_above(min(rows, nest.run or rows))
+    return power_above(min(rows, nest.run or rows))
 
 
 def _line(nest: Nest) -> int:
@@ -136,6 +156,6 @@ def _registers(dtypes: Iterable[torch.dtype]) -> int:
     return sum(2 if dtype.itemsize == 8 else 1 for dtype in dtypes)
 
 
-def _power_above(size: int) -> int:
+def power_above(size: int) -> int:
     """The least power of two that is at least `size`."""
     return 1 << max(size - 1, 0).bit_length()

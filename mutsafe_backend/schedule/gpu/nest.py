@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 
@@ -13,7 +14,7 @@ from ...ir.index import Index, Symbol, Var, hint, stride_along
 from ...ir.kernel import Kernel
 from ...ir.layout import iterations
 from ...ir.loops import Block, Instruction
-from ...ir.statements import Store, Update
+from ...ir.statements import Roles, Store, Update
 from ...ir.traversal import Rewriter, lookups_in
 from ...ir.values import Value
 from ..plain import with_forward_scans
@@ -81,16 +82,54 @@ class Nest:
     def length(self, axis: Var) -> Index:
         return self.lengths.get(axis, axis.extent)
 
+    @property
+    def hidden_extents(self) -> list[Index]:
+        """The extents of any loops but the row and the column."""
+        return [var.extent for var in self.kernel.axes if var not in self.axes]
+
     def width(self, axis: Var) -> Symbol:
         return ROWS if axis is self.row else COLS
 
     def block(self, axis: Var, start: Index, *body: Instruction) -> Block:
         """A block of `axis` from `start`, which is a multiple of its width."""
-        stop = self.length(axis)
-        return Block(axis, start, stop, self.width(axis), stop if isinstance(stop, int) else 0, body=body)
+        return block(axis, start, self.length(axis), self.width(axis), 0 if axis is self.row else 1, *body)
+
+
+class MatrixNest(Nest):
+    """A nest of products or of attention, whose programs multiply blocks.
+
+    Its parallel axes are a batch of matrices, their rows and, but for a reduction of scores, their columns. Each
+    program takes a tile of one matrix, and loops over the reduction axes.
+    """
+
+    @property
+    def batch(self) -> Var:
+        return self.kernel.parallel_axes[0]
+
+    @property
+    def row(self) -> Var:
+        return self.kernel.parallel_axes[1]
+
+    @property
+    def column(self) -> Var | None:
+        return next(iter(self.kernel.parallel_axes[2:]), None)
+
+    @property
+    def axes(self) -> tuple[Var, ...]:
+        return self.kernel.parallel_axes[1:]
+
+    @property
+    def is_flat(self) -> bool:
+        return False
+
+
+def block(var: Var, start: Index, stop: Index, width: Symbol | int, side: Literal[0, 1], *body: Instruction) -> Block:
+    return Block(var, start, stop, width, side, stop if isinstance(stop, int) else 0, body=body)
 
 
 def fold_axes(kernel: Kernel) -> Nest:
+    if matrices := _as_matrices(kernel):
+        return matrices
     spans_rows = any(isinstance(node, Reduce | Scan) for node in kernel.nodes)
     if spans_rows or kernel.partials:
         rows, columns = kernel.parallel_axes, kernel.reduction_axes
@@ -113,6 +152,33 @@ def fold_axes(kernel: Kernel) -> Nest:
     )
     steps = _unit_steps(kernel)
     return Nest(folded, tiled, any(steps[var] for var in rows), any(steps[var] for var in columns))
+
+
+def _as_matrices(kernel: Kernel) -> MatrixNest | None:
+    """None but for attention and for products with several rows. One row is best taken as a plain reduction."""
+    folding: dict[Var, Index] = {}
+    if kernel.statements[0].attends:
+        _, batch, query, _, feature = Roles.of(kernel.statements[0])
+        rows, columns, summed = [query], [feature] if feature else [], kernel.reduction_axes
+    elif factors := kernel.factors:
+        small, large = ({var for factor in side for var in factor.loops} for side in factors)
+        rows = [var for var in kernel.parallel_axes if var not in large]
+        columns = [var for var in kernel.parallel_axes if var in large - small]
+        batch = tuple(var for var in kernel.parallel_axes if var in large & small)
+        if not rows or not columns:
+            return None
+        summed = (Var("term", iterations(kernel.reduction_axes)),)
+        folding = digits(summed[0], kernel.reduction_axes)
+    else:
+        return None
+    nests = {"batch": batch, "row": rows, **({"col": columns} if columns else {})}
+    axes = tuple(Var(name, iterations(loops)) for name, loops in nests.items())
+    for var, loops in zip(axes, nests.values()):
+        folding |= digits(var, loops)
+    statements = tuple(replace(each, loops=axes) for each in kernel.rewritten(Rewriter(folding)).statements)
+    folded = replace(kernel, parallel_axes=axes, reduction_axes=summed, statements=statements)
+    # Folding simplifies, which may leave a product with one factor.
+    return MatrixNest(folded, True, False, True) if statements[0].attends or folded.factors else None
 
 
 def accesses(kernel: Kernel) -> list[Access]:
