@@ -1,5 +1,10 @@
 """Steps of generation, which read each weight once for a few rows."""
 
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -90,4 +95,44 @@ def lstm_steps(setting: Setting) -> Case:
     return Case(unrolled, [setting.randn(steps, sequences, width), *setting.randn(2, sequences, width).unbind()])
 
 
-ALL = (llama_decode, decode_narrow, decode_wide, decode_batch_of_8, decode_bfloat16, int8_layers, lstm_steps)
+@dataclass(kw_only=True)
+class _Generation(Case):
+    """Greedy generation by transformers. As there, the prompt is read eagerly and only later steps are compiled."""
+
+    network: Any
+
+    def forward(self, function: Callable[..., Any]) -> list[Tensor]:
+        @functools.wraps(self.function)
+        def forward(*, input_ids: Tensor, **rest: Any) -> Any:
+            return (function if input_ids.shape[1] == 1 else self.function)(input_ids=input_ids, **rest)
+
+        self.network.forward = forward
+        lengths = {"min_new_tokens": 32, "max_new_tokens": 32}
+        settings = {"do_sample": False, "cache_implementation": "static", "disable_compile": True, "pad_token_id": 0}
+        return [self.network.generate(*self.inputs, **lengths, **settings)]
+
+
+def smollm2_generate(setting: Setting) -> Case:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    if setting.scale == "tiny":  # Nothing is downloaded.
+        network, tokens = llama(setting)
+        prompt = tokens[:1]
+    else:
+        name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        network = AutoModelForCausalLM.from_pretrained(name)
+        prompt = AutoTokenizer.from_pretrained(name)("The three laws of motion are", return_tensors="pt").input_ids
+    network = network.to(setting.device, setting.dtype).eval()
+    return _Generation(network.forward, [prompt.to(setting.device)], network=network)
+
+
+ALL = (
+    smollm2_generate,
+    llama_decode,
+    decode_narrow,
+    decode_wide,
+    decode_batch_of_8,
+    decode_bfloat16,
+    int8_layers,
+    lstm_steps,
+)

@@ -15,6 +15,7 @@ from ..ir.expr import (
     KERNEL_TYPES,
     TRUE,
     Combiner,
+    Const,
     Expr,
     Load,
     Moment,
@@ -78,6 +79,7 @@ class Builder:
         self.nodes: list[Node] = []
         self.borrows: dict[Value | Host, tuple[Value, ...]] = {}
         self.computed: set[Value] = set()  # The values that kernels define from scratch.
+        self._constants: dict[Value, Const] = {}  # The values whose elements are all one known number.
         self.history, self.externals = History(), Externals()
         self.is_written_back = False  # Whether the node's result is later scattered or copied into a base.
         self.is_read_by_kernels = False  # Whether nothing seems to need the node's result in memory.
@@ -129,6 +131,8 @@ class Builder:
         return self.load(operand, at, arithmetic_type(operand.dtype))
 
     def _item(self, scalar: View) -> Expr:
+        if (known := self._constants.get(scalar.value)) and known.dtype == scalar.dtype:
+            return known
         host = Host(self.temporary(scalar.dtype, scalar.layout).name)
         self.call(aten.item.default, (scalar,), returns=(Returned(host, ()),))
         return Scalar(host, torch.float64 if scalar.dtype.is_floating_point else torch.int64).to(scalar.dtype)
@@ -141,12 +145,14 @@ class Builder:
         loops_used = loops_of(at)
         require(body.loops <= set(loops_used))
         self.computed.add(value)
+        if isinstance(body := body.to(value.dtype), Const):
+            self._constants[value] = body
         self.nodes.append(
             Define(
                 result=value,
                 loops=loops_used,
                 address=value.layout.address(at),
-                body=body.to(value.dtype),
+                body=body,
                 origins=(self.origin,),
             )
         )

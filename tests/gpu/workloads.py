@@ -12,6 +12,7 @@ class Target(NamedTuple):
     speedup: float
     ours: str = OURS
     rival: str = INDUCTOR
+    products: bool = False  # Whether products with few rows are generated, which on CUDA they are not by default.
 
 
 _IN_PLACE, _ELSEWHERE = Target(1.1), Target(1.0)
@@ -22,6 +23,9 @@ TARGETS = {
     "adamw": _IN_PLACE,
     "resnet18_training": _ELSEWHERE,
     "llama_decode": Target(1.0, OURS_GRAPHED, INDUCTOR_GRAPHED),
+    "llama_decode+products": Target(1.0, OURS_GRAPHED, INDUCTOR_GRAPHED, products=True),
+    "decode_batch_of_8+products": Target(1.0, OURS_GRAPHED, INDUCTOR_GRAPHED, products=True),
+    "flex_window_alibi": _ELSEWHERE,
     "residual_rms_norm": _ELSEWHERE,
     "cross_entropy": _ELSEWHERE,
     "stencil": _IN_PLACE,

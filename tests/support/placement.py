@@ -45,6 +45,7 @@ NEEDS_VALUES = {
     "tests/conformance/test_returned_views.py::test_views_at_a_local_counter": _INDEX,
     "tests/cuda/test_replay.py::test_captures_are_bounded_and_unused_ones_make_way[cuda]": "it reads single elements",
     "tests/quirks/test_table.py::test_torch_has_the_quirk[group_norm_rounding]": "it reads a kernel's rounding",
+    "tests/schedule/test_flash_attention.py::test_half_precision": "it measures an error",
     "tests/triton/test_gpu.py::test_a_call_uses_the_current_stream": "a kernel must keep the stream busy",
     "tests/triton/test_gpu.py::test_a_tensor_of_more_elements": "it reads single elements",
     "tests/triton/test_gpu.py::test_a_bad_index": "a kernel must read the index",

@@ -38,7 +38,8 @@ from .columns import tiles_across
 from .nest import COLS, ROWS, MatrixNest, block
 
 _ZERO = const(0, torch.float32)
-_DEPTH_BYTES = 256  # Of a block of terms. Two such blocks fit in the shared memory of every GPU.
+# The terms in a block. Half precision goes through shared memory, and float32 through registers, which are fewer.
+_HALF_DEPTH, _FLOAT_DEPTH = 128, 32
 
 
 def multiply_in_blocks(nest: MatrixNest, schedule: Schedule) -> Schedule:
@@ -103,7 +104,7 @@ def _row_start(nest: MatrixNest) -> Var:
 
 def _sum_of_products(term: Var, products: Sequence[tuple[Read, Expr, Expr]]) -> list[Instruction]:
     """Adds to each total the sum over `term` of its two factors."""
-    widest = _DEPTH_BYTES // max(_common_type(*factors).itemsize for _, *factors in products)
+    widest = _HALF_DEPTH if all(_common_type(*factors) in HALF_TYPES for _, *factors in products) else _FLOAT_DEPTH
     width = max(min(power_above(hint(term.extent)), widest), LEAST_SIDE)
     start = 0 if less(term.extent, width + 1) else Var(f"{term}_start", term.extent)
     steps = (step for total, left, right in products for step in _product(term, start, width, total, left, right))

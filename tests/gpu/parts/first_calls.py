@@ -21,4 +21,5 @@ def serve(connection):
         workload, backend = name.split()
         return Outcome("passed", data={"seconds": measure.first_call(WORKLOADS[workload], setting, backend)})
 
-    worker.serve([f"{workload} {backend}" for workload in TARGETS for backend in (INDUCTOR, OURS)], run)
+    workloads = [name for name, target in TARGETS.items() if not target.products]
+    worker.serve([f"{workload} {backend}" for workload in workloads for backend in (INDUCTOR, OURS)], run)

@@ -4,7 +4,8 @@ from .pytest_cases import serve_tests
 
 
 def serve(connection):
-    serve_tests(connection, ["tests/triton", "tests/cuda", "tests/quirks"], _uses_the_gpu)
+    matrices = ["tests/schedule/test_products.py", "tests/schedule/test_flash_attention.py"]
+    serve_tests(connection, ["tests/triton", "tests/cuda", "tests/quirks", *matrices], _uses_the_gpu)
 
 
 def _uses_the_gpu(item):

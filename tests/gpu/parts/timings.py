@@ -7,6 +7,7 @@ import torch
 
 from benchmarks import measure
 from benchmarks.workloads import DECODE, MODELS, WORKLOADS, Setting
+from mutsafe_backend.lowering.ops import matmul
 from tests.support.devices import recording_replays
 
 from ..results import Outcome
@@ -21,15 +22,17 @@ _ROUNDS, _LEAST_SECONDS = 10, 3
 def serve(connection):
     worker = TorchWorker(connection)
     os.environ["MUTSAFE_STRICT"] = "1"
-    worker.serve(TARGETS, lambda name: _run(WORKLOADS[name], worker))
+    worker.serve(TARGETS, lambda name: _run(name, worker))
 
 
 def setting_for(settings):
     return Setting(settings.device, torch.bfloat16, settings.scale)
 
 
-def _run(workload, worker):
-    setting = setting_for(worker.settings)
+def _run(name, worker):
+    workload, setting = WORKLOADS[name.removesuffix("+products")], setting_for(worker.settings)
+    if TARGETS[name].products:
+        matmul.PRODUCT_DEVICES.add(setting.device)  # Each case has a process of its own.
     steps, found, faults, least_bytes = _prepare(workload, setting, worker.settings.values)
     data = {"group": workload.group, "least_bytes": least_bytes, "backends": found}
     if OURS in steps:
