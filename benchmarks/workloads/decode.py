@@ -107,7 +107,7 @@ class _Generation(Case):
             return (function if input_ids.shape[1] == 1 else self.function)(input_ids=input_ids, **rest)
 
         self.network.forward = forward
-        lengths = {"min_new_tokens": 32, "max_new_tokens": 32}
+        lengths = {"min_new_tokens": 32, "max_new_tokens": 32, "use_cache": True}
         settings = {"do_sample": False, "cache_implementation": "static", "disable_compile": True, "pad_token_id": 0}
         return [self.network.generate(*self.inputs, **lengths, **settings)]
 
