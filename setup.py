@@ -38,7 +38,7 @@ setup(
         # Unpinned, so that the version torch asks for always wins.
         "triton": ["triton"],
         "test": ["pytest", "pytest-xdist", "hypothesis", "accelerate", "timm", *MODEL_LIBRARIES],
-        "benchmark": ["matplotlib", *MODEL_LIBRARIES],
+        "benchmark": ["matplotlib", "numba", *MODEL_LIBRARIES],
         "lint": ["ruff", "mypy"],
     },
     entry_points={"torch_dynamo_backends": ["mutsafe = mutsafe_backend.backend:mutsafe"]},

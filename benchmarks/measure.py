@@ -15,11 +15,12 @@ import torch._inductor.config
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from .workloads import DECODE, Case, Setting, Workload
+from .workloads import DECODE, SIMULATION, Case, Setting, Workload
 
 BACKENDS = ("eager", "inductor", "mutsafe")
 # Inductor at its best, a second peer for decoding. It assumes that no weight ever changes.
 TUNED, _TUNED_OPTIONS = "tuned_inductor", {"freezing": True, "max_autotune": True, "cpp_wrapper": True}
+NUMBA = "numba"  # Hand-written loops, a second peer for simulations.
 # Imported before any clock starts, for all backends alike.
 LIBRARIES = ("torch._dynamo", "transformers.modeling_utils", "torchvision")
 _LIBRARY_WORDS = ("mm", "conv", "attention")
@@ -46,6 +47,20 @@ def compiled(case: Case, backend: str) -> Callable[..., Any]:
     return torch.compile(case.function, backend=name, mode=mode or None, options=options)
 
 
+def hand_written(workload: Workload, setting: Setting) -> Callable[..., Any] | None:
+    """The workload's function as Numba loops, if it has been written so."""
+    if workload.group != SIMULATION or (setting.device, setting.dtype) != ("cpu", torch.float32):
+        return None
+    from .workloads import numba_loops
+
+    def function(*inputs: Any) -> Tensor | None:
+        result = loops(*(each.numpy() if isinstance(each, Tensor) else each for each in inputs))
+        return None if result is None else torch.from_numpy(result)
+
+    loops = getattr(numba_loops, workload.name, None)
+    return loops and function
+
+
 def first_call(workload: Workload, setting: Setting, backend: str) -> float:
     case = workload.case(setting)
     gc.freeze()  # In a forked process, one full collection copies the whole heap.
@@ -54,9 +69,12 @@ def first_call(workload: Workload, setting: Setting, backend: str) -> float:
 
 def steady_state(workload: Workload, setting: Setting, rounds: int) -> dict[str, dict[str, Any]]:
     """Check each backend against eager, then time them in turn, so that all see the same machine."""
-    backends = [*BACKENDS, TUNED] if workload.group == DECODE else BACKENDS
+    backends = [*BACKENDS, TUNED] if workload.group == DECODE else list(BACKENDS)
     cases = {backend: workload.case(setting) for backend in backends}
     functions = {backend: compiled(case, backend) for backend, case in cases.items()}
+    if loops := hand_written(workload, setting):
+        backends.append(NUMBA)
+        cases[NUMBA], functions[NUMBA] = workload.case(setting), loops
     steps = {backend: lambda b=backend: cases[b].step(functions[b]) for backend in backends}
     found: dict[str, dict[str, Any]] = {backend: {} for backend in backends}
 
@@ -137,18 +155,20 @@ def largest_error(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> float
     norms = [_norm(tensor) for tensor in expected]
     floor = 1e-3 * max(norms) or 1.0  # A gradient that is zero in theory is all rounding error.
     errors = [
-        _norm(a.detach() - b.detach()) / (norm + floor) for a, b, norm in zip(expected, actual, norms, strict=True)
+        _norm(a ^ b if a.dtype == torch.bool else a.detach() - b.detach()) / (norm + floor)
+        for a, b, norm in zip(expected, actual, norms, strict=True)
     ]
     return math.inf if any(map(math.isnan, errors)) else max(errors)
 
 
 def tolerance_for(expected: Sequence[Tensor]) -> float:
     """The `largest_error` that rounding explains. Many tensors are the gradients of a deep network."""
-    return 0.1 if any(tensor.itemsize < 4 for tensor in expected) else 0.03 if len(expected) > 8 else 1e-4
+    has_halves = any(each.is_floating_point() and each.itemsize < 4 for each in expected)
+    return 0.1 if has_halves else 0.03 if len(expected) > 8 else 1e-4
 
 
 def _norm(tensor: Tensor) -> float:
-    return float(tensor.detach().float().norm())
+    return float(tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32)).norm())
 
 
 def _allocations(step: Callable[[], Any], setting: Setting) -> tuple[int, int]:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .measure import TUNED
+from .measure import NUMBA, TUNED
+from .workloads import SIMULATION
 
 Run = Mapping[str, Any]
 Entry = Mapping[str, Any]  # One workload: its group, and the measurements of each backend.
@@ -38,6 +39,9 @@ def markdown(run: Run) -> str:
     if tuned := {name: entry for name, entry in entries.items() if TUNED in entry}:
         header = ["Workload", "Tuned Inductor, ms", "Over it", "Over the better of eager and Inductor", "GB/s read"]
         sections.append(_table(header, ([name, *_decode_cells(entry)] for name, entry in tuned.items())))
+    if simulations := {name: entry for name, entry in entries.items() if entry["group"] == SIMULATION}:
+        header = ["Workload", "Over the better of eager and Inductor", "Numba, ms", "Over Numba"]
+        sections.append(_table(header, _simulation_rows(simulations)))
     return "\n\n".join(sections) + "\n"
 
 
@@ -59,10 +63,23 @@ def _time_cell(found: Mapping[str, Any]) -> str:
     return f"{found['seconds'] * 1e3:.3g} ±{found['spread'] * 50:.0f}%{mark}"
 
 
+def _over_the_better(entry: Entry) -> float:
+    return min(speedup(entry), speedup(entry, "eager"))
+
+
+def _simulation_rows(entries: Mapping[str, Entry]) -> Iterator[list[str]]:
+    for name, entry in entries.items():
+        loops = [_time_cell(entry[NUMBA]), f"{speedup(entry, NUMBA):.2f}x"] if NUMBA in entry else ["", ""]
+        yield [name, f"{_over_the_better(entry):.2f}x", *loops]
+    groups = list(map(_over_the_better, entries.values())), [speedup(e, NUMBA) for e in entries.values() if NUMBA in e]
+    better, over_loops = (f"{statistics.geometric_mean(ratios):.2f}x" if ratios else "" for ratios in groups)
+    yield ["Geometric mean", better, "", over_loops]
+
+
 def _decode_cells(entry: Entry) -> Iterator[str]:
     ours = entry["mutsafe"]
     yield _time_cell(entry[TUNED])
-    yield from (f"{ratio:.2f}x" for ratio in (speedup(entry, TUNED), min(speedup(entry), speedup(entry, "eager"))))
+    yield from (f"{ratio:.2f}x" for ratio in (speedup(entry, TUNED), _over_the_better(entry)))
     yield f"{ours['least_bytes'] / ours['seconds'] / 1e9:.1f}" if ours["least_bytes"] else ""
 
 

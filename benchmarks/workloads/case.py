@@ -23,6 +23,9 @@ class Setting:
     def randn(self, *sizes: int, grad: bool = False) -> Tensor:
         return torch.randn(sizes, device=self.device, dtype=self.dtype, requires_grad=grad)
 
+    def rand(self, *sizes: int) -> Tensor:
+        return torch.rand(sizes, device=self.device, dtype=self.dtype)
+
     def indices(self, limit: int, *sizes: int) -> Tensor:
         return torch.randint(limit, sizes, device=self.device)
 

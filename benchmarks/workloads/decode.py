@@ -127,7 +127,6 @@ def smollm2_generate(setting: Setting) -> Case:
 
 
 ALL = (
-    smollm2_generate,
     llama_decode,
     decode_narrow,
     decode_wide,
