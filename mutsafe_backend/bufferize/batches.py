@@ -36,7 +36,7 @@ def _windows(plan: Plan, machines: Machines) -> Iterator[list[Launch] | Step]:
     window: list[Launch] = []
     held = 0  # The bytes of the temporaries that end in the window, and which reordering may keep alive together.
     for work in plan.work:
-        device = work.kernel.device if isinstance(work, Launch) and not work.kernel.checks else None
+        device = work.kernel.device if isinstance(work, Launch) and not work.kernel.runs_alone else None
         if window and (device != window[0].kernel.device or held > machines(window[0].kernel.device).batched_bytes):
             yield window
             window, held = [], 0

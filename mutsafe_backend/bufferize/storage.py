@@ -29,7 +29,7 @@ class _Planner:
 
     def __init__(self, fused: Fused, in_place: bool) -> None:
         self._program, self._work, self._in_place = fused.program, fused.steps, in_place
-        self._candidates = InPlaceCandidates(fused.program)
+        self._candidates, self._home = InPlaceCandidates(fused.program), fused.home
         self._steps: list[Step] = []
         self._buffer: dict[Value, Buffer] = {}
         self._tenants: dict[Buffer, list[Value]] = {}  # The values in each buffer that may still be read.
@@ -121,7 +121,7 @@ class _Planner:
             for load in kernel.loads:
                 buffer = self._buffer[load.value]
                 fits = buffer.first.dtype == value.dtype and buffer.first.layout.footprint == value.layout.footprint
-                if fits and buffer in self._scratch and load.address == store.address:
+                if fits and buffer in self._scratch and load.address in store.addresses:
                     yield buffer
 
     def _obstacle(self, node: Node, value: Value, buffer: Buffer, time: int) -> str | None:
@@ -135,7 +135,8 @@ class _Planner:
         step, written = self._work[time], writes(node, value)
         for when, access in self._coming_reads(buffer, time):
             if when == time and isinstance(step, Kernel) and isinstance(node, Store) and access.load:
-                if races(node, access.load, step.statements):
+                is_delayed = value in step.delayed and self._home[value] is self._home.get(access.value)
+                if not is_delayed and races(node, access.load, step.statements):
                     return f"{node.origin.operator} reads elements of {access.value} that it also overwrites"
             elif overlaps(access, written):
                 return f"the old contents of {access.value} are {self._purpose(when)}"

@@ -2,7 +2,8 @@
 
 Fusion renames, splits and merges loops, but the last iteration stays the last. So there, and at typical
 sizes, a fused statement touches the same elements as its original. A difference proves the kernel wrong.
-Agreement does not prove it right: that it computes what its statements do is trusted.
+Agreement does not prove it right: that it computes what its statements do is trusted. Where a kernel writes out
+short loops, an iteration touches more elements than the original's, so only the values that it loads are compared.
 """
 
 from collections import defaultdict
@@ -30,13 +31,13 @@ def check_fidelity(plan: Plan) -> None:
             checks[node.origin, node.message].append(node)
 
     for kernel in (work.kernel for work in plan.work if isinstance(work, Launch)):
-        loaded = {load.value for load in kernel.loads}
+        loaded, is_unrolled = {load.value for load in kernel.loads}, kernel.is_unrolled
         for store in kernel.stores:
-            if store.result not in stores or not _agrees(store, stores[store.result], stores, loaded):
+            if store.result not in stores or not _agrees(store, stores[store.result], stores, loaded, is_unrolled):
                 raise Rejection(f"{kernel.name} does not compute {store.result} as {cite(store.origin)} does")
         for check in kernel.checks:
             pending = checks[check.origin, check.message]
-            original = next((each for each in pending if _agrees(check, each, stores, loaded)), None)
+            original = next((each for each in pending if _agrees(check, each, stores, loaded, is_unrolled)), None)
             if original is None:
                 raise Rejection(f"{kernel.name} does not check {check.message!r} as {cite(check.origin)} does")
             pending.remove(original)
@@ -46,13 +47,17 @@ def check_fidelity(plan: Plan) -> None:
             raise Rejection(f"no kernel makes the check {message!r} of {cite(origin)}")
 
 
-def _agrees(fused: Statement, original: Statement, stores: Mapping[Value, Store], loaded: Container[Value]) -> bool:
+def _agrees(
+    fused: Statement, original: Statement, stores: Mapping[Value, Store], loaded: Container[Value], is_unrolled: bool
+) -> bool:
     sources = _with_forwarded(original, stores, loaded)
     if any(hint(var.extent) < 1 for source in sources for var in (*source.loops, *source.reduced)):
         return True  # There is no last iteration.
     forwarded = {_element(source.result, source.address) for source in sources[1:] if isinstance(source, Store)}
     expected = {_element(load.value, load.address) for source in sources for load in source.loads} - forwarded
     actual = {_element(load.value, load.address) for load in fused.loads}
+    if is_unrolled:
+        return _effect(fused) == _effect(original) and {value for value, _ in actual} <= {v for v, _ in expected}
     may_lose_loads = any(_is_conditional(node) for source in sources for node in source.nodes)
     return _effect(fused) == _effect(original) and (actual <= expected if may_lose_loads else actual == expected)
 

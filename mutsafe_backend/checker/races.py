@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..ir.expr import Expr, Load, Reduce
@@ -12,7 +13,7 @@ from ..ir.plan import Buffer
 from ..ir.statements import Partial, Store
 from ..ir.traversal import postorder
 from .accesses import Access
-from .regions import injective
+from .regions import injective, meet_within
 from .rejection import Rejection
 from .write_log import WriteLog
 
@@ -57,7 +58,7 @@ def check_kernel(kernel: Kernel, reads: Mapping[Load, Access], writes: Mapping[S
     for load, read in reads.items():
         for store in stores[read.buffer]:
             reason = _crosses_iterations(kernel, load, store, load in per_column)
-            if reason and read.may_overlap(write := writes[store]):
+            if reason and read.may_overlap(write := writes[store]) and not _is_late(kernel, read, write, store):
                 raise Rejection(f"the read of {read} races with the write of {write} in the same kernel: {reason}")
 
 
@@ -83,22 +84,33 @@ def _crosses_iterations(kernel: Kernel, load: Load, store: Store, loaded_per_col
     """Why an iteration may load what another one stores, if it may."""
     if isinstance(store, Partial):
         return "partial results are not stored by the iteration that loads"
-    if load.address != store.address or load.dtype.itemsize != store.body.dtype.itemsize:
+    if load.address not in store.addresses or load.dtype.itemsize != store.body.dtype.itemsize:
         return "they may overlap, at different addresses"
     stored_per_column = not set(store.loops).isdisjoint(kernel.reduction_axes)
-    if not injective(
-        store.address, kernel.parallel_axes + kernel.reduction_axes if stored_per_column else kernel.parallel_axes
-    ):
+    if not injective(store.address, (kernel.axes if stored_per_column else kernel.parallel_axes) + store.components):
         return "several iterations may have the same address"
     if loaded_per_column and not stored_per_column:
         return "every column loads the element that its row stores"
     return None
 
 
+def _is_late(kernel: Kernel, read: Access, write: Access, store: Store) -> bool:
+    """Whether the kernel's lag keeps `write` back until every iteration that would see it has made `read`."""
+    is_pointwise = kernel.parallel_axes and not kernel.reduction_axes
+    if store.result not in kernel.delayed or not is_pointwise or read.width != write.width:
+        return False
+    assert not isinstance(read.elements, Layout)
+    return all(
+        meet_within(read.elements, address, kernel.parallel_axes[0], kernel.lag)
+        for address in store.addresses
+        if read.may_overlap(replace(write, elements=address))
+    )
+
+
 def _column_work(kernel: Kernel) -> set[Expr]:
     """The expressions that every column needs, and which on a GPU each thread of a row evaluates for itself."""
     if not kernel.reduction_axes:
         return set()
-    wide = (statement for statement in kernel.statements if not set(statement.loops) <= set(kernel.parallel_axes))
+    wide = (statement for statement in kernel.statements if not set(statement.axes) <= set(kernel.parallel_axes))
     roots = [root for statement in wide for root in statement.roots()]
     return set(postorder([*roots, *(node.body for node in kernel.nodes if isinstance(node, Reduce))]))

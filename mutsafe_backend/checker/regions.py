@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import permutations
 
 from ..ir.arithmetic import Range, bounds, exact_quotient, floordiv, less, nonnegative
-from ..ir.index import Index, Lookup, Monomial, Var, by_varying_part, leaves_of, product
+from ..ir.index import Index, Lookup, Mod, Monomial, Var, by_varying_part, leaves_of, product
 from ..ir.layout import Layout
 
 _remember = functools.lru_cache(maxsize=1 << 12)
@@ -119,6 +119,28 @@ def _moves(digit: Monomial) -> bool:
 def _leads(digit: Monomial, strides: Mapping[Monomial, Index]) -> bool:
     rest = _sum(bounds(stride * product(other)) for other, stride in strides.items() if other != digit)
     return rest is not None and any(less(rest[1] - rest[0], sign * strides[digit]) for sign in (1, -1))
+
+
+def meet_within(loaded: Index, stored: Index, axis: Var, lag: int) -> bool:
+    """Whether the two addresses are equal only in iterations of `axis` that are at most `lag` apart, as on a circle.
+
+    Each must be a row's number times one stride, plus a rest without `axis`. Rows that lie further apart than the
+    rests can make up for have no address in common.
+    """
+    stride = by_varying_part(stored).get((axis,), 0)
+    rows: dict[Index, int] = {axis: 0}  # What may number the row of the load, and how far that is from `axis`.
+    for atom in (atom for digit in by_varying_part(loaded) for atom in digit):
+        if isinstance(atom, Mod) and atom.right == axis.extent:
+            shifts = (atom.left - axis - turns * axis.extent for turns in (0, 1))
+            rows[atom] = min((abs(shift) for shift in shifts if isinstance(shift, int)), default=lag + 1)
+
+    def is_proved_by(row: Index, distance: int) -> bool:
+        rests = loaded - stride * row, stride * axis - stored
+        spread, limit = _sum(map(bounds, rests)), (lag - distance + 1) * stride
+        is_apart = all(axis not in leaves_of(rest) for rest in rests)
+        return is_apart and spread is not None and less(-limit, spread[0]) and less(spread[1], limit)
+
+    return less(0, stride) and any(is_proved_by(row, distance) for row, distance in rows.items())
 
 
 def ends_within(inner: Layout, outer: Layout) -> bool:

@@ -44,6 +44,8 @@ def _batch(batch: Batch, memory: Memory) -> None:
         raise Rejection(f"a batch needs exactly one device, but has {sorted(devices)}")
     if len(kernels) > 1 and (checking := next((kernel for kernel in kernels if kernel.checks), None)):
         raise Rejection(f"{checking.name} makes a check for {cite(checking.checks[0].origin)}, but shares its batch")
+    if len(kernels) > 1 and (delaying := next((kernel for kernel in kernels if kernel.delayed), None)):
+        raise Rejection(f"{delaying.name} delays stores, but shares its batch")
     races.check_batch([_launch(launch, memory) for launch in batch.launches])
 
 

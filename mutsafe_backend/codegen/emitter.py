@@ -9,7 +9,7 @@ from ..ir.kernel import Kernel
 from .words import Word
 
 # Kernels for one device, none of which touches memory that another writes: they may run in any order, or
-# as one launch. A kernel with checks is alone in its batch.
+# as one launch. A kernel that `runs_alone` has a batch of its own.
 Batch = Sequence[Kernel]
 
 

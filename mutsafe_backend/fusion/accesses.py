@@ -115,7 +115,7 @@ def races(store: Store, load: Load, statements: Sequence[Statement]) -> bool:
     size = store.body.dtype.itemsize
     if not overlaps(Access(load.value, load.address, load.dtype.itemsize), writes(store, store.result)):
         return False
-    is_same_element = load.address == store.address and load.dtype.itemsize == size
+    is_same_element = load.address in store.addresses and load.dtype.itemsize == size
     if isinstance(store, Partial) or not is_same_element or not is_injective(store.address, store.loops):
         return True
     # An element that is handed on to other iterations is loaded by several warps, at different times.
@@ -123,6 +123,6 @@ def races(store: Store, load: Load, statements: Sequence[Statement]) -> bool:
     for statement in statements:
         if load in statement.loads:
             reductions = [n.body for n in statement.nodes if isinstance(n, Reduce) and not own.issuperset(n.over)]
-            if not own.issuperset(statement.loops) or load in loads_in(reductions):
+            if not own.issuperset(statement.axes) or load in loads_in(reductions):
                 return True
     return False

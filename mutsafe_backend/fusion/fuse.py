@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -22,16 +22,33 @@ from ..machine import Machines
 from .attention import fuse_attention
 from .hazards import Ordering, order_writes
 from .hoist_invariants import hoist_invariants
-from .inline import inline
+from .inline import always_in_memory, inline
+from .lag import with_lag
 from .loops import variables
 from .masked_tiles import skip_masked_tiles
+from .merge_updates import merge_updates
 from .moments import expand_moments
-from .nest import Nest, Refusal
+from .nest import Nest, Refusal, Surroundings
 from .postpone import postpone_calls
+from .privatize_scatters import privatize_scatters
 from .reverse_scans import reverse_scans
+from .short_loops import unroll_reductions
+from .simplify import simplify
 from .split_reductions import split_reductions
 
-_PASSES = (fuse_attention, inline, skip_masked_tiles, reverse_scans, expand_moments, hoist_invariants, split_reductions)
+_PASSES = (
+    fuse_attention,
+    inline,
+    merge_updates,
+    privatize_scatters,
+    simplify,
+    skip_masked_tiles,
+    reverse_scans,
+    expand_moments,
+    unroll_reductions,
+    hoist_invariants,
+    split_reductions,
+)
 # Groups that only share an operand join if they are this near; moving further would keep tensors alive.
 _NEARBY_CALLS, _SIBLINGS_TRIED, _PRODUCERS_TRIED = 4, 3, 12
 
@@ -41,6 +58,7 @@ class Fused:
     program: Program  # After inlining, splitting and reordering.
     steps: tuple[Kernel | Call, ...]
     refusals: tuple[tuple[Origin, Origin, str], ...]  # A producer, its consumer, and why they stay apart.
+    home: Mapping[Value, Value]  # For values that are expected to share memory, the first of them.
 
 
 def fuse(program: Program, machines: Machines, show: Callable[[str, Program], None]) -> Fused:
@@ -50,28 +68,25 @@ def fuse(program: Program, machines: Machines, show: Callable[[str, Program], No
         show(rewrite.__name__, program)
     ordering = order_writes(program)
     show(order_writes.__name__, ordering.program)
-    return _Fuser(ordering).run()
+    return _Fuser(ordering, machines).run()
 
 
 @dataclass(eq=False)
 class _Group:
     content: Nest | Call
     members: list[Node]
-    device: torch.device | None
+    device: torch.device
     position: int
     before: set[_Group]
     after: set[_Group] = field(default_factory=set)
 
-    def step(self, needed: set[Value | Host]) -> Kernel | Call:
-        if isinstance(self.content, Call):
-            return self.content
-        assert self.device
-        return self.content.kernel(needed, self.device)
-
 
 class _Fuser:
-    def __init__(self, ordering: Ordering) -> None:
-        self._ordering, self._program = ordering, ordering.program
+    def __init__(self, ordering: Ordering, machines: Machines) -> None:
+        self._ordering, self._program, self._machines = ordering, ordering.program, machines
+        self._position = 0  # Of the node that is being placed.
+        self._last_read = {item: place for place, node in enumerate(self._program.nodes) for item in used_by(node)}
+        self._in_memory = always_in_memory(self._program)
         self._group_of: dict[Node, _Group] = {}
         self._producer: dict[Value | Host, Node] = {}
         self._readers: dict[Value, list[Node]] = defaultdict(list)
@@ -82,21 +97,20 @@ class _Fuser:
     def run(self) -> Fused:
         for position, node in enumerate(self._program.nodes):
             before = {self._group_of[earlier] for earlier in self._ordering.after[node]}
-            content = node if isinstance(node, Call) else Nest.of(node)
-            group = self._group_of[node] = _Group(content, [node], self._device(node), position, before)
+            self._position, device = position, self._device(node)
+            content = node if isinstance(node, Call) else Nest.of(node, self._machines(device))
+            group = self._group_of[node] = _Group(content, [node], device, position, before)
             for earlier in before:
                 earlier.after.add(group)
             if isinstance(node, Statement):
                 self._join_others(node, position)
             self._producer.update(dict.fromkeys(defined_by(node), node))
-        return Fused(self._program, self._steps(), tuple(self._refusals))
+        return Fused(self._program, self._steps(), tuple(self._refusals), self._ordering.home)
 
-    def _device(self, node: Node) -> torch.device | None:
+    def _device(self, node: Node) -> torch.device:
         if isinstance(node, Store):
             return node.result.device
-        return (
-            next((load.value.device for load in node.loads), torch.device("cpu")) if isinstance(node, Check) else None
-        )
+        return node.loads[0].value.device if isinstance(node, Check) and node.loads else torch.device("cpu")
 
     def _join_others(self, statement: Statement, position: int) -> None:
         producers = [self._producer[load.value] for load in statement.loads if load.value in self._producer]
@@ -113,7 +127,7 @@ class _Fuser:
     def _siblings(self, statement: Statement, position: int) -> list[Node]:
         """Recent statements that stream through a value that this one reads too."""
         found: list[Node] = []
-        loops = {*statement.loops, *statement.reduced}
+        loops = {*statement.axes, *statement.reduced}
         for load in statement.loads:
             readers = self._readers[load.value]
             is_stream = bool(loops) and loops == set(variables(load.address))
@@ -145,12 +159,16 @@ class _Fuser:
             position = second.position
         else:
             return "another step has to run between them"
+        facts = self._names, self._ordering.home, self._program.obligations, self._in_memory, self._is_pending
         try:
-            nest = first.content.joined(second.content, self._names, self._ordering.home, self._program.obligations)
+            nest = first.content.joined(second.content, Surroundings(self._machines(first.device), *facts))
         except Refusal as refusal:
             return str(refusal)
         self._absorb(first, second, nest, position)
         return None
+
+    def _is_pending(self, value: Value) -> bool:
+        return self._last_read.get(value, -1) >= self._position
 
     def _absorb(self, group: _Group, other: _Group, nest: Nest, position: int) -> None:
         group.content, group.position = nest, position
@@ -173,6 +191,12 @@ class _Fuser:
         for group in groups:
             parts = group.content.statements if isinstance(group.content, Nest) else [group.content]
             needed.update(item for part in parts for item in used_by(part))
-        steps = {group: group.step(needed) for group in groups}
+        steps = {group: self._step(group, needed) for group in groups}
         followers = {step: [steps[later] for later in group.after] for group, step in steps.items()}
         return tuple(postpone_calls(list(steps.values()), followers, self._program))
+
+    def _step(self, group: _Group, needed: set[Value | Host]) -> Kernel | Call:
+        if isinstance(group.content, Call):
+            return group.content
+        kernel = group.content.kernel(needed, group.device)
+        return (self._machines(group.device).has_threads and with_lag(kernel, self._ordering.home)) or kernel

@@ -8,7 +8,7 @@ they read. It promises nothing: storage assignment makes the decision, on the fu
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from ..ir.expr import TRUE, Expr, Load
+from ..ir.expr import Expr, Load
 from ..ir.index import hint
 from ..ir.layout import axes, iterations, loops_of
 from ..ir.program import Call, Node, Program, defined_by, updates_of, used_by
@@ -171,17 +171,15 @@ class _Orderer:
         replacements: dict[Expr, Expr] = {}
         for value in dict.fromkeys(load.value for load in loads):
             own = [load for load in loads if load.value is value]
-            if sum(map(_evaluations, own)) <= hint(value.layout.numel) and all(
+            if sum(map(_evaluations, own)) <= hint(value.elements.layout.numel) and all(
                 self._is_ready(reader, each) for each in own
             ):
                 replacements |= {load: self._staged(load, statement, writer, reason) for load in own}
                 continue
-            copy, at = replace(value, name=f"{value}.old{len(self._nodes)}"), axes(value.layout.sizes)
-            address = value.layout.address(at)
-            element = Load(value, address, TRUE, value.dtype)
-            self._insert(
-                Define(result=copy, loops=loops_of(at), address=address, body=element, origins=()), writer, reason
-            )
+            copy, at = replace(value, name=f"{value}.old{len(self._nodes)}"), axes(value.elements.sizes)
+            element = Load.of(value.elements, at)
+            whole = Define(result=copy, loops=loops_of(at), address=element.address, body=element, origins=())
+            self._insert(whole, writer, reason)
             statement = statement.rewritten(_redirecting(value, copy))
         self._nodes[reader] = statement.rewritten(Rewriter(replace=replacements))
 

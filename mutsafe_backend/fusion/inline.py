@@ -1,21 +1,21 @@
-"""Deciding which pointwise values are computed where they are used, and simplifying the result."""
+"""Deciding which pointwise values are computed where they are used."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
 
-from ..ir.arithmetic import in_range
 from ..ir.expr import TRUE, Expr, Load, Op, Product, work_of
-from ..ir.index import hint, is_wrapped
+from ..ir.index import hint
 from ..ir.layout import iterations
 from ..ir.program import Call, Node, Program, defined_by, updates_of, used_by
-from ..ir.statements import Check, Define, Statement, Store, Update
+from ..ir.statements import Check, Define, Statement
 from ..ir.traversal import Rewriter, guarded, loads_in
 from ..ir.values import Host, Origin, Value
 from ..machine import Machines
 from .accesses import borrows_in
-from .loops import address_order, all_loops, coalescing, outermost_first, size_of, substituted, without_divisions
+from .loops import address_order, all_loops, size_of
 
 # Beyond these an expression becomes a statement of its own, which bounds kernels, lifetimes and recursion.
 _MOST_WORK, _MOST_STREAMS, _MOST_DEPTH = 400, 8, 32
@@ -47,8 +47,15 @@ def inline(program: Program, machines: Machines) -> Program:
                 kept.append(statement)
             if isinstance(statement, Check):
                 conditions.add(statement.body)
-    kept = [_simplified(node, program) if isinstance(node, Statement) else node for node in live_nodes(kept, program)]
-    return replace(program, nodes=tuple(kept))
+    return replace(program, nodes=tuple(live_nodes(kept, program)))
+
+
+def with_replaced(program: Program, replacements: Mapping[Node, Iterable[Node]], machines: Machines) -> Program:
+    """The program with other nodes in place of some updates, whose destinations may then be inlined."""
+    if not replacements:
+        return program
+    nodes = tuple(new for node in program.nodes for new in replacements.get(node, [node]))
+    return inline(replace(program, nodes=nodes), machines)
 
 
 def live_nodes(nodes: tuple[Node, ...] | list[Node], program: Program) -> list[Node]:
@@ -62,18 +69,25 @@ def live_nodes(nodes: tuple[Node, ...] | list[Node], program: Program) -> list[N
     return live[::-1]
 
 
+def always_in_memory(program: Program) -> set[Value | Host]:
+    """The values that the caller, a library call or an update takes from memory."""
+    found: set[Value | Host] = {*program.results, *program.obligations.values()}
+    found.update(value for borrowed in borrows_in(program).values() for value in borrowed)
+    for node in program.nodes:
+        found.update(used_by(node) if isinstance(node, Call) else updates_of(node).values())
+    return found
+
+
 def _choose(nodes: list[Node], program: Program, machines: Machines) -> tuple[dict[Value, Define], set[Value]]:
     """The values to inline, and those among them that are needed in memory all the same."""
-    in_memory: set[Value | Host] = {*program.results, *program.obligations.values()}
-    in_memory.update(value for borrowed in borrows_in(program).values() for value in borrowed)
+    in_memory = always_in_memory(replace(program, nodes=tuple(nodes)))
     evaluations: dict[Value, list[int]] = defaultdict(list)
     for node in nodes:
-        in_memory.update(used_by(node) if isinstance(node, Call) else updates_of(node).values())
         if isinstance(node, Statement):
             # A product computes each element of its large operand once for all its rows.
             streamed = loads_in((node.body.factors or ())[1:]) if isinstance(node.body, Product) else []
             for load in node.loads:
-                if load.dtype != load.value.dtype and not _is_bitcast(load):
+                if not _takes_whole_elements(load):
                     in_memory.add(load.value)
                 elif not isinstance(node, Check):
                     loops = list(load.loops) if load in streamed else all_loops([node])
@@ -86,7 +100,7 @@ def _choose(nodes: list[Node], program: Program, machines: Machines) -> tuple[di
         value, cost = node.result, _cost(node, costs)
         # A scalar is computed once for each kernel, however long it takes.
         is_cheap = (cost.work <= machines(value.device).cheap_work and len(cost.streams) <= 1) or not node.loops
-        is_used_once = len(evaluations[value]) <= 1 and sum(evaluations[value]) <= hint(value.layout.numel)
+        is_used_once = len(evaluations[value]) <= 1 and sum(evaluations[value]) <= hint(iterations(node.loops))
         is_bounded = cost.work <= _MOST_WORK and len(cost.streams) <= _MOST_STREAMS and cost.depth <= _MOST_DEPTH
         is_bounded &= cost.reshapes < _MOST_RESHAPES
         if is_bounded and (is_cheap and not cost.reads if value in in_memory else is_cheap or is_used_once):
@@ -94,8 +108,10 @@ def _choose(nodes: list[Node], program: Program, machines: Machines) -> tuple[di
     return inlined, {value for value in inlined if value in in_memory}
 
 
-def _is_bitcast(load: Load) -> bool:
-    return load.dtype.itemsize == load.value.dtype.itemsize and torch.bool not in (load.dtype, load.value.dtype)
+def _takes_whole_elements(load: Load) -> bool:
+    """Whether it loads what one iteration stored, or those bits as another type."""
+    stored = load.value.elements.dtype
+    return load.dtype == stored or (load.dtype.itemsize == stored.itemsize and torch.bool not in (load.dtype, stored))
 
 
 def _cost(node: Define, costs: dict[Value, _Cost]) -> _Cost:
@@ -115,7 +131,7 @@ def _cost(node: Define, costs: dict[Value, _Cost]) -> _Cost:
 
 def _divides(load: Load) -> bool:
     """Whether it takes a division to find which element is loaded."""
-    return any(address_order(coordinate) is None for coordinate in load.value.layout.coordinates(load.address))
+    return any(address_order(each) is None for each in load.value.elements.layout.coordinates(load.address))
 
 
 class _Expander:
@@ -134,7 +150,7 @@ class _Expander:
 
     def _load(self, load: Load, origins: dict[Origin, None]) -> Expr:
         define = self._inlined.get(load.value)
-        if define is None or not (load.dtype == load.value.dtype or _is_bitcast(load)):
+        if define is None or not _takes_whole_elements(load):
             return load
         if load not in self._expanded:
             own = dict.fromkeys(define.origins)
@@ -146,36 +162,3 @@ class _Expander:
         body, own = self._expanded[load]
         origins.update(own)
         return body
-
-
-def _simplified(statement: Statement, program: Program) -> Statement:
-    has_ranges = any(is_wrapped(index) for node in statement.nodes for index in node.indices())
-    if has_ranges or any(load.mask is not TRUE for load in statement.loads):
-        statement = statement.rewritten(Rewriter(unwrap=True, on_load=_unmasked_if_safe))
-    if statement.attends:
-        return statement
-    statement = _with_mask(without_divisions(statement), program)
-    nests = [("i", statement.loops), ("r", statement.reduced)]
-    merging = coalescing([statement], *((prefix, outermost_first(loops, [statement])) for prefix, loops in nests))
-    return substituted([statement], merging)[0] if 0 in merging.values() else statement
-
-
-def _unmasked_if_safe(load: Load) -> Load:
-    is_inside = load.dtype == load.value.dtype and in_range(load.address, load.value.layout.end)
-    return Load(load.value, load.address, TRUE, load.dtype) if is_inside else load
-
-
-def _with_mask(statement: Statement, program: Program) -> Statement:
-    """Turns `x[i] = where(c, v, x[i])` into a masked update, which writes only where `c` holds."""
-    body = statement.body
-    if not (isinstance(statement, Store) and isinstance(body, Op) and body.name == "where"):
-        return statement
-    condition, new, old = body.args
-    if not isinstance(old, Load) or old.address != statement.address or old.dtype != old.value.dtype:
-        return statement
-    if isinstance(statement, Update) and old.value is statement.destination and not statement.scatters:
-        return replace(statement, body=new, mask=statement.mask & condition)
-    if isinstance(statement, Define) and program.obligations.get(old.value) is statement.result:
-        shared = {name: getattr(statement, name) for name in ("result", "loops", "address", "origins")}
-        return Update(body=new, mask=condition, destination=old.value, **shared)
-    return statement

@@ -9,7 +9,7 @@ import torch
 
 from ..ir.arithmetic import ceildiv, exact_quotient, minimum, substitute
 from ..ir.expr import Expr, Load, below
-from ..ir.index import FloorDiv, Index, Mod, Var, by_varying_part, hint, leaves_of, stride_along, terms_of
+from ..ir.index import Component, FloorDiv, Index, Mod, Var, by_varying_part, hint, leaves_of, stride_along, terms_of
 from ..ir.layout import Layout, axes, iterations
 from ..ir.statements import Define, Statement, Store, roots_of
 from ..ir.traversal import Rewriter, Substitution, guarded, postorder
@@ -21,7 +21,7 @@ def variables(index: Index) -> list[Var]:
 
 
 def all_loops(statements: Iterable[Statement]) -> list[Var]:
-    return list(dict.fromkeys(var for statement in statements for var in (*statement.loops, *statement.reduced)))
+    return list(dict.fromkeys(var for statement in statements for var in (*statement.axes, *statement.reduced)))
 
 
 def substituted(statements: Sequence[Statement], substitution: Substitution) -> list[Statement]:
@@ -31,7 +31,7 @@ def substituted(statements: Sequence[Statement], substitution: Substitution) -> 
     return [statement.rewritten(rewriter) for statement in statements]
 
 
-def _indices(statements: Sequence[Statement]) -> list[Index]:
+def indices_in(statements: Sequence[Statement]) -> list[Index]:
     nodes = postorder(roots_of(statements))
     addresses = [statement.address for statement in statements if isinstance(statement, Store)]
     return list(dict.fromkeys((*addresses, *(index for node in nodes for index in node.indices()))))
@@ -58,7 +58,7 @@ def outermost_first(loops: Iterable[Var], statements: Sequence[Statement]) -> li
 
 def coalescing(statements: Sequence[Statement], *nests: tuple[str, Sequence[Var]]) -> dict[Var, Index]:
     """Merge neighbouring loops that every index runs through as one, and name them by the prefix of their nest."""
-    indices = _indices(statements)
+    indices = indices_in(statements)
 
     def continues(outer: Var, inner: Var) -> bool:
         strides = ((stride_along(index, outer), stride_along(index, inner)) for index in indices)
@@ -85,7 +85,7 @@ def without_divisions(statement: Statement) -> Statement:
 
 
 def _exact_splits(statement: Statement) -> Iterator[tuple[Var, Index, Index]]:
-    pending = _indices([statement])
+    pending = indices_in([statement])
     while pending:
         for atom in itertools.chain.from_iterable(by_varying_part(pending.pop())):
             if isinstance(atom, FloorDiv | Mod):
@@ -126,8 +126,8 @@ def set_aside(body: Expr, user: Statement, name: str, device: torch.device) -> D
 
 
 def address_order(address: Index) -> list[Var] | None:
-    """The loops of an address, outermost first, if it is linear in all of them."""
-    strides = {var: stride_along(address, var) for var in variables(address)}
+    """The axes of an address, outermost first, if it is linear in all of them."""
+    strides = {var: stride_along(address, var) for var in variables(address) if not isinstance(var, Component)}
     if None in strides.values():
         return None
     return sorted(strides, key=lambda var: -abs(hint(strides[var] or 0)))

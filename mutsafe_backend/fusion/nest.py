@@ -3,27 +3,44 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from ..ir.arithmetic import less
 from ..ir.expr import Expr, Load, Product, Reduce, Scan
-from ..ir.index import Index, Var, hint
+from ..ir.index import Component, Index, Var, hint
 from ..ir.kernel import Kernel
 from ..ir.layout import iterations
 from ..ir.statements import Check, Define, Partial, Statement, Store, Update, roots_of
 from ..ir.traversal import Rewriter, postorder
 from ..ir.values import Host, Value
+from ..machine import Machine
 from .accesses import races
+from .lag import with_lag
 from .loops import Unifier, address_order, all_loops, coalescing, outermost_first, substituted, variables
+from .short_loops import as_components, components_between, is_short, obvious_components, unrolled
 
-_MOST_VALUES, _MOST_NODES, _MOST_CHECKS = 40, 600, 16
+# From the first sizes on, a kernel is cut where little has to go through memory. From the second, it is cut anywhere.
+_MANY_STREAMS, _MANY_NODES, _NODES_PER_SPILL = 40, 600, 100
+_MOST_STREAMS, _MOST_NODES, _MOST_CHECKS = 100, 3000, 16
 
 
 class Refusal(Exception):
     """Why two nests stay apart."""
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What joining two nests needs to know about the rest of the program."""
+
+    machine: Machine
+    names: Iterator[str]  # For new loops.
+    home: Mapping[Value, Value]  # For values that are to share memory, the first of them.
+    inputs: Container[Value]  # The homes that are inputs.
+    in_memory: Container[Value | Host]  # The values that are stored however the statements are grouped.
+    is_pending: Callable[[Value], bool]  # Whether the statement that is being placed, or a later one, reads a value.
 
 
 @dataclass(frozen=True)
@@ -32,13 +49,16 @@ class Nest:
 
     statements: tuple[Statement, ...]
     rows: frozenset[Var] | None  # None as long as no reduction or scan has told rows from columns.
+    is_unrolled: bool = False
 
     @staticmethod
-    def of(statement: Statement) -> Nest:
+    def of(statement: Statement, machine: Machine) -> Nest:
         if isinstance(statement, Partial):
-            return Nest((statement,), frozenset(statement.over))
+            return Nest((statement,), frozenset(statement.over), bool(statement.components))
         has_rows = statement.reduced or statement.scanned
-        return Nest((statement,), frozenset(statement.loops).difference(statement.scanned) if has_rows else None)
+        nest = Nest((statement,), frozenset(statement.axes).difference(statement.scanned) if has_rows else None)
+        is_product = isinstance(statement.body, Product)  # Its schedule has a use for a few rows.
+        return nest if is_product else nest._unrolled(obvious_components(statement, machine))
 
     @functools.cached_property
     def loops(self) -> list[Var]:
@@ -56,12 +76,18 @@ class Nest:
     def stores(self) -> dict[Value, Store]:
         return {statement.result: statement for statement in self.statements if isinstance(statement, Store)}
 
+    @functools.cached_property
+    def elements(self) -> dict[tuple[Value, Index], Expr]:
+        """What one iteration defines, by value and address."""
+        defines = (each for store in self.stores.values() if isinstance(store, Define) for each in store.instances)
+        return {(define.result, define.address): define.body for define in defines}
+
     @property
     def reduces(self) -> bool:
         return any(isinstance(node, Reduce) for node in self.nodes)
 
-    def joined(self, later: Nest, names: Iterator[str], home: Mapping[Value, Value], inputs: Container[Value]) -> Nest:
-        """The fusion of both nests. `home` tells which values are to share memory, `inputs` which homes are inputs."""
+    def joined(self, later: Nest, around: Surroundings) -> Nest:
+        """The fusion of both nests."""
         for statement in (*self.statements, *later.statements):
             if statement.attends:
                 raise Refusal("attention has loops of its own")
@@ -69,27 +95,59 @@ class Nest:
                 raise Refusal("a scatter has a loop order of its own")
             if isinstance(statement, Update) and statement.destination in self.stores:
                 raise Refusal(f"{statement.destination} must be complete before it is updated")
-        unifier = self._unified(later, names)
-        first, second = self._substituted(unifier.first), later._substituted(unifier.second)
+        first, second = self._with_matching_components(later)
+        unifier = first._unified(second, around.names)
+        first, second = first._substituted(unifier.first), second._substituted(unifier.second)
         if first.rows is not None and second.rows is not None and first.rows != second.rows:
             raise Refusal("they reduce along different dimensions")
         rewriter = Rewriter(on_load=first._forwarded)
         statements = (*first.statements, *(first._credited(each).rewritten(rewriter) for each in second.statements))
-        nest = Nest(statements, second.rows if first.rows is None else first.rows)
+        nest = Nest(
+            statements, second.rows if first.rows is None else first.rows, first.is_unrolled or second.is_unrolled
+        )
         nest._require_levels(first, second)
-        nest._require_safe_writes(home, inputs)
+        nest._require_moderate_size(first, around)
+        nest._require_safe_writes(around)
         return nest
+
+    def _unrolled(self, substitution: Mapping[Var, Index]) -> Nest:
+        """The nest with components in place of parts of its loops, if it can have those."""
+        if not substitution or (statements := unrolled(self.statements, substitution)) is None:
+            return self
+        rows = frozenset(var for var in Rewriter(substitution).loops(self.rows or ()) if type(var) is not Component)
+        return Nest(tuple(statements), None if self.rows is None else rows, is_unrolled=True)
+
+    def _with_matching_components(self, later: Nest) -> tuple[Nest, Nest]:
+        """Both nests, with the short loops written out that only one of them runs through as a value is handed on."""
+        links = [load for load in later.loads if load.value in self.stores and address_order(load.address) is not None]
+        if not links or not self._is_vector_work(later, links):
+            return self, later
+        load = max(links, key=lambda each: hint(iterations(address_order(each.address) or ())))
+        stored = self.stores[load.value].address
+        ours, theirs = components_between(stored, load.address), components_between(load.address, stored)
+        # The reader's other loops repeat the value. They may match the columns of its producer, or be its own.
+        rest = [var for var in later.loops if var not in load.loops and (later.rows is None or var in later.rows)]
+        if iterations(rest) != iterations([var for var in self.loops if var not in variables(stored)]):
+            theirs |= as_components(var for var in rest if is_short(var.extent))
+        return self._unrolled(ours), later._unrolled(theirs)
+
+    def _is_vector_work(self, later: Nest, links: Sequence[Load]) -> bool:
+        """Whether the nests treat a short axis as a whole. A small batch that only shares a broadcast value is not."""
+        is_shared = not {load.value for load in self.loads}.isdisjoint(load.value for load in later.loads)
+        return self.is_unrolled or later.is_unrolled or is_shared or len(links) > len({load.value for load in links})
 
     def _substituted(self, substitution: Mapping[Var, Index]) -> Nest:
         if all(var is new for var, new in substitution.items()):
             return self
         rows = None if self.rows is None else frozenset(Rewriter(substitution).loops(self.rows))
-        return Nest(tuple(substituted(self.statements, substitution)), rows)
+        return Nest(tuple(substituted(self.statements, substitution)), rows, self.is_unrolled)
 
     def _unified(self, later: Nest, names: Iterator[str]) -> Unifier:
         """Line the loops up by the largest access that both make."""
         links = [(self.stores[b.value].address, b.address) for b in later.loads if b.value in self.stores]
-        links += [(a.address, b.address) for a in self.loads for b in later.loads if a.value is b.value]
+        read = {load.value for load in later.loads}
+        shared = [load for load in self.loads if load.value in read]
+        links += [(a.address, b.address) for a in shared for b in later.loads if a.value is b.value]
         orders = [
             (a, b) for x, y in links if (a := address_order(x)) is not None and (b := address_order(y)) is not None
         ]
@@ -111,12 +169,12 @@ class Nest:
         return sorted(outermost_first(loops, self.statements), key=lambda var: var not in (self.rows or ()))
 
     def _forwarded(self, load: Load) -> Expr:
-        store = self.stores.get(load.value)
-        if store is None:
+        if load.value not in self.stores:
             return load
-        if not isinstance(store, Define) or store.address != load.address or store.body.dtype != load.dtype:
+        body = self.elements.get((load.value, load.address))
+        if body is None or body.dtype != load.dtype:
             raise Refusal(f"{load.value} is read in other iterations than it is written in")
-        return store.body
+        return body
 
     def _credited(self, reader: Statement) -> Statement:
         """`reader`, with the origins of the values that are forwarded to it, which may never be stored."""
@@ -129,7 +187,7 @@ class Nest:
         if any(part.rows is not None and set(part.loops) != loops for part in parts):
             raise Refusal("a reduction would be repeated")
         kinds = {type(node) for node in self.nodes if isinstance(node, Reduce | Scan)}
-        is_per_row = all(isinstance(each, Store) and set(each.loops) == self.rows for each in self.statements)
+        is_per_row = all(isinstance(each, Store) and set(each.axes) == self.rows for each in self.statements)
         if Product in kinds and (len(kinds) > 1 or not is_per_row):
             raise Refusal("a matrix product takes only pointwise work on its result")
         operands = postorder(node.body for node in self.nodes if isinstance(node, Product))
@@ -141,26 +199,37 @@ class Nest:
         if any(len(variables(step)) > 1 for step in steps):
             raise Refusal("a scanned dimension would be split")
         levels = (loops, self.rows) if self.reduces else (loops,)
-        if any(set(store.loops) not in levels for store in self.stores.values()):
+        if any(set(store.axes) not in levels for store in self.stores.values()):
             raise Refusal("they have different sizes")
         checks = [statement for statement in self.statements if isinstance(statement, Check)]
         if not all(less(0, var.extent) for check in checks for var in loops.difference(check.loops)):
             raise Refusal("a check would be skipped if a size were 0")
         if len({store.run for store in self.stores.values() if isinstance(store, Partial)}) > 1:
             raise Refusal("their partial results cover different rows")
-        values = {load.value for load in self.loads} | self.stores.keys()
-        if len(values) > _MOST_VALUES or len(self.nodes) > _MOST_NODES or len(checks) > _MOST_CHECKS:
+
+    def _require_moderate_size(self, first: Nest, around: Surroundings) -> None:
+        """Refuses a large kernel if cutting it after `first` moves few bytes for its work, and a huge one always."""
+        streams = len({load.value for load in self.loads}) + sum(value in around.in_memory for value in self.stores)
+        nodes, checks = len(self.nodes), sum(isinstance(statement, Check) for statement in self.statements)
+        live = (s for value, s in first.stores.items() if value not in around.in_memory and around.is_pending(value))
+        is_cheap_cut = sum(len(store.instances) for store in live) * _NODES_PER_SPILL <= max(nodes, _MANY_NODES)
+        most_streams, most_nodes = (_MANY_STREAMS, _MANY_NODES) if is_cheap_cut else (_MOST_STREAMS, _MOST_NODES)
+        if streams > most_streams or nodes > most_nodes or checks > _MOST_CHECKS:
             raise Refusal("the kernel would be too large")
 
-    def _require_safe_writes(self, home: Mapping[Value, Value], inputs: Container[Value]) -> None:
+    def _require_safe_writes(self, around: Surroundings) -> None:
+        home = around.home
         in_place = [(home[value], store) for value, store in self.stores.items() if home.get(value, value) is not value]
         if len({owner for owner, _ in in_place}) < len(in_place):
             raise Refusal("both write to one tensor")
         has_check = any(isinstance(statement, Check) for statement in self.statements)
-        for owner, store in in_place:
-            if has_check and owner in inputs and owner.device.type == "cpu":  # On a GPU a failed check is fatal.
+        for owner, _ in in_place:
+            if has_check and owner in around.inputs and owner.device.type == "cpu":  # A GPU's failed check is fatal.
                 raise Refusal(f"{owner} must stay unchanged if a check fails")
+        for owner, store in in_place:
             if any(home.get(load.value) is owner and races(store, load, self.statements) for load in self.loads):
+                if around.machine.has_threads and with_lag(self.kernel(self.stores, owner.device), home):
+                    return
                 raise Refusal(f"{owner} would be overwritten while it is read")
 
     def kernel(self, needed: Container[Value | Host], device: torch.device) -> Kernel:
@@ -168,8 +237,8 @@ class Nest:
         statements = [s for s in self.statements if not isinstance(s, Store) or s.result in needed]
         name = _name(origin.operator for statement in statements for origin in statement.origins)
         if (first := self.statements[0]).attends:
-            roles = {"parallel_axes": first.loops, "reduction_axes": first.reduced}
-            return Kernel(name=name, device=device, statements=self.statements, **roles)
+            heads, keys = first.loops, first.reduced
+            return Kernel(name=name, device=device, parallel_axes=heads, reduction_axes=keys, statements=(first,))
         order = outermost_first(self.loops, statements)
         rows = [var for var in order if self.rows is None or var in self.rows]
         columns = [var for var in order if var not in rows]
@@ -180,6 +249,7 @@ class Nest:
             parallel_axes=tuple(var for old in rows for var in variables(renaming[old])),
             reduction_axes=tuple(var for old in columns for var in variables(renaming[old])),
             statements=tuple(substituted(statements, renaming)),
+            is_unrolled=self.is_unrolled,
         )
 
 

@@ -28,7 +28,13 @@ def _split(node: Node, machines: Machines) -> list[Node]:
     order = outermost_first(all_loops([node]), [node])
     kept, over = ([var for var in order if var in loops] for loops in (node.loops, node.body.over))
     results, length = hint(iterations(kept)), hint(iterations(over))
-    if kept and order == over + kept and any(load.loops.issuperset((over[-1], kept[-1])) for load in node.loads):
+    is_unrolled = isinstance(count := iterations(kept), int) and count <= machine.short_inner_loop
+    if (
+        kept
+        and order == over + kept
+        and not is_unrolled
+        and any(load.loops.issuperset((over[-1], kept[-1])) for load in node.loads)
+    ):
         return _by_partials(node, node.body, kept, machine) if length >= machine.tall_column else [node]
     if results < machine.busy_rows and length >= machine.long_row:
         return _by_chunks(node, node.body, kept, over, machine)

@@ -5,6 +5,7 @@ Every predicate answers True only for what holds at all sizes; False means "not 
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 from .index import (
     Atom,
@@ -18,10 +19,10 @@ from .index import (
     Symbol,
     Var,
     Within,
+    atoms_of,
     by_varying_part,
     from_terms,
     is_wrapped,
-    leaves_of,
     monomial_order,
     product,
     terms_of,
@@ -216,16 +217,14 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial:
     return tuple(remaining)
 
 
-def substitute(index: Index, mapping: Mapping[Var | Lookup, Index], *, unwrap: bool = False) -> Index:
-    """Replace loop variables and lookups all at once, and simplify. `unwrap` also drops every `Within`."""
-    if not (unwrap and is_wrapped(index)) and not any(leaf in mapping for leaf in leaves_of(index)):
+def substitute(index: Index, mapping: Mapping[Any, Index], *, unwrap: bool = False) -> Index:
+    """Replace atoms, such as loop variables, all at once and simplify. `unwrap` also drops every `Within`."""
+    if not (unwrap and is_wrapped(index)) and not any(atom in mapping for atom in atoms_of(index)):
         return index
 
     def replaced(atom: Atom) -> Index:
-        if isinstance(atom, Var | Lookup):
+        if atom in mapping or not isinstance(atom, Binary):
             return mapping.get(atom, atom)
-        if not isinstance(atom, Binary):
-            return atom
         left, right = (substitute(part, mapping, unwrap=unwrap) for part in (atom.left, atom.right))
         return left if unwrap and isinstance(atom, Within) else _REBUILD[type(atom)](left, right)
 

@@ -23,6 +23,7 @@ from .values import Host, Value, View
 HALF_TYPES = (torch.float16, torch.bfloat16)
 INTEGER_TYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 KERNEL_TYPES = (torch.float32, torch.float64, *HALF_TYPES, *INTEGER_TYPES, torch.bool)
+COMPLEX_TYPES = (torch.complex64, torch.complex128)  # Kernels take their parts, through real views.
 SCORE_TILE = 64
 
 # Operands of an operation share one dtype, but for the condition of `where`.
@@ -202,6 +203,24 @@ class Op(Expr):
 
     def operands(self) -> tuple[Expr, ...]:
         return self.args
+
+
+@dataclass(frozen=True, eq=False)
+class Switch(Expr):
+    """The case with the number `index`, which counts the iterations of `Component`s. Build it with `switch`."""
+
+    index: Index
+    cases: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.__dict__.update(dtype=self.cases[0].dtype)
+
+    def operands(self) -> tuple[Expr, ...]:
+        return self.cases
+
+    def indices(self) -> tuple[Index, ...]:
+        return (self.index,)
 
 
 class Aggregate(Expr):
@@ -395,6 +414,12 @@ def where(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
     if isinstance(condition, Const) or yes is no:
         return no if condition is FALSE else yes
     return Op("where", (condition, yes, no), yes.dtype)
+
+
+def switch(index: Index, cases: Sequence[Expr]) -> Expr:
+    if isinstance(index, int):
+        return cases[index]
+    return cases[0] if len(set(cases)) == 1 else Switch(index, tuple(cases))
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:

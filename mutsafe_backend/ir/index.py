@@ -21,6 +21,7 @@ class Symbolic(metaclass=Interned):
     """An index that is not a constant."""
 
     leaves: tuple[Symbol | Var | Lookup, ...]
+    atoms: tuple[Atom, ...]  # Its leaves and the divisions and minima around them, inner ones first.
     varies: bool  # Whether it can differ between the iterations of a loop.
     is_wrapped: bool  # Whether there is a `Within` in it.
 
@@ -28,8 +29,10 @@ class Symbolic(metaclass=Interned):
         parts = [part for part in self.parts() if isinstance(part, Symbolic)]
         own = (self,) if isinstance(self, Symbol | Var | Lookup) else ()
         leaves = dict.fromkeys((*own, *(leaf for part in parts for leaf in part.leaves)))
+        inner = (atom for part in parts for atom in part.atoms)
         self.__dict__.update(
             leaves=tuple(leaves),
+            atoms=tuple(dict.fromkeys((*inner, self) if isinstance(self, Atom) else inner)),
             varies=any(not isinstance(leaf, Symbol) for leaf in leaves),
             is_wrapped=isinstance(self, Within) or any(part.is_wrapped for part in parts),
         )
@@ -91,6 +94,10 @@ class Var(Atom):
 
     def __repr__(self) -> str:
         return self.name
+
+
+class Component(Var):
+    """A short loop of a store that is written out, so that one iteration of its kernel runs all of it."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -189,6 +196,10 @@ def product(indices: Iterable[Index]) -> Index:
 
 def leaves_of(index: Index) -> tuple[Symbol | Var | Lookup, ...]:
     return () if isinstance(index, int) else index.leaves
+
+
+def atoms_of(index: Index) -> tuple[Atom, ...]:
+    return () if isinstance(index, int) else index.atoms
 
 
 def varies(index: Index) -> bool:

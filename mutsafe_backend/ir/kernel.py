@@ -22,11 +22,13 @@ class Kernel:
     runs over all the reduction axes and may be used anywhere in its row, inside other reductions too.
     Every `Scan` runs along the one reduction axis, and all in one direction. Every `Partial` runs over
     all the rows, with one `run`. A kernel with none of these has no reduction axes. A store's loops are
-    the parallel axes, or all axes; a check may have any. An `Attend` is alone in its kernel.
+    the parallel axes, or all axes, and any `Component`s of its own; a check may have any axes. An `Attend`
+    is alone in its kernel.
 
     No statement loads what another stores. An iteration does all its loads before any of its stores,
-    and a row does all its reductions before any of its stores. No other order is promised, and that
-    is all that a plan may rely on when it lets a kernel write where it reads.
+    and a row does all its reductions before any of its stores. A store to a `delayed` value waits for the
+    loads of all iterations that are at most `lag` away along the first axis, taken as a circle. No other
+    order is promised, and that is all that a plan may rely on when it lets a kernel write where it reads.
     """
 
     name: str  # An identifier made of its operators' names.
@@ -34,6 +36,20 @@ class Kernel:
     parallel_axes: tuple[Var, ...]
     reduction_axes: tuple[Var, ...]
     statements: tuple[Statement, ...]
+    delayed: frozenset[Value] = frozenset()
+    lag: int = 0
+    is_unrolled: bool = False  # Whether short loops were written out, be it only for values that it never stores.
+
+    @property
+    def runs_alone(self) -> bool:
+        """Whether it needs a batch of its own: to tell which check failed, or to make its last delayed stores."""
+        return bool(self.checks or self.delayed)
+
+    @functools.cached_property
+    def by_instance(self) -> Kernel:
+        """The kernel with a store for each iteration of a store's components, as schedules take it."""
+        statements = tuple(each for statement in self.statements for each in statement.instances)
+        return self if statements == self.statements else replace(self, statements=statements)
 
     @property
     def axes(self) -> tuple[Var, ...]:

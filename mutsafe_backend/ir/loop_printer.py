@@ -37,6 +37,8 @@ def _line(node: loops.Instruction, targets: str, operands: str) -> str:
             return f"block of {width} ({var} from {start}, active below {stop}):"
         case loops.If():
             return f"if {operands}:"
+        case loops.Epilogue():
+            return "once all threads are here:"
         case loops.Let(_, eviction):
             return operands and f"let {operands}{f'  # {eviction}' * bool(eviction)}"
         case loops.Bind(name, index):

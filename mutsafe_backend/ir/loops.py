@@ -329,6 +329,11 @@ class If(Compound):
 
 
 @dataclass(frozen=True)
+class Epilogue(Compound):
+    """Ends a CPU's schedule. It runs once all threads have done the rest, and sees their scratch on the heap."""
+
+
+@dataclass(frozen=True)
 class Schedule:
     """A kernel, and the instructions that compute it."""
 

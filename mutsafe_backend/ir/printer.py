@@ -7,7 +7,23 @@ from typing import Any
 
 import torch
 
-from .expr import TRUE, Attend, Const, Dot, Expr, Load, Moment, Negative, Op, Position, Product, Reduce, Scalar, Scan
+from .expr import (
+    TRUE,
+    Attend,
+    Const,
+    Dot,
+    Expr,
+    Load,
+    Moment,
+    Negative,
+    Op,
+    Position,
+    Product,
+    Reduce,
+    Scalar,
+    Scan,
+    Switch,
+)
 from .index import Index, Var
 from .kernel import Kernel
 from .loops import Active, Assert, Read
@@ -29,6 +45,8 @@ def format_program(program: Program) -> str:
 def format_kernel(kernel: Kernel) -> str:
     columns = f", reduction {_loops(kernel.reduction_axes)}" if kernel.reduction_axes else ""
     header = f"kernel {kernel.name}: parallel {_loops(kernel.parallel_axes)}{columns}"
+    if kernel.delayed:
+        header += f", storing {', '.join(sorted(map(str, kernel.delayed)))} with a lag of {kernel.lag}"
     return "\n".join([header, *(f"    {line}" for line in _statements(kernel.statements))])
 
 
@@ -136,6 +154,8 @@ def _expr(node: Expr, text: dict[Expr, str]) -> str:
             return f"moment_{kind}({text[body]} for {_loops(over)})"
         case Scan(combiner, step, body):
             return f"scan_{combiner}({text[body]} along {step})"
+        case Switch(index, cases):
+            return f"[{', '.join(text[case] for case in cases)}][{index}]"
         case Read(local, place):
             return local.name if local.size is None else f"{local}[{_index(place, text)}]"
         case Active(var):

@@ -6,6 +6,7 @@ A program is plain data. It names the functions that it calls, and refers to any
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -148,3 +149,17 @@ def used_by(node: Node) -> list[Value | Host]:
     else:
         read = [*(load.value for load in node.loads), *node.hosts]
     return list(dict.fromkeys((*read, *updates_of(node).values())))
+
+
+Readers: TypeAlias = Mapping[Value | Host, set[Node | None]]
+
+
+def readers_in(program: Program) -> Readers:
+    """The nodes that use each value. None stands for the caller."""
+    readers: defaultdict[Value | Host, set[Node | None]] = defaultdict(set)
+    for item in (*program.results, *program.obligations.values()):
+        readers[item].add(None)
+    for node in program.nodes:
+        for item in used_by(node):
+            readers[item].add(node)
+    return readers

@@ -6,12 +6,13 @@ A program holds them one by one; a kernel holds several over shared loops.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+import itertools
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from .expr import TRUE, Aggregate, Attend, Combiner, Expr, Load, Scalar, Scan
-from .index import Index, Var, leaves_of
+from .expr import TRUE, Aggregate, Attend, Combiner, Const, Expr, Load, Scalar, Scan, const, identity
+from .index import Component, Index, Var, hint, leaves_of
 from .traversal import Rewriter, lookups_in, postorder
 from .values import Host, Origin, Value
 
@@ -27,6 +28,23 @@ class Statement:
     @property
     def origin(self) -> Origin:
         return self.origins[-1]
+
+    @functools.cached_property
+    def components(self) -> tuple[Var, ...]:
+        return tuple(var for var in self.loops if isinstance(var, Component))
+
+    @functools.cached_property
+    def axes(self) -> tuple[Var, ...]:
+        """The loops that it shares with the rest of its kernel."""
+        return tuple(var for var in self.loops if not isinstance(var, Component))
+
+    @functools.cached_property
+    def instances(self) -> list[Any]:
+        """A statement of the same type for each iteration of its components, in order."""
+        if not self.components:
+            return [self]
+        points = itertools.product(*(range(hint(var.extent)) for var in self.components))
+        return [self.rewritten(Rewriter(dict(zip(self.components, point)))) for point in points]
 
     @property
     def reduced(self) -> tuple[Var, ...]:
@@ -84,6 +102,11 @@ class Store(Statement):
     result: Value
     address: Index
 
+    @functools.cached_property
+    def addresses(self) -> Collection[Index]:
+        """Where one iteration of its axes writes."""
+        return dict.fromkeys(instance.address for instance in self.instances)
+
     def roots(self) -> tuple[Expr, ...]:
         return (self.body, *(lookup.source for lookup in lookups_in(self.address)))
 
@@ -105,7 +128,7 @@ class Define(Store):
 
     def iteration_of(self, address: Index) -> dict[Var, Index]:
         """Its loops in the iteration that stores to `address`. The result's layout must be nested."""
-        layout = self.result.layout
+        layout = self.result.elements.layout
         return dict(zip(self.loops, (c for c, size in zip(layout.coordinates(address), layout.sizes) if size != 1)))
 
 
@@ -136,11 +159,23 @@ class Partial(Store):
     The rows are taken in runs of `run`, in the kernel's order. Run number p combines its bodies into
     `result` at `p * result.layout.strides[0] + address`, starting from the combiner's identity. So
     every element of `result` is defined, and a later statement combines the runs.
+
+    If all its axes are rows it is a histogram: a scatter, of whose destination each run has a private copy.
     """
 
     over: tuple[Var, ...]
     combiner: Combiner
-    run: int
+    run: Index
+
+    @property
+    def is_histogram(self) -> bool:
+        return len(self.over) == len(self.axes)
+
+    @property
+    def neutral(self) -> Const:
+        """What each run starts from. Added to an element that a scatter misses, -0.0 keeps even the sign of a zero."""
+        is_negative_zero = self.is_histogram and self.combiner == "add"
+        return const(-0.0, self.body.dtype) if is_negative_zero else identity(self.combiner, self.body.dtype)
 
     def rewritten(self: _Self, rewriter: Rewriter) -> _Self:
         assert isinstance(self, Partial)

@@ -16,13 +16,15 @@ from .expr import (
     Position,
     Reduce,
     Scan,
+    Switch,
     apply,
     as_index,
     below,
     position,
+    switch,
     where,
 )
-from .index import Index, Lookup, Var, leaves_of
+from .index import Component, Index, Lookup, Var, leaves_of
 
 Substitution = Mapping[Var, Index]
 
@@ -69,6 +71,8 @@ class Rewriter:
         self._on_load = on_load
         self._unwrap = unwrap
         self._only_replaces = bool(replace) and not (self._leaves or on_load or unwrap)
+        if self._leaves and not (replace or on_load or unwrap) and all(type(v) is Component for v in self._leaves):
+            self._done = _Unrolling(frozenset(self._leaves))
 
     def expr(self, root: Expr) -> Expr:
         for node in postorder([root], self._done):
@@ -109,12 +113,27 @@ class Rewriter:
                 return Moment(kind, tuple(sorted(self.loops(over), key=repr)), self._done[body])
             case Scan(combiner, step, body):
                 return Scan(combiner, self.index(step), self._done[body])
+            case Switch(index, cases):
+                return switch(self.index(index), [self._done[case] for case in cases])
             case Op(name, old, dtype) if (args := tuple(self._done[arg] for arg in old)) != old:
                 if name == "cast":
                     return args[0].to(dtype)
                 if name == "bitcast":
                     return Op(name, args, dtype)
                 return where(*args) if name == "where" else apply(name, *args)
+        return node
+
+
+class _Unrolling(dict[Expr, Expr]):
+    """The nodes that a `Rewriter` of components has done. No node binds a component, so those without one stay."""
+
+    def __init__(self, components: frozenset[Var | Lookup]) -> None:
+        self._components = components
+
+    def __contains__(self, node: Any) -> bool:
+        return self._components.isdisjoint(node.loops) or super().__contains__(node)
+
+    def __missing__(self, node: Expr) -> Expr:
         return node
 
 

@@ -29,6 +29,11 @@ class Value:
     def whole(self) -> View:
         return View(self, self.layout, self.dtype)
 
+    @property
+    def elements(self) -> View:
+        """The view in which kernels load and store it."""
+        return self.whole().as_real() if self.dtype.is_complex else self.whole()
+
     def __repr__(self) -> str:
         return self.name
 
@@ -57,6 +62,11 @@ class View:
     @property
     def ndim(self) -> int:
         return len(self.layout.sizes)
+
+    def as_real(self) -> View:
+        """The memory of a complex view, with the real and the imaginary part along a last dimension."""
+        strides = (*(2 * stride for stride in self.layout.strides), 1)
+        return View(self.value, Layout((*self.sizes, 2), strides, 2 * self.layout.offset), self.dtype.to_real())
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -11,6 +11,7 @@ import torch
 
 from ..ir import arithmetic
 from ..ir.expr import (
+    COMPLEX_TYPES,
     HALF_TYPES,
     KERNEL_TYPES,
     TRUE,
@@ -138,20 +139,21 @@ class Builder:
         return Scalar(host, torch.float64 if scalar.dtype.is_floating_point else torch.int64).to(scalar.dtype)
 
     def define(self, value: Value, body: Expr | Over) -> View:
-        at = axes(value.layout.sizes)
+        elements = value.elements
+        at = axes(elements.sizes)
         if isinstance(body, Over):
             loops = iter(body.loops)
-            at, body = tuple(0 if size == 1 else next(loops) for size in value.layout.sizes), body.body
+            at, body = tuple(0 if size == 1 else next(loops) for size in elements.sizes), body.body
         loops_used = loops_of(at)
         require(body.loops <= set(loops_used))
         self.computed.add(value)
-        if isinstance(body := body.to(value.dtype), Const):
+        if isinstance(body := body.to(elements.dtype), Const):
             self._constants[value] = body
         self.nodes.append(
             Define(
                 result=value,
                 loops=loops_used,
-                address=value.layout.address(at),
+                address=elements.layout.address(at),
                 body=body,
                 origins=(self.origin,),
             )
@@ -161,8 +163,8 @@ class Builder:
     def copy(self, source: View, value: Value) -> View:
         """Define `value` as the elements of `source`, by a kernel if there can be one."""
         self.history.note_copy(value, source)
-        if self.compiles(source):
-            return self.define(value, Load.of(source, axes(source.sizes)))
+        if pair := self.copyable(value.whole(), source):
+            return self.define(value, Load.of(pair[1], axes(pair[1].sizes)))
         empty = self.allocate(replace(value, name=f"{value.name}.empty"))
         self.call(aten.copy_.default, (value.whole(), source), updates={value: empty})
         return value.whole()
@@ -186,6 +188,14 @@ class Builder:
             view.dtype in KERNEL_TYPES and not view.negated and view.value.device == device and view.layout.numel != 0
             for view in views
         )
+
+    def copyable(self, target: View, source: View) -> tuple[View, View] | None:
+        """Both views as a kernel takes them to copy one to the other, if one can."""
+        if target.dtype == source.dtype in COMPLEX_TYPES and not (source.negated or target.negated):
+            if target.conjugated != source.conjugated:
+                return None
+            target, source = target.as_real(), source.as_real()
+        return (target, source) if self.compiles(target, source) else None
 
     def reduce(self, combiner: Combiner, body: Expr, keep: Sequence[Var], over: Sequence[Var]) -> Expr:
         """`body` combined over the loops `over`, as an expression in the loops `keep`."""

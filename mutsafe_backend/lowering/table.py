@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from ..compat.fakes import is_strided
 from ..compat.operators import Operator, OperatorPacket
-from ..ir.expr import KERNEL_TYPES
+from ..ir.expr import COMPLEX_TYPES, KERNEL_TYPES
 from ..ir.program import flatten
 from ..quirks import eager_refuses_types
 
@@ -25,6 +25,7 @@ EmitterChoice = Callable[[torch.device], Literal["c", "triton"] | None]
 _Rule = TypeVar("_Rule", bound=Rule)
 
 RULES: dict[Any, Rule] = {}
+COMPLEX_RULES: dict[Any, Rule] = {}  # For calls with a complex operand or result.
 # The operators that kernels fuse. These two are lowered as writes through a view, and not by a rule.
 FUSIBLE: set[Any] = {aten.slice_scatter.default, aten.select_scatter.default}
 
@@ -69,7 +70,8 @@ def is_view(node: Node) -> bool:
 
 
 def fits_kernel(tensor: torch.Tensor) -> bool:
-    return is_strided(tensor) and tensor.dtype in KERNEL_TYPES and not tensor.is_neg() and not tensor.is_nested
+    has_type = tensor.dtype in KERNEL_TYPES or tensor.dtype in COMPLEX_TYPES
+    return is_strided(tensor) and has_type and not tensor.is_neg() and not tensor.is_nested
 
 
 def kernel_device(node: Node) -> torch.device | None:
@@ -88,4 +90,13 @@ def fuses(node: Node, emitter_for: EmitterChoice) -> bool:
         return True
     if node.target in (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default):
         return True
-    return node.target in RULES and (device := kernel_device(node)) is not None and emitter_for(device) is not None
+    return rule_for(node, emitter_for) is not None
+
+
+def rule_for(node: Node, emitter_for: EmitterChoice) -> Rule | None:
+    """The rule that may compute a node, if a kernel can access its tensors."""
+    if node.target not in RULES and node.target not in COMPLEX_RULES:
+        return None
+    is_complex = any(tensor.is_complex() for tensor in tensors_in(traced([node, *node.all_input_nodes])))
+    found = (COMPLEX_RULES if is_complex else RULES).get(node.target)
+    return found if found and (device := kernel_device(node)) and emitter_for(device) else None

@@ -23,7 +23,7 @@ from .offsets import with_real_offsets
 from .ops.factories import literal
 from .outputs import Boundary
 from .sizes import Sizes, UnknownSize
-from .table import RULES, Decline, EmitterChoice, aten, is_view, kernel_device, require, tensors_in, traced
+from .table import Decline, EmitterChoice, aten, is_view, require, rule_for, tensors_in, traced
 from .transfers import made_safe
 from .use_analysis import VIEW_SCATTERS, observed_storages, read_by_kernels, written_back_nodes
 from .views import scatter_to_view, view_of
@@ -159,8 +159,8 @@ class _Walk:
 
     def _by_rule(self, node: Node) -> Any:
         b, result = self._b, traced(node)
-        if node.target not in VIEW_SCATTERS:
-            require(node.target in RULES and (device := kernel_device(node)) and b.emitter_for(device))
+        rule = rule_for(node, b.emitter_for)
+        require(rule or node.target in VIEW_SCATTERS)
         assert isinstance(node.target, Operator)
         examples = list(result) if isinstance(result, list | tuple) else [result]
         names = [node.name] if len(examples) == 1 else [f"{node.name}.{place}" for place in range(len(examples))]
@@ -168,12 +168,12 @@ class _Walk:
         require(b.out.layout.numel != 0)
         args, kwargs = bind_arguments(node.target, *map_arg((node.args, node.kwargs), self._rule_operand))
         made: Any
-        if node.target in VIEW_SCATTERS:
+        if not rule:
             made = scatter_to_view(b, self._sizes, node, args[0], args[1], args[2:])
         elif isinstance(source := next(iter(node.args), None), Node) and _is_literal(node, source):
             made = literal(b, self._attribute(source))
         else:
-            made = RULES[node.target](b, *args, **kwargs)
+            made = rule(b, *args, **kwargs)
         pairs = zip(made if isinstance(made, list | tuple) else [made], b.results, strict=True)
         views = [wanted and self._finish(each, wanted.value) for each, wanted in pairs]
         return views if isinstance(result, list | tuple) else views[0]

@@ -57,7 +57,7 @@ def update(
             destination=destination.value,
             loops=loops_of(at),
             address=address,
-            body=body.to(destination.dtype),
+            body=body.to(destination.dtype.to_real()),
             mask=mask,
             combiner=combiner,
             origins=(b.origin,),
@@ -72,17 +72,17 @@ def assign(b: Builder, destination: View, region: Layout, source: View) -> View:
     if value := destination.value if region.numel == 0 else b.history.already_written(target, source):
         b.history.note_edit(value, destination)
         return replace(destination, value=value)
-    if not b.compiles(target, source):
+    if not (pair := b.copyable(target, source)):
         result = edited(b, destination)
         b.call(aten.copy_.default, (replace(result, layout=region), source), updates={result.value: destination.value})
         return result
-    at = axes(region.sizes)
-    element = Load.of(source, at)
+    at = axes(pair[0].sizes)
+    element = Load.of(pair[1], at)
     if is_whole(target):
         value = b.temporary(target.dtype, region, target.value.device)
         b.define(value, element)
         return replace(destination, value=value)
-    return update(b, destination, at, region.address(at), element)
+    return update(b, destination, at, pair[0].layout.address(at), element)
 
 
 def as_traced(b: Builder, view: View, result: Value) -> View:

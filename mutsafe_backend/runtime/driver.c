@@ -5,8 +5,9 @@
 // Below so much work, waking other threads takes longer than it saves, and so does starting new ones.
 enum { PARALLEL_WORK = 1 << 15, WORK_FOR_NEW_THREADS = 1 << 21 };
 
-// A kernel does its tasks from `begin` up to `end`, and returns the mask of its failed checks.
-typedef int (*kernel)(const int64_t *arguments, int64_t begin, int64_t end);
+// A kernel does its tasks from `begin` up to `end`, and returns the mask of its failed checks. One that is alone in
+// its batch may leave memory in `kept`. It is then called again, for its epilogue, once all shares are done.
+typedef int (*kernel)(const int64_t *arguments, int64_t begin, int64_t end, void **kept);
 
 // A batch is a sequence of 64-bit words: the job count, and then the jobs.
 typedef struct {
@@ -18,6 +19,7 @@ typedef struct {
   const job *first;
   int64_t jobs, count;
   uint64_t float_mode;
+  void **kept;  // For each share.
   int failed;
 } shares;
 
@@ -53,12 +55,12 @@ static void set_float_mode(uint64_t mode) {}
 
 static const job *next(const job *j) { return (const job *)(j->arguments + j->argument_count); }
 
-static int run_share(const job *j, int64_t jobs, int64_t share, int64_t count) {
+static int run_share(const job *j, int64_t jobs, int64_t share, int64_t count, void **kept) {
   int failed = 0;
   for (int64_t i = 0; i < jobs; i++, j = next(j)) {
     int64_t begin = j->tasks * share / count, end = j->tasks * (share + 1) / count;
     if (j->work < PARALLEL_WORK) begin = 0, end = i % count == share ? j->tasks : 0;
-    if (begin < end) failed |= ((kernel)j->function)(j->arguments, begin, end);
+    if (begin < end) failed |= ((kernel)j->function)(j->arguments, begin, end, kept);
   }
   return failed;
 }
@@ -69,7 +71,7 @@ static void run_shares(int64_t begin, int64_t end, void *context) {
   uint64_t own_mode = float_mode();
   set_float_mode(all->float_mode);
   for (int64_t share = begin; share < end; share++) {
-    int failed = run_share(all->first, all->jobs, share, all->count);
+    int failed = run_share(all->first, all->jobs, share, all->count, &all->kept[share]);
     if (failed) __atomic_fetch_or(&all->failed, failed, __ATOMIC_RELAXED);
   }
   set_float_mode(own_mode);
@@ -88,12 +90,16 @@ static int run_batch(const int64_t **words) {
   *words = (const int64_t *)j;
   uint32_t threads = 1;
   if (tasks > 1 && work >= (GOMP_parallel ? WORK_FOR_NEW_THREADS : PARALLEL_WORK)) torch_get_num_threads(&threads);
-  if (threads == 1) return run_share(first, jobs, 0, 1);
 
-  shares all = {first, jobs, threads, float_mode()};
+  void *kept[threads];
+  for (uint32_t share = 0; share < threads; share++) kept[share] = 0;
+  shares all = {first, jobs, threads, float_mode(), kept};
+  if (threads == 1) all.failed = run_share(first, jobs, 0, 1, kept);
   // Inside another region, even one of a single thread, GNU OpenMP leaves its pool alone and starts threads anew.
-  if (GOMP_parallel) GOMP_parallel(run_on_threads, &all, 1, 0);
+  else if (GOMP_parallel) GOMP_parallel(run_on_threads, &all, 1, 0);
   else run_on_threads(&all);
+  for (uint32_t share = 0; share < threads; share++)
+    if (kept[share]) run_share(first, jobs, share, threads, &kept[share]);
   return all.failed;
 }
 

@@ -1,7 +1,7 @@
 """Making arguments of offsets, so that kernels which differ only in those share one function."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..ir.arithmetic import nonnegative
@@ -11,7 +11,7 @@ from ..ir.traversal import Rewriter
 
 
 class Shared(NamedTuple):
-    """A kernel that has symbols in place of some offsets, and the values of those."""
+    """A kernel by instance that has symbols in place of some offsets, and the values of those."""
 
     kernel: Kernel
     offsets: Mapping[Symbol, Index]
@@ -24,19 +24,29 @@ def share_offsets(kernels: Iterable[Kernel]) -> dict[Kernel, Shared]:
     """
     similar: defaultdict[Hashable, dict[Kernel, list[Index]]] = defaultdict(dict)
     for kernel in kernels:
-        steps = {scan.step for scan in kernel.scans}
-        indices = [index for index in dict.fromkeys(kernel.indices) if index not in steps]
+        flat = kernel.by_instance
+        steps = {scan.step for scan in flat.scans}
+        indices = [index for index in dict.fromkeys(flat.indices) if index not in steps]
         shape = tuple(repr(index - _offset(index)) for index in indices)
-        similar[kernel.name, len(kernel.nodes), shape][kernel] = indices
-    shared = {}
+        similar[kernel.name, len(flat.nodes), shape][kernel] = indices
+    shared: dict[Kernel, Shared] = {}
     for group in similar.values():
-        differs = [len(set(map(_offset, column))) > 1 for column in zip(*group.values())]
-        for kernel, indices in group.items():
-            named = [index for index, is_named in zip(indices, differs) if is_named]
-            symbols = {index: _symbol(number, _offset(index)) for number, index in enumerate(named)}
-            offsets = {symbol: _offset(index) for index, symbol in symbols.items()}
-            shared[kernel] = Shared(kernel.rewritten(_Naming(symbols)) if named else kernel, offsets)
+        moves = [tuple(_offset(index) - _offset(column[0]) for index in column) for column in zip(*group.values())]
+        shared |= {kernel: _shared(kernel.by_instance, indices, moves) for kernel, indices in group.items()}
     return shared
+
+
+def _shared(kernel: Kernel, indices: Sequence[Index], moves: Sequence[tuple[Index, ...]]) -> Shared:
+    """Indices that move alike from kernel to kernel share a symbol, so a compiler still sees them as neighbours."""
+    symbols: dict[Hashable, Symbol] = {}
+    offsets: dict[Symbol, Index] = {}
+    named: dict[Index, Index] = {}
+    for index, move in zip(indices, moves):
+        if any(distance != 0 for distance in move):
+            offset = _offset(index)
+            symbol = symbols.setdefault((move, index - offset), _symbol(len(symbols), offset))
+            named[index] = symbol + offset - offsets.setdefault(symbol, offset)
+    return Shared(kernel.rewritten(_Naming(named)) if named else kernel, offsets)
 
 
 def _offset(index: Index) -> Index:
@@ -49,12 +59,12 @@ def _symbol(number: int, offset: Index) -> Symbol:
 
 
 class _Naming(Rewriter):
-    """Puts a symbol in place of the offset of each of some indices."""
+    """Gives some indices other offsets."""
 
-    def __init__(self, symbols: Mapping[Index, Symbol]) -> None:
+    def __init__(self, offsets: Mapping[Index, Index]) -> None:
         super().__init__()
-        self._symbols = symbols
+        self._offsets = offsets
 
     def index(self, index: Index) -> Index:
         rebuilt = super().index(index)
-        return rebuilt - _offset(index) + self._symbols[index] if index in self._symbols else rebuilt
+        return rebuilt - _offset(index) + self._offsets[index] if index in self._offsets else rebuilt

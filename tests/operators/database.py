@@ -11,7 +11,7 @@ from torch.testing._internal import common_methods_invocations as opinfo
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mutsafe_backend.frontend.decompose.stock import STOCK
-from mutsafe_backend.lowering.table import RULES
+from mutsafe_backend.lowering.table import COMPLEX_RULES, RULES
 from mutsafe_backend.lowering.use_analysis import VIEW_SCATTERS
 
 DTYPES = {name: getattr(torch, name) for name in ("float32", "float64", "bfloat16", "float16", "int64", "bool")}
@@ -72,5 +72,5 @@ class Reach(TorchDispatchMode):
 
 @functools.cache
 def _lowered_names():
-    names = {operator.overloadpacket.__name__.removesuffix("_") for operator in (*RULES, *STOCK, *VIEW_SCATTERS)}
+    names = {operator.overloadpacket.__name__.removesuffix("_") for operator in (*RULES, *COMPLEX_RULES, *STOCK, *VIEW_SCATTERS)}
     return names | {"native_batch_norm"}  # It is traced under other names.

@@ -14,6 +14,7 @@ typedef double f64;
 
 #define INLINE static inline __attribute__((always_inline))
 #define BITS(from, to, x) ((union { from a; to b; }){x}.b)
+#define LINES(T, count) ((sizeof(T) * (count) + 63) & ~(u64)63)  // The bytes of an array, in whole cache lines.
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
 #define FMA __builtin_fmaf
 #else

@@ -1,6 +1,7 @@
 """A schedule as the body of a C function."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -13,6 +14,7 @@ from ...ir.loops import (
     Assign,
     Bind,
     Declare,
+    Epilogue,
     Fold,
     If,
     Instruction,
@@ -70,7 +72,7 @@ class Function:
     parameters: tuple[Parameter, ...]
 
     def text(self, name: str) -> str:
-        return f"int {name}(const i64 *arguments, i64 begin, i64 end) {{\n{self.body}\n}}\n"
+        return f"int {name}(const i64 *arguments, i64 begin, i64 end, void **kept) {{\n{self.body}\n}}\n"
 
 
 @functools.cache
@@ -87,10 +89,18 @@ def print_function(schedule: Schedule) -> Function:
     for number, parameter in enumerate(parameters):
         printer.parameter(number, parameter)
     printer.line("int failed = 0;")
-    printer.body(schedule.body)
-    for node in schedule.body:
-        if isinstance(node, Declare) and node.local.on_heap:
-            printer.line(f"__builtin_free({printer.local(node.local)});")
+    scratch = [node.local for node in schedule.body if isinstance(node, Declare) and node.local.on_heap]
+    body = [node for node in schedule.body if not (isinstance(node, Declare) and node.local.on_heap)]
+    if scratch:
+        printer.allocate(scratch)
+    if body and isinstance(epilogue := body[-1], Epilogue):
+        with printer.scope("if (!*kept) {", "}"):  # The driver calls again if memory is left in `kept`.
+            printer.body(body[:-1])
+            printer.line("return *kept = heap, failed;")
+        body = list(epilogue.body)
+    printer.body(body)
+    if scratch:
+        printer.line("__builtin_free(heap);")
     printer.line("return failed;")
     return Function("\n".join(printer.lines), tuple(printer.declarations), parameters)
 
@@ -118,6 +128,16 @@ class _CPrinter(Printer):
             self.names[parameter] = self._define(REGISTER_TYPE[parameter.dtype], text)
         else:
             self.names[parameter] = self._define("i64", word, "n")
+
+    def allocate(self, arrays: Sequence[Local]) -> None:
+        """Puts the arrays in one block of memory, each at the start of a cache line."""
+        kinds = [REGISTER_TYPE[array.dtype] for array in arrays]
+        lengths = [f"LINES({kind}, {self._index(array.size or 0)})" for kind, array in zip(kinds, arrays)]
+        self.line(f"u8 *heap = *kept ? *kept : __builtin_malloc({' + '.join(['64', *lengths])});")
+        self.line("if (!heap) return -1;")
+        self.line("u8 *unused = heap + (-(u64)heap & 63);")
+        for kind, array, length in zip(kinds, arrays, lengths):
+            self.line(f"{kind} *{self.local(array)} = ({kind} *)unused; unused += {length};")
 
     def instruction(self, node: Instruction) -> None:
         match node:
@@ -187,9 +207,6 @@ class _CPrinter(Printer):
         kind, name = REGISTER_TYPE[local.dtype], self.local(local)
         if local.size is None:
             self.line(f"{kind} {name} = {literal(initial)};" if initial else f"{kind} {name};")
-        elif local.on_heap:
-            self.line(f"{kind} *{name} = __builtin_malloc(sizeof({kind}) * ({self._index(local.size)}));")
-            self.line(f"if (!{name}) return -1;")
         else:
             self.line(f"{kind} {name}[{local.size}] __attribute__((aligned(64)));")
 

@@ -32,4 +32,5 @@ def structure_of(kernel: Kernel) -> Hashable:
         return type(node), *(part(getattr(node, field.name)) for field in fields(node) if field.name != "origins")
 
     nodes = tuple((part(node), whole(node)) for node in kernel.nodes if not isinstance(node, Const))
-    return kernel.parallel_axes, kernel.reduction_axes, nodes, tuple(map(whole, kernel.statements))
+    delays = kernel.lag, *(store.result in kernel.delayed for store in kernel.stores)
+    return kernel.parallel_axes, kernel.reduction_axes, nodes, tuple(map(whole, kernel.statements)), delays

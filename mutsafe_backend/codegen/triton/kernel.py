@@ -36,6 +36,7 @@ class TritonKernel:
     def __init__(self, kernel: Kernel, shared: Shared, device: Device, trace: Trace | None) -> None:
         # The kernel is given bare addresses, so nothing later would notice one on another device.
         assert all(value.device == kernel.device for value in kernel.values), kernel.name
+        assert not kernel.delayed, kernel.name  # A GPU's programs run in no order.
         self.kernel, self.device = kernel, device
         self.nest, self._offsets, self._trace = fold_axes(shared.kernel), shared.offsets, trace
         self.signature = Signature(self.nest)
@@ -102,7 +103,7 @@ class TritonKernel:
         nest = self.nest
         peaks = [rows + (nest.run or 0), columns, *(peak(index, sizes) for index in evaluated_indices(nest))]
         for partial in nest.kernel.partials:
-            peaks.append((rows // partial.run + 1) * peak(partial.result.layout.strides[0], sizes))
+            peaks.append((rows // (nest.run or 1) + 1) * peak(partial.result.layout.strides[0], sizes))
         return max(peaks)
 
     def _divisor(self, index: Index, integer: int) -> int:

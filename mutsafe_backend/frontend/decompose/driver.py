@@ -25,7 +25,7 @@ from ..fake_storages import correct_aliasing, follow_replaced_inputs, values_of
 from ..source import source_line
 from .flex_attention import WRITTEN_OUT
 from .output_metadata import MetadataMatcher, Mismatch
-from .stock import STOCK
+from .stock import MOVING, STOCK
 from .traced import Decomposition, signature, trace_decomposition
 
 # What a node says about its own value. The rest of its metadata says where it came from, and passes to its pieces.
@@ -100,7 +100,8 @@ class _Decomposer:
         """Apply a stock decomposition if all its pieces fuse. It may add no guard, as backward checks none."""
         values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
         result = None
-        if all(map(_suits_stock, tree_leaves(values))) and not eager_refuses_types(node):
+        is_suited = all(_suits_stock(value, node.target in MOVING) for value in tree_leaves(values))
+        if is_suited and not eager_refuses_types(node):
             with contextlib.suppress(DecompositionError, fakes.GuardNeeded), fakes.guards_allowed(self.mode, False):
                 result = self._expand(decomposition, node)
             if result is None or not all(piece.op == "get_attr" or self.fuses(piece) for piece in _after(node)):
@@ -210,11 +211,11 @@ def _after(node: Node) -> list[Node]:
     return list(itertools.takewhile(lambda later: later is not node, reversed(node.graph.nodes)))[::-1]
 
 
-def _suits_stock(value: Any) -> bool:
-    """Whether stock decompositions may take this value: no complex or unstrided tensor, and no data-dependent size.
+def _suits_stock(value: Any, only_moves: bool) -> bool:
+    """Whether stock decompositions may take this value: no unstrided tensor, and no data-dependent size.
 
-    They assert things about such sizes, which would then be assumed unchecked.
+    They assert things about such sizes, which would then be assumed unchecked. Complex numbers they may only move.
     """
     if isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat) and free_unbacked_symbols(value):
         return False
-    return not isinstance(value, torch.Tensor) or (fakes.is_strided(value) and not value.is_complex())
+    return not isinstance(value, torch.Tensor) or (fakes.is_strided(value) and (only_moves or not value.is_complex()))

@@ -5,7 +5,7 @@ One of torch's is left out if it refuses other inputs than eager does (`binary_c
 numbers, or would replace a tuned library kernel.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,16 +49,6 @@ def _from_torch(*families: str) -> dict[Operator, Callable[..., Any]]:
     }
 
 
-def _roll(x: torch.Tensor, shifts: list[int], dims: Sequence[int] = ()) -> torch.Tensor:
-    """Decompose `roll` in all dimensions. Torch's decomposition calls `roll` again, which would then stay whole."""
-    roll_once = stock_decompositions[aten.roll.default]
-    if not dims:
-        return roll_once(x.reshape(-1), shifts, [0]).view(x.shape)
-    for shift, dim in zip(shifts, dims):
-        x = roll_once(x, [shift], [dim])
-    return x
-
-
 def _cross(x: torch.Tensor, y: torch.Tensor, *, dim: int = -1) -> torch.Tensor:
     """Decompose `linalg_cross`, rounding each product to half precision as eager does. Torch's own does not."""
     return x.roll(-1, dim) * y.roll(1, dim) - x.roll(1, dim) * y.roll(-1, dim)
@@ -79,12 +69,13 @@ def _copy_of(view: Operator) -> Callable[..., torch.Tensor]:
     return lambda *args, **kwargs: view(*args, **kwargs).clone(memory_format=torch.contiguous_format)
 
 
+MOVING = _from_torch(_REARRANGEMENTS, _VIEW_COPIES)  # These compute nothing.
 STOCK: dict[Operator, Callable[..., Any]] = {
-    **_from_torch(_ACTIVATIONS, _POINTWISE, _REDUCTIONS, _REARRANGEMENTS, _VIEW_COPIES),
+    **_from_torch(_ACTIVATIONS, _POINTWISE, _REDUCTIONS),
+    **MOVING,
     **{operator: _unless_half_on_the_cpu(function) for operator, function in _from_torch(_LOGARITHMS).items()},
     **_from_torch("binary_cross_entropy_with_logits"),
     **LOSSES,
-    aten.roll.default: _roll,
     aten.linalg_cross.default: _cross,
     aten.select_copy.int: _copy_of(aten.select.int),
     aten.slice_copy.Tensor: _copy_of(aten.slice.Tensor),

@@ -4,6 +4,7 @@ from . import (  # noqa: F401
     activations,
     attention,
     casts,
+    complex,
     convolution,
     cuda,
     division,

@@ -84,14 +84,18 @@ def elementwise(*names: str, **properties: Any) -> Callable[[Function], Function
 
     def register(function: Function) -> Function:
         for name in names:
-            packet_name, _, chosen = name.partition(".")
-            packet = getattr(aten, packet_name)
+            packet_name = name.partition(".")[0]
             ELEMENTWISE[packet_name] = Elementwise(function, **properties)
-            for overload in [chosen] if chosen else _TENSOR_OVERLOADS.intersection(packet.overloads()):
-                rule(getattr(packet, overload))(functools.partial(lower_elementwise, packet_name))
+            rule(*pointwise_overloads(name))(functools.partial(lower_elementwise, packet_name))
         return function
 
     return register
+
+
+def pointwise_overloads(name: str) -> list[Any]:
+    packet_name, _, chosen = name.partition(".")
+    packet = getattr(aten, packet_name)
+    return [getattr(packet, each) for each in ([chosen] if chosen else _TENSOR_OVERLOADS & set(packet.overloads()))]
 
 
 def lower_elementwise(name: str, b: Builder, /, *operands: Any, **keywords: Any) -> Expr:

@@ -1,4 +1,4 @@
-"""Matrix products. Those with few rows are sums in the IR, and the others stay library calls."""
+"""Matrix products. Those with few rows or tiny matrices are sums in the IR, and the others stay library calls."""
 
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..table import aten, require, rule
 PRODUCT_TYPES = (torch.float32, *HALF_TYPES)
 PRODUCT_DEVICES = {"cpu"}  # CUDA keeps cuBLAS until a GPU has timed the alternative, as `tests.gpu` does.
 _SMALL_OPERAND = 1 << 17  # Elements that stay in the cache while the large operand streams past.
+_TINY_SIDE, _TINY_MATRIX = 27, 81
 
 
 def _has_few_rows(b: Builder, rows: Index, columns: Index, depth: Index, step: Index, *operands: View) -> bool:
@@ -40,19 +41,36 @@ def product(b: Builder, small: Expr, large: Expr, at: tuple[Index, ...], summed:
     return b.stored(Product("add", (summed,), Op("mul", factors, torch.float32)), loops_of(at))
 
 
+def _is_tiny(b: Builder, rows: Index, columns: Index, depth: Index, *operands: View) -> bool:
+    """Whether one operand is a small matrix, or a batch of those, so that a product is work for each point."""
+    sides = [size for size in (rows, columns) if isinstance(size, int)]
+    if not sides or not isinstance(depth, int) or any(x.dtype != b.out.dtype for x in operands):
+        return False
+    is_small = 0 < depth <= _TINY_SIDE and min(sides) <= _TINY_SIDE and min(sides) * depth <= _TINY_MATRIX
+    return is_small and b.out.dtype.is_floating_point
+
+
+def _places(at: tuple[Index, ...], k: Index, right: View) -> tuple[tuple[Index, ...], ...]:
+    """The coordinates in both operands of the factors of the result's element `at`."""
+    return ((*at[:-1], k), (*at[:-2], k, at[-1])) if right.ndim > 1 else ((*at, k), (k,))
+
+
 def _generated(b: Builder, left: View, right: View, *others: View) -> Expr | None:
     """The element of `left @ right`, if either has few rows. `right` may be a vector."""
     at, depth = axes(b.out.sizes), left.sizes[-1]
     rows, columns = left.sizes[-2], right.sizes[-1] if right.ndim > 1 else 1
     steps, operands = (left.layout.strides[-1], right.layout.strides[-min(right.ndim, 2)]), (left, right, *others)
+    if _is_tiny(b, rows, columns, depth, *operands):
+        (term,) = axes([depth], "k")
+        first, second = (b.widened(x, place) for x, place in zip((left, right), _places(at, term, right)))
+        return b.sum(first * second, loops_of(at), loops_of([term]))
     is_left_small = _has_few_rows(b, rows, columns, depth, steps[1], *operands)
     # A batch with narrow results is most likely attention with narrow heads, whose own pass looks for library calls.
     may_swap = left.ndim == 2 or less(columns, 5)
     if not is_left_small and not (may_swap and _has_few_rows(b, columns, rows, depth, steps[0], *operands)):
         return None
     k = Var("k", depth)
-    places = ((*at[:-1], k), (*at[:-2], k, at[-1])) if right.ndim > 1 else ((*at, k), (k,))
-    elements = [b.load(operand, place) for operand, place in zip((left, right), places)]
+    elements = [b.load(operand, place) for operand, place in zip((left, right), _places(at, k, right))]
     small, large = elements if is_left_small else elements[::-1]
     return product(b, small, large, at, k)
 
@@ -61,6 +79,13 @@ def _generated(b: Builder, left: View, right: View, *others: View) -> Expr | Non
 def _mm(b: Builder, left: View, right: View) -> Expr | None:
     require(element := _generated(b, left, right))
     return element
+
+
+@rule(aten.dot)
+def _dot(b: Builder, left: View, right: View) -> Expr:
+    require(left.dtype == right.dtype and left.dtype.is_floating_point and left.sizes == right.sizes)
+    at = axes(left.sizes)
+    return b.sum(b.widened(left, at) * b.widened(right, at), (), loops_of(at))
 
 
 @rule(aten.addmm, aten.baddbmm, fusible=False)

@@ -1,17 +1,19 @@
 """Operators that rearrange elements in ways that a view cannot."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...ir.arithmetic import divide, floordiv, within
+import torch
+
+from ...ir.arithmetic import divide, floordiv, less, maximum, minimum, mod, nonnegative, within
 from ...ir.expr import TRUE, Expr, all_of, below, const, where
 from ...ir.index import Index
-from ...ir.layout import axes
+from ...ir.layout import Layout, axes
 from ...ir.traversal import guarded
 from ...ir.values import View
 from ..builder import Builder, replaced
-from ..table import aten, require, rule
+from ..table import Rule, aten, require, rule
 from ..writes import assign
 from .scatters import normalized_index, sliced
 
@@ -78,3 +80,38 @@ def _flip(b: Builder, x: View, dims: list[int]) -> Expr:
     flipped = {dim % max(x.ndim, 1) for dim in dims}
     at = [size - 1 - i if dim in flipped else i for dim, (i, size) in enumerate(zip(axes(b.out.sizes), x.sizes))]
     return b.load(x, at)
+
+
+@rule(aten.roll)
+def _roll(b: Builder, x: View, shifts: list[Index], dims: list[int]) -> Expr:
+    require(x.ndim and less(0, x.layout.numel) and len(shifts) == max(len(dims), 1))
+    at = list(axes(x.sizes))
+    if not dims:
+        flat = Layout.contiguous(x.sizes)
+        return b.load(x, flat.coordinates(mod(flat.address(at) - shifts[0], flat.numel)))
+    for shift, dim in zip(shifts, dims):
+        at[dim] -= shift
+    return b.load(x, [mod(coordinate, size) for coordinate, size in zip(at, x.sizes)])
+
+
+def _padding(fold: Callable[[Index, Index], Index], *, is_bounded: bool) -> Rule:
+    """A rule for padding that takes its border from the tensor. `fold` brings a coordinate into [0, last]."""
+
+    def lower(b: Builder, x: View, padding: list[Index]) -> Expr:
+        require(x.dtype != torch.bool and all(map(nonnegative, padding)) and less(0, x.layout.numel))
+        at = list(axes(b.out.sizes))
+        for dim, (before, after) in enumerate(zip(padding[::2], padding[1::2]), start=1):
+            size = x.sizes[-dim]
+            require(not is_bounded or (less(before, size) and less(after, size)))
+            at[-dim] = within(fold(at[-dim] - before, size - 1), size)
+        return b.load(x, at)
+
+    return lower
+
+
+rule(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)(
+    _padding(lambda place, last: minimum(maximum(place, -place), 2 * last - place), is_bounded=True)
+)
+rule(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)(
+    _padding(lambda place, last: minimum(maximum(place, 0), last), is_bounded=False)
+)

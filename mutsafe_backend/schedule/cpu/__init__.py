@@ -15,16 +15,19 @@ from ..rewriting import Rewrite, Trace, apply_rewrites
 from .across_rows import suits_lanes, unroll_and_jam, vectorize_across_rows
 from .along_rows import LONGEST_KEPT_ROW, distribute_scans, fold_in_blocks, keep_rows
 from .attention import QUERIES, attend_in_tiles
+from .histograms import stage_terms
+from .peeling import peel_borders
 from .products import contraction_of, multiply_in_tiles, sink_rows
+from .rings import delay_stores
 from .sums import widen_sums
 from .tasks import GRAIN, name_length, partition_scatter, split_runs, split_tasks
 from .transposes import HEIGHT, interchange, stage_transposes, transposed_loads
-from .vectors import peel_position_tests, vectorize
+from .vectors import vectorize
 
 
 def schedule_for_cpu(kernel: Kernel, trace: Trace | None = None) -> Schedule:
     kernel = with_forward_scans(kernel)
-    peeling = [] if kernel.statements[0].attends else [peel_position_tests]  # Attention's loops are too short to cut.
+    peeling = [] if kernel.statements[0].attends else [peel_borders]  # Attention's loops are too short to cut.
     last = [vectorize, hoist_invariants, *peeling, unroll_and_jam, spell_out_monoids]
     return apply_rewrites(plain_loops(kernel), [*_strategy(kernel), *last], trace)
 
@@ -36,6 +39,10 @@ def _strategy(kernel: Kernel) -> list[Rewrite]:
         roles = Roles.of(kernel.statements[0])
         sinking = [partial(interchange, roles.query)] if roles.feature else []
         return [*sinking, partial(split_tasks, QUERIES), attend_in_tiles]
+    if kernel.delayed:
+        return [delay_stores]
+    if any(each.is_histogram for each in kernel.partials):
+        return [split_runs, stage_terms]
     if axes := contraction_of(kernel):
         return [partial(sink_rows, axes), partial(split_tasks, axes.grain), partial(multiply_in_tiles, axes)]
     if transposed := transposed_loads(kernel):

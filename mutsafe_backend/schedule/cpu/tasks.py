@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ...ir.arithmetic import ceildiv, floordiv, maximum, minimum
-from ...ir.expr import TRUE, Combiner, Expr, below, identity
+from ...ir.expr import TRUE, Combiner, Expr, below
 from ...ir.index import Index, Symbol, Var, hint, stride_along
 from ...ir.layout import iterations
 from ...ir.loops import (
@@ -75,7 +75,7 @@ def split_runs(schedule: Schedule) -> Schedule:
     """Makes a task of each run of rows. It clears its partial results, and its rows then combine into them."""
     kernel = schedule.kernel
     length, count = kernel.partials[0].run, iterations(kernel.parallel_axes)
-    run, row = Var("run", ceildiv(count, length)), Var("row", count)
+    run, row = Var("run", kernel.partials[0].result.layout.sizes[0]), Var("row", count)
 
     def in_memory(each: Partial, body: Expr, combiner: Combiner | None) -> Update:
         address = each.address + run * each.result.layout.strides[0]
@@ -89,11 +89,15 @@ def split_runs(schedule: Schedule) -> Schedule:
             Perform(tuple(in_memory(s, s.body, s.combiner) if isinstance(s, Partial) else s for s in node.statements))
         ]
 
-    starts = tuple(in_memory(each, identity(each.combiner, each.body.dtype), None) for each in kernel.partials)
-    clear = loop(Kind.PARALLEL, whole(kernel.reduction_axes), Perform(starts))
+    def cleared(each: Partial) -> Loop:
+        cell = Var("cell", each.result.layout.strides[0])
+        start = in_memory(replace(each, address=cell), each.neutral, None)
+        return loop(Kind.PARALLEL, whole([cell]), Perform((start,)))
+
+    clear = map(cleared, {each.result: each for each in kernel.partials}.values())
     rows = Axis(row, run * length, minimum((run + 1) * length, count))
     work = loop(Kind.SEQUENTIAL, rows, *_decoded(row, list(kernel.parallel_axes)), *outermost(schedule).body)
-    runs = loop(Kind.SEQUENTIAL, Axis(run, BEGIN, END), clear, *transform([work], combining))
+    runs = loop(Kind.SEQUENTIAL, Axis(run, BEGIN, END), *clear, *transform([work], combining))
     return replace(schedule, body=(*schedule.body[:-1], runs), tasks=run.extent)
 
 

@@ -66,7 +66,9 @@ class Nest:
 
     @functools.cached_property
     def run(self) -> int | None:
-        return next((partial.run for partial in self.kernel.partials), None)
+        run = next((partial.run for partial in self.kernel.partials), None)
+        assert run is None or isinstance(run, int)  # Only a CPU's runs are sized for each call.
+        return run
 
     @functools.cached_property
     def streams(self) -> list[Load]:

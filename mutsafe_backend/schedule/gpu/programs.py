@@ -85,7 +85,7 @@ def accumulate_partials(nest: Nest, is_persistent: bool, schedule: Schedule) -> 
         if store.loops and not is_persistent:
             return _in_memory(partial, store, nest)
         step = Accumulate(partial.combiner, (Read(Local("partial", partial.body.dtype), 0),), (partial.body,))
-        lanes = by_lane(step, nest.row, partial.loops, compensated=partial.run > SHORT_LOOP)
+        lanes = by_lane(step, nest.row, partial.loops, compensated=(nest.run or 0) > SHORT_LOOP)
         declarations.extend(lanes.declarations)
         stores.append(replace(store, body=lanes.totals[0]))
         return [lanes.step]
