@@ -13,7 +13,7 @@ from ..ir.layout import iterations
 from ..ir.program import Node, Program
 from ..ir.statements import Define, Store
 from ..ir.traversal import Rewriter, postorder
-from ..machine import Machines
+from ..machine import Machine, Machines
 from .loops import all_loops, outermost_first, set_aside
 
 _LEAST_REPEATS, _LEAST_ITERATIONS = 16, 1 << 14
@@ -27,7 +27,7 @@ def _hoisted(node: Node, machines: Machines) -> list[Node]:
     if not isinstance(node, Store) or isinstance(node.body, Attend | Product):  # Their schedules stage operands.
         return [node]
     parts: dict[Expr, Define] = {}
-    for part in _repeated_parts(node, machines(node.result.device).repeated_work):
+    for part in _repeated_parts(node, machines(node.result.device)):
         parts[part] = set_aside(part, node, f"{node.result}.invariant{len(parts)}", node.result.device)
     if not parts:
         return [node]
@@ -35,12 +35,13 @@ def _hoisted(node: Node, machines: Machines) -> list[Node]:
     return [*parts.values(), replace(node, body=Rewriter(replace=loads).expr(node.body))]
 
 
-def _repeated_parts(store: Store, least_work: int) -> Iterator[Expr]:
+def _repeated_parts(store: Store, machine: Machine) -> Iterator[Expr]:
     loops = all_loops([store])
     count = hint(iterations(loops))
     if len(loops) < 2 or count < _LEAST_ITERATIONS:
         return
-    inner = outermost_first(loops, [store])[-1]
+    vectorized = (var for var in outermost_first(loops, [store])[::-1] if hint(var.extent) > machine.short_inner_loop)
+    inner = next(vectorized, None)
     pending, seen = [store.body], set()
     while pending:
         node = pending.pop()
@@ -49,5 +50,5 @@ def _repeated_parts(store: Store, least_work: int) -> Iterator[Expr]:
         seen.add(node)
         if isinstance(node, Reduce) or hint(iterations(list(node.loops))) * _LEAST_REPEATS > count:
             pending += node.operands()
-        elif work_of(each for each in postorder([node]) if inner in each.loops) >= least_work:
+        elif work_of(each for each in postorder([node]) if inner in each.loops) >= machine.repeated_work:
             yield node

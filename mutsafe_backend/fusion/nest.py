@@ -23,7 +23,7 @@ from .loops import Unifier, address_order, all_loops, coalescing, outermost_firs
 from .short_loops import as_components, components_between, is_short, obvious_components, unrolled
 
 # From the first sizes on, a kernel is cut where little has to go through memory. From the second, it is cut anywhere.
-_MANY_STREAMS, _MANY_NODES, _NODES_PER_SPILL = 40, 600, 100
+_MANY_STREAMS, _MANY_NODES, _NODES_PER_SPILL = 40, 600, 200
 _MOST_STREAMS, _MOST_NODES, _MOST_CHECKS = 100, 3000, 16
 
 
@@ -124,7 +124,8 @@ class Nest:
             return self, later
         load = max(links, key=lambda each: hint(iterations(address_order(each.address) or ())))
         stored = self.stores[load.value].address
-        ours, theirs = components_between(stored, load.address), components_between(load.address, stored)
+        ours = components_between(stored, load.address, sum(each.value is load.value for each in links))
+        theirs = components_between(load.address, stored, len(self.stores[load.value].instances))
         # The reader's other loops repeat the value. They may match the columns of its producer, or be its own.
         rest = [var for var in later.loops if var not in load.loops and (later.rows is None or var in later.rows)]
         if iterations(rest) != iterations([var for var in self.loops if var not in variables(stored)]):

@@ -74,10 +74,11 @@ def as_components(loops: Iterable[Var]) -> dict[Var, Index]:
     return {var: Component(f"{var}u", var.extent) for var in loops}
 
 
-def components_between(address: Index, other: Index) -> dict[Var, Index]:
+def components_between(address: Index, other: Index, instances: int) -> dict[Var, Index]:
     """Splits off the parts of the axes of `address` that `other`, in the same value, does not step through.
 
-    So `i < 3n` becomes `3 * i + c` beside an `other` that has a stride of 3.
+    So `i < 3n` becomes `3 * i + c` beside an `other` that has a stride of 3. Each part is short, or has
+    as many iterations as `other` has `instances` already.
     """
     strides = [(stride_along(other, var) or 0, var.extent) for var in (address_order(other) or [])[::-1]]
     starts: list[Index] = [1, *(stride * extent for stride, extent in strides)]
@@ -85,7 +86,8 @@ def components_between(address: Index, other: Index) -> dict[Var, Index]:
     substitution: dict[Var, Index] = {}
     for var in address_order(address) or ():
         stride = stride_along(address, var) or 0
-        cuts = [cut for start, end in zip(starts, ends) if (cut := _gap(stride, stride * var.extent, start, end))]
+        gaps = (_gap(stride, stride * var.extent, start, end) for start, end in zip(starts, ends))
+        cuts = [gap for gap in gaps if gap and (is_short(gap[1]) or gap[1] == instances)]
         if cuts and (index := _split(var, cuts)) is not None:
             substitution[var] = index
     return substitution
@@ -97,7 +99,7 @@ def _gap(low: Index, high: Index, start: Index, end: Index | None) -> tuple[Inde
     last = high if end is None or exact_quotient(end, high) else end if exact_quotient(high, end) else None
     count = first and last and exact_quotient(last, first)
     step = first and exact_quotient(first, low)
-    return (step, count) if step and hint(step) > 0 and count and count != 1 and is_short(count) else None
+    return (step, count) if step and hint(step) > 0 and count and count != 1 else None
 
 
 def _split(var: Var, cuts: Sequence[tuple[Index, Index]]) -> Index | None:

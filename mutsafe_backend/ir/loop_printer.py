@@ -52,8 +52,9 @@ def _line(node: loops.Instruction, targets: str, operands: str) -> str:
             return f"{'scan' if is_scan else 'accumulate'} {operands} into {targets} by {monoid}"
         case loops.Fold(result, combiner, array, count):
             return f"{result} = fold_{combiner}({array}[0 .. {count}])"
-        case loops.Transpose(tile, _, corner, _, height, width):
-            return f"{tile} = transpose of {height} by {width} elements from {corner.value}[{corner.address}]"
+        case loops.Transpose(tile, _, corner, _, height, width, stores):
+            sides = [str(tile), f"{corner.value}[{corner.address}]"][:: -1 if stores else 1]
+            return f"{sides[0]} = transpose of {height} by {width} elements from {sides[1]}"
         case loops.Multiply(result, left, right, sizes, adds):
             return f"{_matrix(result)} {'+' * adds}= {_matrix(left)} times {_matrix(right)} transposed, of {sizes}"
         case loops.MultiplyBlocks(total, first, second):

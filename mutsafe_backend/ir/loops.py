@@ -169,7 +169,10 @@ class Fold(Instruction):
 
 @dataclass(frozen=True)
 class Transpose(Instruction):
-    """Creates the array `tile`. Element `i * pitch + j` is what lies `i + j * stride` after the load `corner`."""
+    """Creates the array `tile`. Element `i * pitch + j` is what lies `i + j * stride` after the load `corner`.
+
+    If it `stores`, the tile exists already, and its elements go to those places instead.
+    """
 
     tile: Local
     pitch: int
@@ -177,9 +180,10 @@ class Transpose(Instruction):
     stride: Index
     height: Index
     width: Index
+    stores: bool = False
 
     def assigned(self) -> tuple[Local, ...]:
-        return (self.tile,)
+        return () if self.stores else (self.tile,)
 
 
 @dataclass(frozen=True)

@@ -72,5 +72,8 @@ class Reach(TorchDispatchMode):
 
 @functools.cache
 def _lowered_names():
-    names = {operator.overloadpacket.__name__.removesuffix("_") for operator in (*RULES, *COMPLEX_RULES, *STOCK, *VIEW_SCATTERS)}
+    names = {
+        operator.overloadpacket.__name__.removesuffix("_")
+        for operator in (*RULES, *COMPLEX_RULES, *STOCK, *VIEW_SCATTERS)
+    }
     return names | {"native_batch_norm"}  # It is traced under other names.

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from mutsafe_backend import MutsafeWarning
 from mutsafe_backend.diagnostics.record import recording
-from mutsafe_backend.lowering.table import RULES, kernel_device
+from mutsafe_backend.lowering.table import RULES, rule_for
 
 from .comparison import assert_same
 from .plans import kernels
@@ -57,9 +57,9 @@ def expect_compilation(target):
 
 
 def _needs_a_kernel(node):
-    """Some cases consist of views, library calls or complex numbers alone."""
+    """Some cases consist of views or library calls alone."""
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return is_pointwise and node.target in RULES and kernel_device(node) and not _is_empty(node)
+    return is_pointwise and node.target in RULES and rule_for(node, lambda _: "c") and not _is_empty(node)
 
 
 def _is_empty(node):

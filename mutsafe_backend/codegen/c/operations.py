@@ -96,4 +96,8 @@ def _cast(node: Op, text: str) -> str:
     is_small_index = isinstance(source, Position) and less(source.index, 1 << 31) and less(-(1 << 31), source.index)
     if is_small_index or (source.dtype.is_floating_point and node.dtype in _INTEGERS and node.dtype.itemsize < 4):
         text = f"(i32){text}"
+    elif source.dtype == torch.int64 and node.dtype.is_floating_point:
+        text = f"{REGISTER_TYPE[node.dtype]}_of_i64({text})"
+    elif source.dtype.is_floating_point and node.dtype == torch.int64:
+        text = f"i64_of_f64({text})"
     return rounded(f"({REGISTER_TYPE[node.dtype]}){text}", node.dtype)

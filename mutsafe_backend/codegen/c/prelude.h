@@ -37,6 +37,24 @@ INLINE i64 rest(i64 a, i64 b) { return (u64)a % (u64)(b + !b); }
 INLINE i64 floor_quotient(i64 a, i64 b) { return a < 0 ? ~quotient(~a, b) : quotient(a, b); }
 INLINE i64 floor_rest(i64 a, i64 b) { return a - floor_quotient(a, b) * b; }
 
+// Conversions of 64-bit integers. AVX2 has no vectors of them, so there they go by way of two 32-bit halves.
+#if defined(__AVX2__) && !defined(__AVX512DQ__)
+INLINE f64 f64_of_i64(i64 x) { return (f64)(i32)(x >> 32) * 0x1p32 + ((f64)(i32)(x ^ 1u << 31) + 0x1p31); }
+// Digits that a double would round are gathered in one bit, so that only the last step rounds.
+INLINE f32 f32_of_i64(i64 x) {
+  i64 gathered = (x | ((x & 0x7ff) + 0x7ff)) & ~0x7ffLL;
+  return f64_of_i64(((x >> 53) + 1 & ~1LL) ? gathered : x);
+}
+INLINE i64 i64_of_f64(f64 x) {
+  f64 whole = __builtin_trunc(x), high = __builtin_floor(whole * 0x1p-32);
+  return ((i64)(i32)high << 32) + (i32)(whole - high * 0x1p32 - 0x1p31) + 0x80000000LL;
+}
+#else
+#define f64_of_i64(x) ((f64)(x))
+#define f32_of_i64(x) ((f32)(x))
+#define i64_of_f64(x) ((i64)(x))
+#endif
+
 // Half-precision numbers live in floats. `load` and `store` keep every bit, and `round` goes to the nearest even.
 INLINE f32 load_bf16(u32 bits) { return BITS(u32, f32, bits << 16); }
 INLINE u32 store_bf16(f32 x) { return BITS(f32, u32, x) >> 16; }
@@ -116,26 +134,28 @@ typedef void outers(f32 *c, i64 c_i, const f32 *a, i64 a_i, i64 a_k, const void 
     return combine(x, y);                                                                                         \
   }
 
-// `turn_f32(tile, source, stride, height, width)` and the like set tile[i][j] to source[i + j * stride].
+// `turn_f32(target, pitch, source, stride, height, width)` and the like set target[i * pitch + j] to
+// source[i + j * stride], in squares of 4 by 4. The last squares of a row or a column overlap their neighbours.
 #ifdef __clang__
 #define PICK(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
 #define PICK(a, b, ...) __builtin_shuffle(a, b, (Order){__VA_ARGS__})
 #endif
-#define TURN(T, Integer, PITCH)                                                                                   \
-  static __attribute__((noinline)) void turn_##T(T *tile, const T *source, i64 stride, i64 height, i64 width) {   \
+#define TURN(T, Integer)                                                                                          \
+  static __attribute__((noinline)) void turn_##T(T *target, i64 pitch, const T *source, i64 stride, i64 height,   \
+                                                 i64 width) {                                                     \
     typedef T V __attribute__((vector_size(4 * sizeof(T)), aligned(1)));                                          \
     typedef Integer Order __attribute__((vector_size(4 * sizeof(T))));                                            \
-    i64 tall = height & ~3, wide = width & ~3;                                                                    \
-    for (i64 j = 0; j < wide; j += 4) for (i64 i = 0; i < tall; i += 4) {                                         \
-      const T *in = source + i + j * stride;                                                                      \
-      T *out = tile + i * PITCH + j;                                                                              \
+    if (height < 4 || width < 4)                                                                                  \
+      for (i64 i = 0; i < height; i++)                                                                            \
+        for (i64 j = 0; j < width; j++) target[i * pitch + j] = source[i + j * stride];                           \
+    else for (i64 j = 0; j < width; j += 4) for (i64 i = 0; i < height; i += 4) {                                 \
+      const T *in = source + least(i, height - 4) + least(j, width - 4) * stride;                                 \
+      T *out = target + least(i, height - 4) * pitch + least(j, width - 4);                                       \
       V a = *(V *)in, b = *(V *)(in + stride), c = *(V *)(in + 2 * stride), d = *(V *)(in + 3 * stride);          \
       V e = PICK(a, b, 0, 4, 1, 5), f = PICK(a, b, 2, 6, 3, 7);                                                   \
       V g = PICK(c, d, 0, 4, 1, 5), h = PICK(c, d, 2, 6, 3, 7);                                                   \
-      *(V *)out = PICK(e, g, 0, 1, 4, 5), *(V *)(out + PITCH) = PICK(e, g, 2, 3, 6, 7);                           \
-      *(V *)(out + 2 * PITCH) = PICK(f, h, 0, 1, 4, 5), *(V *)(out + 3 * PITCH) = PICK(f, h, 2, 3, 6, 7);         \
+      *(V *)out = PICK(e, g, 0, 1, 4, 5), *(V *)(out + pitch) = PICK(e, g, 2, 3, 6, 7);                           \
+      *(V *)(out + 2 * pitch) = PICK(f, h, 0, 1, 4, 5), *(V *)(out + 3 * pitch) = PICK(f, h, 2, 3, 6, 7);         \
     }                                                                                                             \
-    for (i64 i = wide < width ? 0 : tall; i < height; i++)                                                        \
-      for (i64 j = i < tall ? wide : 0; j < width; j++) tile[i * PITCH + j] = source[i + j * stride];             \
   }

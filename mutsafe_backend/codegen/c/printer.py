@@ -161,16 +161,21 @@ class _CPrinter(Printer):
                 self.declarations[f"FOLD({combiner}, {kind})"] = None
                 call = f"fold_{combiner}_{kind}({self.local(array)}, {self._index(count)}, {neutral})"
                 self.line(f"{kind} {self.local(result)} = {call};")
-            case Transpose(tile, pitch, corner, stride, height, width):
-                kind, numbers = MEMORY_TYPE[tile.dtype], ", ".join(map(self._index, (stride, height, width)))
-                self.declarations[f"TURN({kind}, i{8 * tile.dtype.itemsize}, {pitch})"] = None
-                self._declare(tile)
-                source = self._element(corner.value, corner.address, corner)
-                self.line(f"turn_{kind}({self.local(tile)}, &{source}, {numbers});")
+            case Transpose():
+                self._transpose(node)
             case Multiply():
                 self._multiply(node)
             case _:
                 assert isinstance(node, Let), node
+
+    def _transpose(self, node: Transpose) -> None:
+        tile, corner, kind = node.tile, node.corner, MEMORY_TYPE[node.tile.dtype]
+        self.declarations[f"TURN({kind}, i{8 * tile.dtype.itemsize})"] = None
+        if not node.stores:
+            self._declare(tile)
+        in_memory = f"&{self._element(corner.value, corner.address, corner)}, {self._index(node.stride)}"
+        sides = [f"{self.local(tile)}, {node.pitch}", in_memory], list(map(self._index, (node.height, node.width)))
+        self.line(f"turn_{kind}({', '.join(text for side in sides for text in side[:: -1 if node.stores else 1])});")
 
     def _multiply(self, node: Multiply) -> None:
         strides = (

@@ -31,8 +31,7 @@ _REDUCTIONS = """
     _weight_norm_interface
 """
 _REARRANGEMENTS = """
-    channel_shuffle diag_embed diagonal_backward eye pixel_shuffle pixel_unshuffle repeat rot90 stack
-    tril triu
+    channel_shuffle diag_embed diagonal_backward eye pixel_shuffle pixel_unshuffle repeat rot90 tril triu
 """
 _VIEW_COPIES = """
     alias_copy diagonal_copy expand_copy narrow_copy permute_copy split_with_sizes_copy squeeze_copy t_copy

@@ -229,7 +229,7 @@ def _pad(b: Builder, x: View, padding: Any, value: Any) -> Expr | Over:
 
 COMPLEX_RULES[aten.constant_pad_nd.default] = _pad
 for _operator in (
-    *(aten.cat.default, aten.roll.default, aten.flip.default, aten.slice_backward.default),
+    *(aten.cat.default, aten.stack.default, aten.roll.default, aten.flip.default, aten.slice_backward.default),
     *(aten.select_backward.default, aten.index.Tensor, aten.index_select.default, aten.gather.default),
     *(aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim),
 ):

@@ -50,6 +50,17 @@ def _cat(b: Builder, tensors: list[View], dim: int) -> Expr | View:
     return element
 
 
+@rule(aten.stack)
+def _stack(b: Builder, tensors: list[View], dim: int) -> Expr | View:
+    dim %= b.out.ndim
+
+    def unsqueezed(x: View) -> View:
+        sizes, strides = ((*each[:dim], 1, *each[dim:]) for each in (x.sizes, x.layout.strides))
+        return replace(x, layout=Layout(sizes, strides, x.layout.offset))
+
+    return _cat(b, [unsqueezed(x) for x in tensors], dim)
+
+
 @rule(aten.constant_pad_nd)
 def _pad(b: Builder, x: View, padding: list[Index], value: Any) -> Expr:
     at = list(axes(b.out.sizes))

@@ -15,7 +15,9 @@ from ..rewriting import Rewrite, Trace, apply_rewrites
 from .across_rows import suits_lanes, unroll_and_jam, vectorize_across_rows
 from .along_rows import LONGEST_KEPT_ROW, distribute_scans, fold_in_blocks, keep_rows
 from .attention import QUERIES, attend_in_tiles
+from .flattening import flatten_rows, spread_operands
 from .histograms import stage_terms
+from .interleaving import deinterleave
 from .peeling import peel_borders
 from .products import contraction_of, multiply_in_tiles, sink_rows
 from .rings import delay_stores
@@ -28,7 +30,7 @@ from .vectors import vectorize
 def schedule_for_cpu(kernel: Kernel, trace: Trace | None = None) -> Schedule:
     kernel = with_forward_scans(kernel)
     peeling = [] if kernel.statements[0].attends else [peel_borders]  # Attention's loops are too short to cut.
-    last = [vectorize, hoist_invariants, *peeling, unroll_and_jam, spell_out_monoids]
+    last = [vectorize, hoist_invariants, *peeling, unroll_and_jam, deinterleave, spell_out_monoids]
     return apply_rewrites(plain_loops(kernel), [*_strategy(kernel), *last], trace)
 
 
@@ -45,6 +47,8 @@ def _strategy(kernel: Kernel) -> list[Rewrite]:
         return [split_runs, stage_terms]
     if axes := contraction_of(kernel):
         return [partial(sink_rows, axes), partial(split_tasks, axes.grain), partial(multiply_in_tiles, axes)]
+    if operands := spread_operands(kernel):
+        return [partial(split_tasks, 1), partial(flatten_rows, operands)]
     if transposed := transposed_loads(kernel):
         down, loads = transposed
         return [partial(interchange, down), partial(split_tasks, HEIGHT), partial(stage_transposes, down, loads)]

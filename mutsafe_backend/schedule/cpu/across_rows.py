@@ -36,7 +36,10 @@ def suits_lanes(kernel: Kernel) -> bool:
     innermost = (kernel.parallel_axes[-1], kernel.reduction_axes[-1])
     full = [load for load in kernel.loads if load.loops.issuperset(innermost)]
     across, along = (sum(stride_along(load.address, var) in (1, -1) for load in full) for var in innermost)
-    return across > along or less(iterations(kernel.reduction_axes), _SHORT_ROW)
+    # Between all pairs of two sets of points, lanes of rows need each point of the other set only once.
+    is_pairwise = not full and any(stride_along(load.address, innermost[1]) not in (0, 1, -1) for load in kernel.loads)
+    is_pairwise &= hint(innermost[0].extent) >= _TILE
+    return across > along or is_pairwise or less(iterations(kernel.reduction_axes), _SHORT_ROW)
 
 
 def vectorize_across_rows(schedule: Schedule) -> Schedule:
@@ -63,13 +66,17 @@ def _across(nest: Loop) -> list[Loop]:
             body.append(loop(Kind.VECTOR, lanes, node))
             continue
         # What is the same in all columns cannot be hoisted past the lanes, but it can be kept for each.
-        parts = (e for e in invariant_parts(node, set()) if rows.var in e.loops and not isinstance(e, Load | Read))
+        parts = (e for e in invariant_parts(node, set()) if rows.var in e.loops and not _is_at_hand(e, rows.var))
         if fresh := {part: slot(Local(f"lanes{next(numbers)}", part.dtype)) for part in parts}:
             body += [Declare(each.local) for each in fresh.values()]
             body.append(loop(Kind.VECTOR, lanes, *(assign(each, part) for part, each in fresh.items())))
             precomputed |= fresh
         body.append(replace(node, body=(loop(Kind.VECTOR, lanes, *replaced(node.body, dict(fresh.items()))),)))
     return [loop(Kind.PARALLEL, [*outer, Axis(first, rows.start, rows.stop, _TILE)], *body)]
+
+
+def _is_at_hand(expr: Expr, lane: Var) -> bool:
+    return isinstance(expr, Read) or (isinstance(expr, Load) and stride_along(expr.address, lane) == 1)
 
 
 def unroll_and_jam(schedule: Schedule) -> Schedule:

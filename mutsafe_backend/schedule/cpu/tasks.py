@@ -26,7 +26,7 @@ from ...ir.traversal import lookups_in
 from ..rewriting import digits
 
 GRAIN = 64  # Threads split a vector loop at multiples of this: whole cache lines, even of bytes.
-_ENOUGH_TASKS = 64
+ENOUGH_TASKS = 64
 _WIDE_SLICE = 16
 
 
@@ -54,7 +54,7 @@ def split_tasks(grain: int, schedule: Schedule) -> Schedule:
     loops = [axis.var for axis in rows.axes]
     if not loops:
         return schedule
-    depth = next((d for d in range(1, len(loops)) if hint(iterations(loops[:d])) >= _ENOUGH_TASKS), len(loops))
+    depth = next((d for d in range(1, len(loops)) if hint(iterations(loops[:d])) >= ENOUGH_TASKS), len(loops))
     outer, split, inner = loops[: depth - 1], rows.axes[depth - 1], rows.axes[depth:]
     grain = 1 if inner else grain
     each, number = ceildiv(split.var.extent, grain), Var("outer", iterations(outer))
