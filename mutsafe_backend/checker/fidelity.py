@@ -2,8 +2,9 @@
 
 Fusion renames, splits and merges loops, but the last iteration stays the last. So there, and at typical
 sizes, a fused statement touches the same elements as its original. A difference proves the kernel wrong.
-Agreement does not prove it right: that it computes what its statements do is trusted. Where a kernel writes out
-short loops, an iteration touches more elements than the original's, so only the values that it loads are compared.
+Agreement does not prove it right: that it computes what its statements do is trusted.
+
+Where short loops were written out, the last iteration runs several of the original's. Their addresses tell which.
 """
 
 from collections import defaultdict
@@ -12,7 +13,7 @@ from typing import Any
 
 from ..ir.arithmetic import substitute
 from ..ir.expr import TRUE, Expr, Load, Op, as_index
-from ..ir.index import Index, Lookup, Var, hint
+from ..ir.index import Index, Lookup, Var, hint, stride_along
 from ..ir.layout import iterations
 from ..ir.plan import Launch, Plan
 from ..ir.statements import Check, Define, Partial, Statement, Store, Update
@@ -21,6 +22,7 @@ from ..ir.values import Origin, Value
 from .rejection import Rejection, cite
 
 _CHOICES = ("where", "and", "or")
+_Point = dict[Var, int]  # An iteration. The loops that it leaves out are at their ends.
 
 
 def check_fidelity(plan: Plan) -> None:
@@ -50,27 +52,50 @@ def check_fidelity(plan: Plan) -> None:
 def _agrees(
     fused: Statement, original: Statement, stores: Mapping[Value, Store], loaded: Container[Value], is_unrolled: bool
 ) -> bool:
-    sources = _with_forwarded(original, stores, loaded)
+    points = _points_of(original, fused) if is_unrolled else [{}]
+    sources, expected = _reached([(original, point) for point in points or [{}]], stores, loaded, is_unrolled)
     if any(hint(var.extent) < 1 for source in sources for var in (*source.loops, *source.reduced)):
         return True  # There is no last iteration.
-    forwarded = {_element(source.result, source.address) for source in sources[1:] if isinstance(source, Store)}
-    expected = {_element(load.value, load.address) for source in sources for load in source.loads} - forwarded
     actual = {_element(load.value, load.address) for load in fused.loads}
-    if is_unrolled:
+    if not points:
         return _effect(fused) == _effect(original) and {value for value, _ in actual} <= {v for v, _ in expected}
-    may_lose_loads = any(_is_conditional(node) for source in sources for node in source.nodes)
+    choices = sum(_is_conditional(node) for source in sources for node in source.nodes)
+    may_lose_loads = choices > (0 if is_unrolled else sum(map(_is_conditional, fused.nodes)))
     return _effect(fused) == _effect(original) and (actual <= expected if may_lose_loads else actual == expected)
 
 
-def _with_forwarded(statement: Statement, stores: Mapping[Value, Store], loaded: Container[Value]) -> list[Statement]:
-    """The statement, and then the definitions of the values that its kernel computes rather than loads."""
-    sources, seen = [statement], set()
-    for source in sources:
-        for value in (load.value for load in source.loads):
-            if value not in loaded and value not in seen and isinstance(stores.get(value), Define):
-                seen.add(value)
-                sources.append(stores[value])
-    return sources
+def _points_of(original: Statement, fused: Statement) -> list[_Point]:
+    """The iterations of `original` that `fused` runs last. None are known for a check or a scatter."""
+    if not isinstance(original, Store) or not isinstance(fused, Store) or lookups_in(original.address):
+        return []
+    return [_point_at(original, hint(address)) for address in fused.addresses]
+
+
+def _point_at(store: Store, address: int) -> _Point:
+    rest, point = address - hint(substitute(store.address, dict.fromkeys(store.loops, 0))), {}
+    strides = {var: max(hint(stride_along(store.address, var) or 0), 1) for var in store.loops}
+    for var in sorted(strides, key=lambda var: (-strides[var], -hint(var.extent))):
+        point[var], rest = divmod(rest, strides[var])
+    return point
+
+
+def _reached(
+    pending: list[tuple[Statement, _Point]], stores: Mapping[Value, Store], loaded: Container[Value], is_unrolled: bool
+) -> tuple[set[Statement], set[tuple[Value, int]]]:
+    """The statements that a kernel computes for these iterations, and the elements that it loads for them."""
+    elements: set[tuple[Value, int]] = set()
+    forwarded: set[tuple[Value, int]] = set()
+    for statement, point in pending:
+        for load in statement.loads:
+            element, source = _element(load.value, load.address, point), stores.get(load.value)
+            if load.value in loaded or not isinstance(source, Define):
+                elements.add(element)
+            elif element not in forwarded:
+                forwarded.add(element)
+                pending.append((source, _point_at(source, element[1]) if is_unrolled else {}))
+                if not is_unrolled and element != _element(source.result, source.address):
+                    elements.add(element)
+    return {statement for statement, _ in pending}, elements
 
 
 def _is_conditional(node: Expr) -> bool:
@@ -89,9 +114,9 @@ def _effect(statement: Statement) -> tuple[Any, ...]:
     return effect
 
 
-def _element(value: Value, address: Index) -> tuple[Value, int]:
+def _element(value: Value, address: Index, point: _Point | None = None) -> tuple[Value, int]:
     # A lookup of a computed position may have been replaced by that position.
     positions: dict[Var | Lookup, Index] = {
         lookup: index for lookup in lookups_in(address) if (index := as_index(lookup.source)) is not None
     }
-    return value, hint(substitute(address, positions))
+    return value, hint(substitute(substitute(address, positions), point or {}))

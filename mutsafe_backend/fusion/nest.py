@@ -57,8 +57,7 @@ class Nest:
             return Nest((statement,), frozenset(statement.over), bool(statement.components))
         has_rows = statement.reduced or statement.scanned
         nest = Nest((statement,), frozenset(statement.axes).difference(statement.scanned) if has_rows else None)
-        is_product = isinstance(statement.body, Product)  # Its schedule has a use for a few rows.
-        return nest if is_product else nest._unrolled(obvious_components(statement, machine))
+        return nest._unrolled(obvious_components(statement, machine))
 
     @functools.cached_property
     def loops(self) -> list[Var]:

@@ -7,6 +7,8 @@ terms. The number of runs depends on sizes alone, so the result does not depend 
 import functools
 from dataclasses import replace
 
+import torch
+
 from ..ir.arithmetic import ceildiv
 from ..ir.expr import HALF_TYPES, Expr, Load, apply, position, switch, where
 from ..ir.index import Component, Lookup, Var, hint
@@ -28,7 +30,7 @@ _TERMS_PER_CELL = 4  # With fewer in a run, clearing and adding up its grid cost
 def privatize_scatters(program: Program, machines: Machines) -> Program:
     scatters = [node for node in program.nodes if isinstance(node, Update) and _is_narrow(node)]
     scatters = [each for each in scatters if machines(each.result.device).has_threads]
-    if not scatters:
+    if not scatters or torch.are_deterministic_algorithms_enabled():  # Then terms are added in eager's order.
         return program
     readers, chains = readers_in(program), dict[Value, list[Update]]()
     for update in scatters:

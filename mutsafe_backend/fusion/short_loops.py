@@ -120,6 +120,9 @@ def unrolled(statements: Sequence[Statement], substitution: Mapping[Var, Index])
     axes = [var for var in rewriter.loops(all_loops(statements)) if not isinstance(var, Component)]
     if not is_long(iterations(axes)) or not substitution.keys().isdisjoint(_ordered_loops(statements)):
         return None
+    is_product = any(isinstance(node, Product) for statement in statements for node in statement.nodes)
+    if is_product and any(isinstance(new, Component) for new in substitution.values()):  # It tiles a few rows itself.
+        return None
     rolled = [statement.rewritten(rewriter) for statement in statements]
     nodes = {node for each in rolled for node in each.nodes}
     copies = (hint(iterations([var for var in node.loops if isinstance(var, Component)])) for node in nodes)

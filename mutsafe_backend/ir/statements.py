@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
-from .expr import TRUE, Aggregate, Attend, Combiner, Const, Expr, Load, Scalar, Scan, const, identity
+from .expr import TRUE, Aggregate, Attend, Combiner, Const, Expr, Load, Scalar, Scan, Switch, const, identity
 from .index import Component, Index, Var, hint, leaves_of
 from .traversal import Rewriter, lookups_in, postorder
 from .values import Host, Origin, Value
@@ -49,7 +49,8 @@ class Statement:
     @property
     def reduced(self) -> tuple[Var, ...]:
         """The loops that it combines over. In a program, an `Aggregate` is always a whole body."""
-        return self.body.over if isinstance(self.body, Aggregate) else ()
+        body = self.body.cases[0] if isinstance(self.body, Switch) else self.body
+        return body.over if isinstance(body, Aggregate) else ()
 
     @property
     def attends(self) -> bool:

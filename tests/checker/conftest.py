@@ -5,6 +5,7 @@ import torch
 
 from mutsafe_backend.checker import write_log
 from mutsafe_backend.diagnostics.record import recording
+from mutsafe_backend.lowering.ops import matmul
 
 from ..support import Compiler
 from .corpus import CORPUS, arguments
@@ -13,7 +14,8 @@ from .corpus import CORPUS, arguments
 @pytest.fixture(scope="session")
 def compiled_corpus():
     """The compilation of every graph of the corpus, forward and backward."""
-    with recording() as compilations:
+    with recording() as compilations, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(matmul, "_TINY_SIDE", 0)  # The corpus has its small products for the sake of library calls.
         for program, inputs, keywords in CORPUS:
             torch.compiler.reset()
             results = Compiler(target="c", strict=True)(program, **keywords)(*arguments(**inputs))

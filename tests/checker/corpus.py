@@ -122,6 +122,17 @@ def training(x, y, index):
     return hidden.tanh_() * x
 
 
+def ring(x, y, index):
+    line = x.view(-1)
+    line += line.roll(1) - line.roll(-1)
+
+
+def components(x, y, index):
+    pairs = torch.stack([x, y], -1).view(-1, 2)
+    pairs += pairs.flip(1)
+    return pairs * pairs.sum(1, keepdim=True)
+
+
 def arguments(*, gapped=False, requires_grad=False):
     x = torch.randn(4, 8)[:, ::2] if gapped else torch.randn(4, 4)
     return x.requires_grad_(requires_grad), torch.randn(4, 4), torch.tensor([2, 0])
@@ -132,6 +143,7 @@ CORPUS = [
     *((program, {}, {}) for program in (shift, transpose, swap, rows_and_columns, old_value_returned, scatters, cache)),
     *((program, {}, {}) for program in (two_edits_of_one_value, normalize, running_statistics, optimizer)),
     *((program, {}, {}) for program in (masks_and_padding, pieces, other_dtypes, custom_operators, random_numbers)),
+    *((program, {}, {}) for program in (ring, components)),
     *((program, {"gapped": True}, {}) for program in (transpose, optimizer)),
     *((program, {}, {"dynamic": True}) for program in (shift, rows_and_columns)),
     (found_sizes, {}, {"fullgraph": True}),

@@ -83,6 +83,13 @@ def shifted_programs(plan):
         yield consistent, consistent
 
 
+def shortened_lags(plan):
+    """A kernel that delays its stores makes them a row sooner."""
+    for number, step in enumerate(plan.work):
+        if isinstance(step, Launch) and step.kernel.lag:
+            yield _spliced(plan, number, 1, replace(step, kernel=replace(step.kernel, lag=step.kernel.lag - 1))), plan
+
+
 def moved_launches(plan):
     """A launch joins another batch, earlier or later."""
     steps = [step for step in plan.steps if work_in(step)]
@@ -143,6 +150,7 @@ MUTATIONS = (
     fused_kernels,
     shifted_kernels,
     shifted_programs,
+    shortened_lags,
     moved_launches,
     merged_batches,
     moved_allocations_and_frees,

@@ -6,7 +6,7 @@ A plan's meaning is its outcome on `IdealMemory`, where nothing is ever overwrit
 
 import operator
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 
 import torch
 
@@ -127,7 +127,8 @@ class _Machine:
 
     def launch(self, kernel, placement):
         """Promises no more order than `Kernel` does. Every column loads for itself, as on a GPU."""
-        for store in kernel.stores:
+        kernel = kernel.by_instance
+        for store in {store.result: store for store in kernel.stores}.values():
             if isinstance(store, Update):
                 self.memory.begin_update(store.result, store.destination, placement)
         blocks = {value: self.memory.block(value, placement) for value in kernel.values}
@@ -135,13 +136,40 @@ class _Machine:
         narrow = [statement for statement in kernel.statements if statement not in wide]
         reductions = [node for node in kernel.nodes if isinstance(node, Reduce)]
         columns, partials = points(kernel.reduction_axes, self.symbols), Counter()
-        for number, row in self.order(list(enumerate(points(kernel.parallel_axes, self.symbols)))):
+        rows = points(kernel.parallel_axes, self.symbols)
+        delay = _Delay(kernel, rows)
+        for number, row in self.order(list(enumerate(rows))):
             reduced = {}
             for node in reductions:
                 terms = (_Iteration(self, blocks, row | column, reduced).value(node.body) for column in columns)
                 reduced[node] = token(node.combiner, sum(terms))
             for column, statements in self.order([({}, narrow), *((column, wide) for column in columns if wide)]):
-                _Iteration(self, blocks, row | column, reduced).run(self.order(statements), number, partials)
+                iteration = _Iteration(self, blocks, row | column, reduced)
+                for result, *store in iteration.run(self.order(statements), number, partials):
+                    delay.store(row, result, store)
+            delay.finish(row)
+
+
+class _Delay:
+    """Makes each store as early as the kernel's lag allows."""
+
+    def __init__(self, kernel, rows):
+        self.kernel, self.waiting = kernel, defaultdict(list)
+        self.unfinished = Counter(map(self.height_of, rows))
+
+    def height_of(self, row):
+        return row[self.kernel.parallel_axes[0]] if self.kernel.delayed else 0
+
+    def store(self, row, result, store):
+        self.waiting[self.height_of(row)].append(store) if result in self.kernel.delayed else write(*store)
+
+    def finish(self, row):
+        self.unfinished[self.height_of(row)] -= 1
+        near = range(-self.kernel.lag, self.kernel.lag + 1)
+        for height in list(self.waiting):
+            if not any(self.unfinished[(height + step) % len(self.unfinished)] for step in near):
+                for store in self.waiting.pop(height):
+                    write(*store)
 
 
 class _Iteration:
@@ -161,15 +189,15 @@ class _Iteration:
             block, width = self.blocks[statement.result], statement.body.dtype.itemsize
             address = self.index(statement.address)
             if isinstance(statement, Partial):
-                address += row_number // statement.run * self.index(statement.result.layout.strides[0])
-                partials[statement, address] += body
-                body = partials[statement, address]
+                address += row_number // self.index(statement.run) * self.index(statement.result.layout.strides[0])
+                partials[statement.result, address] += body
+                body = partials[statement.result, address]
             elif isinstance(statement, Update):
                 if not self.value(statement.mask):
                     continue
                 if statement.combiner:
                     body = token(body) + read(block, address, width, self.at)
-            write(block, address, width, body)
+            yield statement.result, block, address, width, body
 
     def evidence(self, check):
         """A check may fail for any data other than what it should see."""

@@ -63,7 +63,7 @@ def test_input_written_under_autograd_beside_an_unused_result(compile):
 
 
 def test_an_unused_head_costs_backward_nothing(compile):
-    x, heads = torch.randn(4, 8), [torch.randn(8, 8, requires_grad=True) for _ in range(2)]
+    x, heads = torch.randn(40, 48), [torch.randn(48, 48, requires_grad=True) for _ in range(2)]
     with recording() as compilations:
         compile(lambda: [(x @ head).tanh() for head in heads])()[0].sum().backward()
     assert library_calls(compilations, "backward") == ["aten.mm.default"]

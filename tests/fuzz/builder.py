@@ -117,11 +117,12 @@ class Builder(Draw):
     def _check(self, tensors):
         if not all(0 < tensor.numel() <= _LARGEST_SIZE and tensor.dim() <= 4 for tensor in tensors):
             raise Unsuitable
-        magnitudes = [tensor.detach().abs().max().item() for tensor in tensors if tensor.is_floating_point()]
+        inexact = (tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex())
+        magnitudes = [tensor.detach().abs().max().item() for tensor in inexact]
         if not all(magnitude <= _LARGEST_VALUE for magnitude in magnitudes):
             raise Unsuitable
         if tracked := [tensor for tensor in tensors if tensor.requires_grad]:
-            torch.autograd.backward([tensor.sum() for tensor in tracked], retain_graph=True)
+            torch.autograd.backward([tensor.sum().real for tensor in tracked], retain_graph=True)
         return max(magnitudes, default=0)
 
     def _replay(self):

@@ -11,11 +11,12 @@ from .inputs import draw_call, draw_inputs, draw_sizes
 from .prelude import observe
 from .program import Program
 from .pure import pure_statement
+from .simulations import simulation_statement
 from .undefined import RefuseUndefined, overlap
 from .views import view_statement
 from .writes import bad_index_statements, write_statement
 
-_STATEMENTS = {write_statement: 9, pure_statement: 6, view_statement: 5}
+_STATEMENTS = {write_statement: 9, pure_statement: 6, view_statement: 5, simulation_statement: 6}
 _MOST_ATTEMPTS = 30
 
 

@@ -19,14 +19,16 @@ class Input:
 
 
 def draw_sizes(draw):
-    n, m = draw.weighted({(4, 4): 25, (4, 6): 25, (5, 3): 12, (3, 37): 12, (67, 5): 8, (37, 37): 14, (331, 331): 4})
+    n, m = draw.weighted(
+        {(4, 4): 25, (4, 6): 25, (5, 3): 12, (3, 37): 12, (67, 5): 12, (70, 3): 8, (37, 37): 14, (331, 331): 4}
+    )
     return {"n": n, "m": m, "k": 3}
 
 
 def draw_inputs(draw, training):
     inputs = []
     for name in "xyz"[: draw.weighted({1: 2, 2: 5, 3: 3})]:
-        dtype = draw.weighted({"float32": 16, "float64": 1, "int64": 1, "int32": 1})
+        dtype = draw.weighted({"float32": 16, "float64": 1, "int64": 1, "int32": 1, "complex64": 2})
         role = draw.weighted({"constant": 3, "leaf": 3, "activation": 4}) if training else "constant"
         if training and name == "x":
             dtype, role = "float32", draw.one_of("leaf", "activation")
@@ -35,7 +37,7 @@ def draw_inputs(draw, training):
             dimensions=draw.weighted({"nm": 12, "m": 3, "mn": 2, "knm": 2}),
             layout=draw.weighted({"dense": 10, "transposed": 3, "gapped": 2, "padded": 2}),
             dtype=dtype,
-            role=role if dtype.startswith("float") else "constant",
+            role="constant" if dtype.startswith("int") else role,
         )
         # Inputs that are alike can be combined, swapped and laid over each other.
         inputs.append(replace(inputs[-1], name=name) if inputs and draw.chance(35) else new)

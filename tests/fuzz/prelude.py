@@ -6,7 +6,10 @@ import torch
 def data(*shape, seed, dtype=torch.float32):
     """Small whole numbers, on which most arithmetic is exact, in a tensor that is no view."""
     values = torch.randint(-5, 5, shape, generator=torch.Generator().manual_seed(seed), device="cpu")
-    return (values + (values >= 0)).to(torch.get_default_device(), dtype)
+    values = values + (values >= 0)
+    return (values + 1j * values.flatten().roll(1).view(shape) if dtype.is_complex else values).to(
+        torch.get_default_device(), dtype
+    )
 
 
 @torch.library.custom_op("fuzz::bump_", mutates_args=["target"])
@@ -72,7 +75,7 @@ def observe(f, call):
         with torch.no_grad():
             for tensor in overwritten:
                 tensor.add_(7)
-        loss.backward()
+        loss.real.backward()
         seen |= {f"gradient of {name}": tensor.grad for name, tensor in buffers.items() if tensor.is_leaf}
     return seen
 
@@ -84,8 +87,9 @@ def compare(expected, actual, tolerance):
         if isinstance(wanted, torch.Tensor) and isinstance(got, torch.Tensor):
             if torch.equal(wanted, got):
                 continue
-            largest = wanted.double().abs().nan_to_num(posinf=0).max().item()
-            rtol, atol = (1e-4, tolerance + 1e-5 * largest) if wanted.is_floating_point() else (0, 0)
+            largest = wanted.cdouble().abs().nan_to_num(posinf=0).max().item()
+            is_rounded = wanted.is_floating_point() or wanted.is_complex()
+            rtol, atol = (1e-4, tolerance + 1e-5 * largest) if is_rounded else (0, 0)
             torch.testing.assert_close(
                 got, wanted, rtol=rtol, atol=atol, equal_nan=True, msg=lambda text, what=what: f"{what}: {text}"
             )

@@ -11,7 +11,7 @@ from tests.support.plans import copies, kernels
 
 
 def shift(x):
-    x[1:] = x[:-1].clone()
+    x[3:] = x[:-3].clone()  # So far that a ring of rows would save little.
 
 
 def flip_of_a_part(x):
@@ -51,7 +51,7 @@ def interleaved_columns(x):
 @pytest.mark.parametrize(
     ("program", "elements", "reason"),
     [
-        (shift, 15 * 32, "that it also overwrites"),
+        (shift, 13 * 32, "that it also overwrites"),
         (flip_of_a_part, 4 * 32, "that it also overwrites"),
         (transpose_of_a_corner, 8 * 8, "that it also overwrites"),
         (swap_of_rows, 32, "needs elements of"),
@@ -85,7 +85,8 @@ def test_a_write_that_autograd_tracks_is_recorded_as_copied_back(compile):
 def reckless_planner(monkeypatch):
     """Stages 7 and 8 without their notion of a race."""
     monkeypatch.setattr(storage, "races", lambda *_: False)
-    monkeypatch.setattr("mutsafe_backend.fusion.hazards.races", lambda *_: False)
+    for module in ("hazards", "lag"):
+        monkeypatch.setattr(f"mutsafe_backend.fusion.{module}.races", lambda *_: False)
 
 
 def test_a_rejected_plan_gives_way_to_copying_everything(reckless_planner, compile):
@@ -99,7 +100,7 @@ def test_a_rejected_plan_gives_way_to_copying_everything(reckless_planner, compi
 
 def test_strict_names_the_read_and_the_write_of_a_rejected_plan(reckless_planner, compile):
     x = ramp(16, 32)
-    with pytest.raises(Exception, match=r"the read of .*test_hazards.py:\d+.* write of .*x\[1:\] = x") as caught:
+    with pytest.raises(Exception, match=r"the read of .*test_hazards.py:\d+.* write of .*x\[3:\] = x") as caught:
         compile(shift)(x)
     assert isinstance(caught.value.inner_exception, PlanError)
     assert_same(ramp(16, 32), x)

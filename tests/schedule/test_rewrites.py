@@ -16,17 +16,17 @@ def needs_kernels(target):
 
 
 def stack(x):
-    return torch.stack([x[row] * 2 for row in range(12)], 1)
+    return torch.stack([x[row] * 2 for row in range(40)], 1)
 
 
 def recurrence(x):
-    for row in range(1, 12):
+    for row in range(1, 40):
         x[row] += 0.5 * x[row - 1]
     return x
 
 
 def sweep_backwards(x):
-    for column in reversed(range(11)):
+    for column in reversed(range(39)):
         x[:, column] -= x[:, column + 1].tanh()
     return x
 
@@ -36,11 +36,11 @@ def sweep_backwards(x):
 def test_pieces_that_differ_in_their_offsets_share_a_function(program, dynamic, compile):
     compiled = compile(program, dynamic=dynamic)
     with recording() as compilations:
-        for sizes in ((12, 40), (15, 13))[: 1 + dynamic]:
+        for sizes in ((40, 44), (45, 41))[: 1 + dynamic]:
             x = torch.randn(sizes)
             assert_same(program(x.clone()), compiled(x))
     sources = compilations[0].launcher.kernel_sources.values()
-    assert len(sources) >= 11 and len(set(sources)) <= 3
+    assert len(sources) >= 39 and len(set(sources)) <= 3
 
 
 def test_a_row_beyond_the_cache_gets_an_online_softmax(compile, tmp_path, target):
