@@ -124,8 +124,8 @@ def _leads(digit: Monomial, strides: Mapping[Monomial, Index]) -> bool:
 def meet_within(loaded: Index, stored: Index, axis: Var, lag: int) -> bool:
     """Whether the two addresses are equal only in iterations of `axis` that are at most `lag` apart, as on a circle.
 
-    Each must be a row's number times one stride, plus a rest without `axis`. Rows that lie further apart than the
-    rests can make up for have no address in common.
+    Each is a row's number times one stride, plus a rest. Rows that lie further apart than the rests can make up
+    for have no address in common.
     """
     stride = by_varying_part(stored).get((axis,), 0)
     rows: dict[Index, int] = {axis: 0}  # What may number the row of the load, and how far that is from `axis`.
@@ -137,8 +137,7 @@ def meet_within(loaded: Index, stored: Index, axis: Var, lag: int) -> bool:
     def is_proved_by(row: Index, distance: int) -> bool:
         rests = loaded - stride * row, stride * axis - stored
         spread, limit = _sum(map(bounds, rests)), (lag - distance + 1) * stride
-        is_apart = all(axis not in leaves_of(rest) for rest in rests)
-        return is_apart and spread is not None and less(-limit, spread[0]) and less(spread[1], limit)
+        return spread is not None and less(-limit, spread[0]) and less(spread[1], limit)
 
     return less(0, stride) and any(is_proved_by(row, distance) for row, distance in rows.items())
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..ir.expr import Attend, Expr, Product, Reduce, work_of
-from ..ir.index import hint
+from ..ir.index import estimator
 from ..ir.layout import iterations
 from ..ir.program import Node, Program
 from ..ir.statements import Define, Store
@@ -37,10 +37,13 @@ def _hoisted(node: Node, machines: Machines) -> list[Node]:
 
 def _repeated_parts(store: Store, machine: Machine) -> Iterator[Expr]:
     loops = all_loops([store])
-    count = hint(iterations(loops))
+    typical = estimator(iterations(loops))
+    count = typical(iterations(loops))
     if len(loops) < 2 or count < _LEAST_ITERATIONS:
         return
-    vectorized = (var for var in outermost_first(loops, [store])[::-1] if hint(var.extent) > machine.short_inner_loop)
+    vectorized = (
+        var for var in outermost_first(loops, [store])[::-1] if typical(var.extent) > machine.short_inner_loop
+    )
     inner = next(vectorized, None)
     pending, seen = [store.body], set()
     while pending:
@@ -48,7 +51,7 @@ def _repeated_parts(store: Store, machine: Machine) -> Iterator[Expr]:
         if node in seen or not (inner in node.loops or isinstance(node, Reduce)):
             continue
         seen.add(node)
-        if isinstance(node, Reduce) or hint(iterations(list(node.loops))) * _LEAST_REPEATS > count:
+        if isinstance(node, Reduce) or typical(iterations(list(node.loops))) * _LEAST_REPEATS > count:
             pending += node.operands()
         elif work_of(each for each in postorder([node]) if inner in each.loops) >= machine.repeated_work:
             yield node

@@ -8,7 +8,6 @@ from ..ir.index import Index, Mod, Var, atoms_of, hint, stride_along
 from ..ir.kernel import Kernel
 from ..ir.values import Value
 from .accesses import Access, overlaps, races
-from .loops import variables
 
 _ROWS_PER_LAG = 8  # With fewer, the rows that are held back come to as much as a copy.
 
@@ -48,9 +47,8 @@ def _rows_between(stored: Index, loaded: Index, axis: Var) -> int | None:
             shifts = atom.left - axis, atom.left - axis - axis.extent
             if turns := [abs(shift) for shift in shifts if isinstance(shift, int)]:
                 row, turn = atom, min(turns)
-    rests = stored - stride * axis, loaded - stride * row
-    written, read = map(bounds, rests)
-    if not written or not read or axis in variables(rests[1]):
+    written, read = bounds(stored - stride * axis), bounds(loaded - stride * row)
+    if not written or not read:
         return None
     distances = written[1] - read[0], read[1] - written[0]
     rows = max(0, *map(hint, distances)) // max(hint(stride), 1)

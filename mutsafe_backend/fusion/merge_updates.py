@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..ir.arithmetic import in_range, within
-from ..ir.expr import Expr, Load, all_of, below, const, where
+from ..ir.arithmetic import in_range, less, mod, within
+from ..ir.expr import TRUE, Expr, Load, all_of, below, const, where
 from ..ir.index import Index, Var, hint, varies
 from ..ir.layout import axes, iterations, loops_of
 from ..ir.program import EMPTY, Call, Node, Program, Readers, defined_by, readers_in
@@ -32,12 +32,16 @@ def merge_updates(program: Program, machines: Machines) -> Program:
         return program
     producers, readers = {value: node for node in program.nodes for value in defined_by(node)}, readers_in(program)
     chains: dict[Value, _Chain] = {}  # By their last value.
+    replacements: dict[Node, list[Node]] = {}
     for update, box in boxes.items():
         old = update.destination
+        if _is_empty(producers.get(old)):
+            replacements |= _periodic(update, box, readers)
+        if update in replacements:
+            continue
         is_next = old in chains and readers[old] == {update} and chains[old].takes(update)
         chains[update.result] = chains.pop(old) if is_next else _Chain(old, producers.get(old))
         chains[update.result].add(update, box)
-    replacements: dict[Node, list[Node]] = {}
     for chain in chains.values():
         if chain.pays(program.obligations, readers):
             replacements |= {update: [] for update in chain.updates}
@@ -66,13 +70,45 @@ def _box_of(update: Update) -> _Box | None:
     return box if len(loops) == len(set(loops)) == len(update.loops) else None
 
 
+def _is_empty(node: Node | None) -> bool:
+    return isinstance(node, Call) and node.function == EMPTY
+
+
+def _periodic(first: Update, box: _Box, readers: Readers) -> dict[Node, list[Node]]:
+    """Replacements for circular padding: the middle of an empty tensor is written, and then copied to its borders.
+
+    Each copy moves elements by a whole period, so every element that is specified is that of the periodic extension.
+    """
+    layout, periods = first.result.elements.layout, [var.extent if var else 0 for _, var in box]
+
+    def next_copy(old: Value) -> Update | None:
+        node, *others = readers[old]
+        if others or not isinstance(node, Update) or node.scatters or not isinstance(load := node.body, Load):
+            return None
+        moves = (to - origin for to, origin in zip(*map(layout.coordinates, (node.address, load.address))))
+        is_own = node.destination is old and load == Load(old, load.address, TRUE, first.body.dtype)
+        return node if is_own and all(move in (0, n, -n) for move, n in zip(moves, periods)) else None
+
+    chain = [first]
+    while copy := next_copy(chain[-1].result):
+        chain.append(copy)
+    if len(chain) == 1 or first.mask is not TRUE or not all(less(0, var.extent) for var in first.loops):
+        return {}
+    at = axes(layout.sizes)
+    body = Rewriter({var: mod(i - start, var.extent) for i, (start, var) in zip(at, box) if var}).expr(first.body)
+    whole = Define(
+        result=chain[-1].result, loops=loops_of(at), address=layout.address(at), body=body, origins=first.origins
+    )
+    return {**{update: [] for update in chain}, chain[-1]: [whole]}
+
+
 class _Chain:
     """Updates that build on each other, and an element of each value that they make."""
 
     def __init__(self, first: Value, producer: Node | None) -> None:
         self.updates: list[Update] = []
         self._first, self._layout, self._at = first, first.elements.layout, axes(first.elements.sizes)
-        self._is_empty = isinstance(producer, Call) and producer.function == EMPTY
+        self._is_empty = _is_empty(producer)
         self._is_computed = isinstance(producer, Define) and not (producer.reduced or producer.scanned)
         self._bodies: dict[Value, Expr] = {
             first: const(0, first.elements.dtype) if self._is_empty else Load.of(first.elements, self._at)

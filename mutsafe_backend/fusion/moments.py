@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..ir.expr import TRUE, Expr, Moment, Reduce, apply, position, where
-from ..ir.index import Index, Var, hint
+from ..ir.index import Index, Var, estimator
 from ..ir.layout import Layout, iterations, loops_of
 from ..ir.program import Node, Program
 from ..ir.statements import Define
@@ -58,7 +58,7 @@ def expand_moments(program: Program, machines: Machines) -> Program:
 def _as_sums(node: Define, moment: Moment, machine: Machine, store: _Store) -> Expr:
     order = outermost_first(all_loops([node]), [node])
     kept, over = ([var for var in order if var in loops] for loops in (node.loops, moment.over))
-    row = _Row(moment.body, kept, over, iterations(over), store)
+    row = _Row(moment.body, kept, over, iterations(over), store, estimator(iterations(order)))
     chunk = _chunk_of(row, order, machine)
     if chunk is None:
         return row.mean(moment.dtype) if moment.kind == "mean" else row.sum(row.squared_deviation)
@@ -73,16 +73,16 @@ def _as_sums(node: Define, moment: Moment, machine: Machine, store: _Store) -> E
 
 def _chunk_of(row: _Row, order: list[Var], machine: Machine) -> _Row | None:
     """A piece of the row that stays at hand for three passes, or None if the whole row does."""
-    length, innermost = hint(row.count), order[-1]
+    length, innermost = row.typical(row.count), order[-1]
     if innermost in row.kept:
         return row.chunk(min(_COLUMN_CHUNK, length // 2)) if length >= machine.tall_column else None
-    if len(order) > 2 and order[-2] in row.kept and hint(innermost.extent) < _NARROW_GROUP:
+    if len(order) > 2 and order[-2] in row.kept and row.typical(innermost.extent) < _NARROW_GROUP:
         # Each channel of a channels-last group is a column of its own, which lies beside those of the other groups.
         column = replace(row, kept=[*row.kept, innermost], over=row.over[:-1], count=iterations(row.over[:-1]))
         if chunk := _chunk_of(column, order, machine):
             return replace(chunk, kept=[*(var for var in chunk.kept if var not in order[-2:]), *order[-2:]])
     # Chunks cost a norm a second read from memory, so the many rows of a layer norm are left to the cache for longer.
-    are_many_rows = len(row.over) == 1 and hint(iterations(row.kept)) >= machine.busy_rows
+    are_many_rows = len(row.over) == 1 and row.typical(iterations(row.kept)) >= machine.busy_rows
     return row.chunk(machine.chunk) if length > (machine.long_row if are_many_rows else machine.held_row) else None
 
 
@@ -95,17 +95,19 @@ class _Row:
     over: Sequence[Var]  # Outermost first.
     count: Index
     store: _Store
+    typical: Callable[[Index], int]
     weight: Index = 1
     exists: Expr = TRUE
 
     def chunk(self, length: int) -> _Row:
         """A piece of at most `length` elements, with the loops over such pieces among those that are kept."""
         outer, inner = list(self.over), list[Var]()
-        while hint(iterations([outer[-1], *inner])) <= length:
+        while self.typical(iterations([outer[-1], *inner])) <= length:
             inner.insert(0, outer.pop())
-        cut = Chunks(outer.pop(), length // hint(iterations(inner)))
+        cut = Chunks(outer.pop(), length // self.typical(iterations(inner)))
         kept, over = loops_of([*self.kept, *outer, cut.number]), loops_of([cut.within, *inner])
-        return _Row(cut.element(self.element), kept, over, cut.length * iterations(inner), self.store, 1, cut.exists)
+        count = cut.length * iterations(inner)
+        return replace(self, element=cut.element(self.element), kept=kept, over=over, count=count, exists=cut.exists)
 
     def sum(self, term: Expr) -> Expr:
         term = where(self.exists, term, 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -106,7 +107,13 @@ class Nest:
         )
         nest._require_levels(first, second)
         nest._require_moderate_size(first, around)
-        nest._require_safe_writes(around)
+        try:
+            nest._require_safe_writes(around)
+        except Refusal:
+            # With its few channels written out, a stencil's outermost axis is one that a ring can run along.
+            order = outermost_first(nest.loops, nest.statements)
+            nest = nest._unrolled(as_components(itertools.takewhile(lambda var: is_short(var.extent), order)))
+            nest._require_safe_writes(around)
         return nest
 
     def _unrolled(self, substitution: Mapping[Var, Index]) -> Nest:

@@ -11,7 +11,7 @@ import torch
 
 from ..ir.arithmetic import ceildiv
 from ..ir.expr import HALF_TYPES, Expr, Load, apply, position, switch, where
-from ..ir.index import Component, Lookup, Var, hint
+from ..ir.index import Component, Lookup, Var, estimator, hint
 from ..ir.layout import Layout, axes, iterations, loops_of
 from ..ir.program import Node, Program, readers_in
 from ..ir.statements import Define, Partial, Update
@@ -24,7 +24,7 @@ from .short_loops import as_components, is_short
 
 _MOST_RUNS, _MOST_INSTANCES = 16, 32
 _LEAST_TERMS = 1 << 12
-_TERMS_PER_CELL = 4  # With fewer in a run, clearing and adding up its grid costs more than the scatter.
+_TERMS_PER_CELL = 4  # With fewer in a run, clearing and adding up its grid costs as much as the scatter.
 
 
 def privatize_scatters(program: Program, machines: Machines) -> Program:
@@ -40,10 +40,11 @@ def privatize_scatters(program: Program, machines: Machines) -> Program:
     computed = {node.result for node in program.nodes if isinstance(node, Define)}
     replacements: dict[Node, list[Node]] = {}
     for chain in chains.values():
-        terms, cells = len(chain) * hint(iterations(chain[0].loops)), hint(chain[0].result.layout.numel)
+        typical = estimator(count := iterations(chain[0].loops))
+        terms, cells = len(chain) * typical(count), typical(chain[0].result.layout.numel)
         runs = min(terms // (_TERMS_PER_CELL * cells), _MOST_RUNS)
-        if runs > 1 and terms >= _LEAST_TERMS:
-            histogram = _histogram(chain, runs=1 << runs.bit_length() - 1)
+        if runs and terms >= _LEAST_TERMS:
+            histogram = _histogram(chain, runs=max(1 << runs.bit_length() - 1, 2))
             replacements |= {update: [] for update in chain}
             replacements[chain[-1]] = [histogram, _total(chain, histogram, chain[0].destination in computed)]
     return with_replaced(program, replacements, machines)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..ir.arithmetic import ceildiv
+from ..ir.arithmetic import ceildiv, floordiv, maximum, minimum
 from ..ir.expr import Load, Product, Reduce, identity, where
-from ..ir.index import Index, Var, hint
+from ..ir.index import Index, Var, estimator
 from ..ir.layout import Layout, axes, iterations, loops_of
 from ..ir.program import Node, Program
 from ..ir.statements import Define, Partial
@@ -27,7 +27,8 @@ def _split(node: Node, machines: Machines) -> list[Node]:
     machine = machines(node.result.device)
     order = outermost_first(all_loops([node]), [node])
     kept, over = ([var for var in order if var in loops] for loops in (node.loops, node.body.over))
-    results, length = hint(iterations(kept)), hint(iterations(over))
+    typical = estimator(iterations(order))
+    results, length = typical(iterations(kept)), typical(iterations(over))
     is_unrolled = isinstance(count := iterations(kept), int) and count <= machine.short_inner_loop
     if (
         kept
@@ -43,7 +44,9 @@ def _split(node: Node, machines: Machines) -> list[Node]:
 
 def _by_partials(node: Define, reduction: Reduce, kept: list[Var], machine: Machine) -> list[Node]:
     rows = iterations(reduction.over)
-    run = min(max(hint(rows) // machine.partial_runs, _SHORTEST_RUN), _LONGEST_RUN)
+    run = minimum(maximum(floordiv(rows, machine.partial_runs), _SHORTEST_RUN), _LONGEST_RUN)
+    if not machine.has_threads:  # A GPU's kernel is compiled for one length of run.
+        run = estimator(iterations(all_loops([node])))(run)
     value = _intermediate(node, [ceildiv(rows, run), *(var.extent for var in kept)])
     first = Partial(
         result=value,
@@ -61,7 +64,8 @@ def _by_partials(node: Define, reduction: Reduce, kept: list[Var], machine: Mach
 
 def _by_chunks(node: Define, reduction: Reduce, kept: list[Var], over: list[Var], machine: Machine) -> list[Node]:
     outer, *inner = over
-    cut = Chunks(outer, max(machine.chunk // max(hint(iterations(inner)), 1), 1))
+    width = estimator(iterations([*kept, *over]))(iterations(inner))
+    cut = Chunks(outer, max(machine.chunk // max(width, 1), 1))
     chunk, within = cut.number, cut.within
     body = where(cut.exists, cut.element(reduction.body), identity(reduction.combiner, reduction.dtype))
     value = _intermediate(node, [*(var.extent for var in kept), cut.count])

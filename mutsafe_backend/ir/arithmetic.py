@@ -23,6 +23,7 @@ from .index import (
     by_varying_part,
     from_terms,
     is_wrapped,
+    leaves_of,
     monomial_order,
     product,
     terms_of,
@@ -39,6 +40,8 @@ def bounds(index: Index) -> Range | None:
     """The least and the greatest value over all loop iterations, in terms of symbols alone."""
     if not varies(index):
         return index, index
+    if found := _bounds_by_cases(index):
+        return found
     low: Index = 0
     high: Index = 0
     for monomial, coefficient in by_varying_part(index).items():
@@ -52,6 +55,18 @@ def bounds(index: Index) -> Range | None:
             least, most = most, least
         low, high = low + least, high + most
     return low, high
+
+
+def _bounds_by_cases(index: Index) -> Range | None:
+    """Bounds for an index with a minimum whose loops are in its other terms too, where they may cancel."""
+    for monomial, factor in by_varying_part(index).items():
+        if len(monomial) == 1 and isinstance(atom := monomial[0], Min):
+            rest = index - factor * atom
+            pick = minimum if nonnegative(factor) else maximum if nonnegative(-factor) else None
+            if pick and any(leaf.varies and leaf in atom.leaves for leaf in leaves_of(rest)):
+                a, b = (bounds(rest + factor * operand) for operand in (atom.left, atom.right))
+                return a and b and (pick(a[0], b[0]), pick(a[1], b[1]))
+    return None
 
 
 def _atom_bounds(atom: Atom) -> Range | None:

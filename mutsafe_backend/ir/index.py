@@ -7,8 +7,9 @@ form, so `==` proves that two indices are equal; `!=` proves nothing. Division a
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -229,22 +230,31 @@ def stride_along(index: Index, var: Var) -> Index | None:
     return None if any(var in atom.leaves for monomial in groups for atom in monomial) else stride
 
 
-def hint(index: Index) -> int:
-    """A typical value, with every loop at its last iteration."""
+def hint(index: Index, least: int = 0) -> int:
+    """A typical value, with every loop at its last iteration. With `least`, no symbol is smaller than that."""
     match index:
         case int():
             return index
         case Symbol():
-            return index.hint
+            return max(index.hint, least) if least else index.hint
         case Var() | Lookup():
-            return hint(index.extent) - 1
+            return hint(index.extent, least) - 1
         case FloorDiv(left, right):
-            return hint(left) // max(hint(right), 1)
+            return hint(left, least) // max(hint(right, least), 1)
         case Mod(left, right):
-            return hint(left) % max(hint(right), 1)
+            return hint(left, least) % max(hint(right, least), 1)
         case Min(left, right) | Within(left, right):
-            return min(hint(left), hint(right))
-    return sum(coefficient * math.prod(map(hint, monomial)) for monomial, coefficient in terms_of(index).items())
+            return min(hint(left, least), hint(right, least))
+    return sum(c * math.prod(hint(atom, least) for atom in monomial) for monomial, c in terms_of(index).items())
+
+
+def estimator(work: Index) -> Callable[[Index], int]:
+    """`hint` for the sizes of a loop nest with `work` iterations.
+
+    A tiny first call says nothing about later ones, and is quick whatever is chosen. So its symbols count as large.
+    """
+    degree = max(map(len, terms_of(work)), default=0)
+    return functools.partial(hint, least=1 << 20 // degree) if degree and hint(work) < 1 << 14 else hint
 
 
 def monomial_order(monomial: Monomial) -> tuple[int, list[tuple[str, int]]]:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from .expr import Expr, Load, Product, Scalar, Scan
-from .index import Index, Lookup, Symbol, Var, leaves_of
+from .index import Index, Lookup, Symbol, Var, estimator, leaves_of
+from .layout import iterations
 from .statements import Check, Partial, Statement, Store, roots_of
 from .traversal import Rewriter, postorder
 from .values import Origin, Value
@@ -54,6 +55,10 @@ class Kernel:
     @property
     def axes(self) -> tuple[Var, ...]:
         return (*self.parallel_axes, *self.reduction_axes)
+
+    def typical(self, size: Index) -> int:
+        """What a size is likely to be in the calls whose speed matters."""
+        return estimator(iterations(self.axes))(size)
 
     @functools.cached_property
     def nodes(self) -> list[Expr]:

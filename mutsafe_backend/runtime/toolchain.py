@@ -24,7 +24,8 @@ _REQUIRED += ("-xc", "-std=gnu11", "-fvisibility=default", "-fPIC", "-shared", "
 # Kept apart, sine and cosine have vector forms; fused into sincos they have none.
 _REQUIRED += tuple(f"-fno-builtin-{name}" for name in ("sin", "cos", "sinf", "cosf"))
 # These passes turn selects into branches, after which GCC cannot vectorise a loop.
-_GCC = ("-fno-tree-sink", "-fno-thread-jumps", "-fno-tree-pre", "-fvect-cost-model=dynamic")
+_GCC: tuple[str, ...] = ("-fno-tree-sink", "-fno-thread-jumps", "-fno-tree-pre", "-fvect-cost-model=dynamic")
+_GCC += ("--param=iv-max-considered-uses=24",)  # Choosing the pointers of a loop with more addresses takes seconds.
 _NATIVE = ("-march=native", "-mprefer-vector-width=512") if platform.machine() == "x86_64" else ("-mcpu=native",)
 _TUNINGS = ((*_NATIVE, *_GCC), _NATIVE, ())
 

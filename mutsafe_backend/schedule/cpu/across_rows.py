@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...ir.arithmetic import floordiv, less, maximum, minimum
 from ...ir.expr import Expr, Load
-from ...ir.index import Var, hint, stride_along
+from ...ir.index import Var, stride_along
 from ...ir.kernel import Kernel
 from ...ir.layout import iterations
 from ...ir.loops import (
@@ -38,7 +38,7 @@ def suits_lanes(kernel: Kernel) -> bool:
     across, along = (sum(stride_along(load.address, var) in (1, -1) for load in full) for var in innermost)
     # Between all pairs of two sets of points, lanes of rows need each point of the other set only once.
     is_pairwise = not full and any(stride_along(load.address, innermost[1]) not in (0, 1, -1) for load in kernel.loads)
-    is_pairwise &= hint(innermost[0].extent) >= _TILE
+    is_pairwise &= kernel.typical(innermost[0].extent) >= _TILE
     return across > along or is_pairwise or less(iterations(kernel.reduction_axes), _SHORT_ROW)
 
 
@@ -91,7 +91,7 @@ def _jammed(nest: Loop) -> list[Loop] | None:
         return None
     steps = [node for node in lanes.body if isinstance(node, Accumulate)]
     length = columns.stop - columns.start
-    if hint(length) < 2 * GROUP or not are_cheap_sums(steps, [columns.var]):
+    if less(length, 2 * GROUP) or not are_cheap_sums(steps, [columns.var]):
         return None
     group, rest = Var("group", columns.var.extent), columns.start + floordiv(maximum(length, 0), GROUP) * GROUP
     additions, sums = add_group([step.terms[0] for step in steps], Axis(columns.var, group, group + GROUP))

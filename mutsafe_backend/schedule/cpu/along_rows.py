@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...ir.arithmetic import floordiv, less, minimum
 from ...ir.expr import Combiner, Expr, Op, work_of
-from ...ir.index import Index, Var, hint
+from ...ir.index import Index, Var
 from ...ir.layout import Layout, iterations
 from ...ir.loops import (
     Accumulate,
@@ -120,7 +120,7 @@ def _folded(nest: Loop) -> list[Loop]:
     arrays = {step.terms[0]: Local(f"terms{n}", step.terms[0].dtype, size=_BLOCK) for n, step in enumerate(steps)}
     body: list[Instruction] = [*map(Declare, arrays.values())]
     filled: Index = 0
-    if hint(part.var.extent) >= _STRIP and are_cheap_sums(steps, [axis.var for axis in nest.axes]):
+    if not less(part.var.extent, _STRIP) and are_cheap_sums(steps, [axis.var for axis in nest.axes]):
         strips = floordiv(part.stop - part.start, _STRIP)
         body.append(_add_strips(arrays, part, strips, others))
         part, filled = replace(part, start=part.start + strips * _STRIP), strips * _LANES

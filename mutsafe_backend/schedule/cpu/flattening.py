@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ...ir.arithmetic import minimum
 from ...ir.expr import Expr, work_of
-from ...ir.index import Index, Var, hint, stride_along
+from ...ir.index import Index, Var, stride_along
 from ...ir.kernel import Kernel
 from ...ir.loops import Assign, Axis, Declare, Kind, Local, Loop, Read, Schedule, loop, transform
 from ...ir.traversal import Rewriter, lookups_in
@@ -26,7 +26,7 @@ def spread_operands(kernel: Kernel) -> list[Expr]:
     outer, inner = kernel.parallel_axes[-2:]
     if not isinstance(inner.extent, int) or inner.extent > _LONGEST_ROW or inner.extent % 16 == 0:
         return []
-    if hint(outer.extent) < ENOUGH_TASKS:  # Tasks would divide the inner loop.
+    if kernel.typical(outer.extent) < ENOUGH_TASKS:  # Tasks would divide the inner loop.
         return []
 
     def is_even(index: Index) -> bool:

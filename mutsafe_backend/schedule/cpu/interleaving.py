@@ -11,7 +11,7 @@ import torch
 
 from ...ir.arithmetic import less, minimum, substitute
 from ...ir.expr import TRUE, Expr, Load
-from ...ir.index import Index, Var, hint, stride_along, terms_of
+from ...ir.index import Index, Var, stride_along, terms_of
 from ...ir.loops import (
     Assign,
     Axis,
@@ -53,7 +53,7 @@ def deinterleave(schedule: Schedule) -> Schedule:
 
 def _by_fields(nest: Loop) -> list[Loop] | None:
     (axis,), last = nest.axes, nest.body[-1]
-    is_short = hint(axis.var.extent) < _WIDTH // 2 or less(axis.stop - axis.start, _WIDTH // 2)
+    is_short = less(axis.var.extent, _WIDTH // 2) or less(axis.stop - axis.start, _WIDTH // 2)
     if is_short or bound_in(nest.body):
         return None
     loads = [node for node in postorder(roots_in(nest.body)) if isinstance(node, Load) and node.mask is TRUE]

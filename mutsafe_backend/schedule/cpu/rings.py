@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ...ir.arithmetic import ceildiv, minimum, mod
 from ...ir.expr import TRUE, Expr, Load, below, where
-from ...ir.index import Index, Var, hint
+from ...ir.index import Index, Var
 from ...ir.layout import Layout, iterations
 from ...ir.loops import (
     BEGIN,
@@ -40,7 +40,7 @@ def delay_stores(schedule: Schedule) -> Schedule:
     kernel, rows = schedule.kernel, outermost(schedule)
     (first, *inner), (perform,) = rows.axes, rows.body
     assert isinstance(perform, Perform)
-    height = _BLOCK // max(hint(iterations(kernel.parallel_axes[1:])), 1)
+    height = _BLOCK // max(kernel.typical(iterations(kernel.parallel_axes[1:])), 1)
     height = max(min(height, first.stop // _LEAST_TASKS) if isinstance(first.stop, int) else height, 1)
     # The last block may be short, so going around the circle can take one block more.
     lag = -(-kernel.lag // height) + (height > 1 and kernel.lag > 0)

@@ -54,7 +54,8 @@ def split_tasks(grain: int, schedule: Schedule) -> Schedule:
     loops = [axis.var for axis in rows.axes]
     if not loops:
         return schedule
-    depth = next((d for d in range(1, len(loops)) if hint(iterations(loops[:d])) >= ENOUGH_TASKS), len(loops))
+    counts = (schedule.kernel.typical(iterations(loops[:depth])) for depth in range(1, len(loops)))
+    depth = next((depth for depth, count in enumerate(counts, 1) if count >= ENOUGH_TASKS), len(loops))
     outer, split, inner = loops[: depth - 1], rows.axes[depth - 1], rows.axes[depth:]
     grain = 1 if inner else grain
     each, number = ceildiv(split.var.extent, grain), Var("outer", iterations(outer))
@@ -113,7 +114,7 @@ def partition_scatter(schedule: Schedule) -> Schedule:
     is_ours: Expr = TRUE
     if outer and outer[0] in separating:
         tasks, outer[0] = outer[0].stop, Axis(outer[0].var, BEGIN, END)
-    elif slices and hint(inner[0].stop) >= _WIDE_SLICE:
+    elif slices and schedule.kernel.typical(inner[0].stop) >= _WIDE_SLICE:
         # Each thread sees all indices, and takes those in its range.
         tasks, is_ours = slices[0].extent, ~below(slices[0], BEGIN) & below(slices[0], END)
     writes = loop(Kind.PARALLEL, inner, *rows.body)

@@ -7,7 +7,7 @@ import torch
 
 from ...ir.arithmetic import minimum, substitute
 from ...ir.expr import HALF_TYPES, TRUE, Expr, Load, Op
-from ...ir.index import Var, hint, stride_along
+from ...ir.index import Var, stride_along
 from ...ir.kernel import Kernel
 from ...ir.loops import Axis, Kind, Local, Loop, Read, Schedule, Transpose, loop, replaced
 from ...ir.traversal import lookups_in
@@ -22,11 +22,11 @@ _RAW = {torch.bool: torch.uint8, **dict.fromkeys(HALF_TYPES, torch.int16)}
 
 def transposed_loads(kernel: Kernel) -> tuple[Var, list[Load]] | None:
     """The outer loop along which most loads run that jump in the inner one, and those loads."""
-    loops = [var for var in kernel.parallel_axes if hint(var.extent) >= _LEAST_SIDE]
+    loops = [var for var in kernel.parallel_axes if kernel.typical(var.extent) >= _LEAST_SIDE]
     if kernel.reduction_axes or len(loops) < 2 or loops[-1] is not kernel.parallel_axes[-1]:
         return None
     plain = (load for load in kernel.loads if load.mask is TRUE and not lookups_in(load.address))
-    jumping = [load for load in plain if hint(stride_along(load.address, loops[-1]) or 0) >= _LEAST_SIDE]
+    jumping = [load for load in plain if kernel.typical(stride_along(load.address, loops[-1]) or 0) >= _LEAST_SIDE]
     candidates = ((var, [load for load in jumping if stride_along(load.address, var) == 1]) for var in loops[:-1])
     var, loads = max(candidates, key=lambda candidate: len(candidate[1]))
     return (var, loads) if loads else None
