@@ -13,6 +13,7 @@ from .checker import check_plan
 from .codegen.launcher import build_launcher
 from .codegen.targets import Targets
 from .compat import cuda_graphs
+from .compat.dynamo import trace_autograd_grad
 from .compat.registry import allow_repeated_registration
 from .cudagraphs import Replayer
 from .diagnostics.journal import Journal, Show
@@ -23,6 +24,7 @@ from .frontend.aot_graph import AOTGraph, BoxedFunction
 from .frontend.capture.admit import admit
 from .frontend.capture.trace import trace
 from .frontend.decompose.driver import decompose
+from .frontend.derivatives.inner_gradients import may_trace
 from .frontend.guards.runtime_wrappers import unless_batched
 from .frontend.passes.mutation_check import check_mutations, updated_inputs
 from .frontend.refusals import Refusals
@@ -50,6 +52,9 @@ def mutsafe(
     # Stages 2 and 3.
     compile_graph = partial(trace, compile_aot_graph=compile_aot_graph, fusible=FUSIBLE, passes=journal.joint_passes)
     return verifier.checked(admit(graph, inputs, compile_graph, refusals))  # Stage 1.
+
+
+trace_autograd_grad(mutsafe, may_trace)
 
 
 def _compile_aot_graph(settings: Options, journal: Journal, verifier: Verifier, aot_graph: AOTGraph) -> BoxedFunction:

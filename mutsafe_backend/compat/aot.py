@@ -1,7 +1,7 @@
 """AOTAutograd's entry point and records, the fake tensors that it traces with, and copies of Dynamo's graphs."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from functorch.compile import make_boxed_func
@@ -28,6 +28,9 @@ _SETTINGS = {
     "force_non_lazy_backward_lowering": True,
 }
 _OWN_RESULTS = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
+
+# What a gradient belongs to: an input after its update, a result, or the base of a result, each by position.
+GradientSource = tuple[Literal["input", "result", "base"], int]
 
 
 def run_aot_autograd(
@@ -93,21 +96,31 @@ def _take_donated_positions() -> list[int]:
     return positions
 
 
-def tangent_slots() -> list[int]:
+def latest_autograd_function() -> type:
+    """The autograd function of the last graph with a backward pass, for a caller that holds Dynamo's lock."""
+    functions = reversed(torch.autograd.Function.__subclasses__())
+    return next(each for each in functions if each.__name__ == "CompiledFunction" and hasattr(each, "_aot_id"))
+
+
+def tangent_slots() -> dict[int, GradientSource]:
     """Which of the autograd node's gradients become tangents. It is empty with subclasses, and valid in forward."""
     context = TracingContext.try_get()
     meta: Any = context and context.fw_metadata
     if not meta or any(
         isinstance(each, SubclassCreationMeta) for each in (*meta.subclass_inp_meta, *meta.subclass_fw_graph_out_meta)
     ):
-        return []
-    inputs = (meta.input_info[position] for position in meta.mutated_inp_runtime_indices)
-    has_tangent = [each.mutates_data and each.requires_grad for each in inputs]
-    has_tangent += [
-        each.output_type in _OWN_RESULTS and getattr(each, "requires_grad_for_backward", each.requires_grad)
-        for each in meta.output_info
+        return {}
+    slots: list[tuple[GradientSource, bool]] = [
+        (("input", n), meta.input_info[n].mutates_data and meta.input_info[n].requires_grad)
+        for n in meta.mutated_inp_runtime_indices
     ]
-    return [slot for slot, has in enumerate(has_tangent + [True] * meta.num_intermediate_bases) if has]
+    for n, each in enumerate(meta.output_info):
+        has_gradient = getattr(each, "requires_grad_for_backward", each.requires_grad)
+        slots.append((("result", n), each.output_type in _OWN_RESULTS and has_gradient))
+    for n, each in enumerate(meta.output_info):
+        if each.output_type is OutputType.alias_of_intermediate_save_as_output:
+            slots.append((("base", n), True))
+    return {slot: source for slot, (source, has_tangent) in enumerate(slots) if has_tangent}
 
 
 def backward_node(results: Sequence[Any], arguments: Sequence[Any]) -> Any:
@@ -186,4 +199,15 @@ def on_own_storage(fake: Tensor, *, keep_place: bool, layout: Tensor | None = No
     torch._C._set_conj(twin, fake.is_conj())
     torch._C._set_neg(twin, fake.is_neg())
     torch._mirror_autograd_meta_to(fake, twin)  # type: ignore[attr-defined]
+    return twin
+
+
+def fake_like(fake: Tensor, mode: FakeTensorMode, number: Callable[[Any], Any]) -> Tensor:
+    """A leaf in `mode`, on a storage of its own, that has `number(n)` for each number in the layout of `fake`."""
+    length = number(fake.untyped_storage().nbytes() // fake.element_size())
+    layout = [*map(number, fake.shape)], [*map(number, fake.stride())], number(fake.storage_offset())
+    with mode, mode.shape_env.suppress_guards():  # type: ignore[union-attr]
+        twin = torch.empty(length, dtype=fake.dtype, device=fake.device).as_strided(*layout).detach()
+    torch._C._set_conj(twin, fake.is_conj())
+    torch._C._set_neg(twin, fake.is_neg())
     return twin

@@ -1,11 +1,14 @@
 """Takes Dynamo's lock to compile after Dynamo has returned, since tracing changes state that all threads share."""
 
 import contextlib
+import contextvars
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from types import FrameType
+from typing import TypeVar
 
 from torch._dynamo.convert_frame import CatchErrorsWrapper, compile_lock
 from torch._guards import TracingContext, tracing
@@ -14,6 +17,7 @@ from torch.autograd.graph import _engine_run_backward
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 _POLL_SECONDS = 1.0
+_Result = TypeVar("_Result")
 
 
 class WouldDeadlock(Exception):
@@ -28,7 +32,31 @@ def compiling_later() -> Callable[[], contextlib.AbstractContextManager[None]]:
 
 def compiling_during_a_call() -> contextlib.AbstractContextManager[None]:
     """A new tracing context with static shapes, under the lock. Entry may raise WouldDeadlock."""
-    return _compiling(TracingContext(FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)))
+    return _compiling(TracingContext(_static_mode()))
+
+
+def compiling_apart(mode: FakeTensorMode | None, work: Callable[[FakeTensorMode], _Result]) -> _Result:
+    """Call `work` under the lock, in a tracing context of this mode or of a static one. It may raise WouldDeadlock.
+
+    It runs on a new thread, because a trace must not see the backward pass, transforms and hooks that this one is in.
+    """
+    fake_mode, outcome = mode or _static_mode(), Future[_Result]()
+
+    def run() -> None:
+        try:
+            with _compiling(TracingContext(fake_mode)):
+                outcome.set_result(work(fake_mode))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True)
+    thread.start()
+    thread.join()
+    return outcome.result()
+
+
+def _static_mode() -> FakeTensorMode:
+    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
 
 
 @contextlib.contextmanager

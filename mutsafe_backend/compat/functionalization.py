@@ -26,9 +26,6 @@ class Interposer(_python_dispatch.TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind is not FunctionalTensor and kind is not FakeTensor for kind in types):
             return NotImplemented  # The subclass comes back with operators on its inner tensors.
-        if in_backward():
-            # The mark is lost inside the backward of a custom autograd function.
-            get_current_meta().setdefault("partitioner_tag", "is_backward")
         return self.dispatch(operator, args, kwargs or {})
 
     @classmethod
@@ -51,6 +48,11 @@ class Interposer(_python_dispatch.TorchDispatchMode):
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def mark_as_backward() -> None:
+    """Mark the nodes that are being traced, which AOTAutograd fails to do in the backward of an autograd function."""
+    get_current_meta().setdefault("partitioner_tag", "is_backward")
 
 
 def value_of(tensor: Any) -> Tensor:

@@ -25,6 +25,8 @@ _SETTINGS = {
     "activation_offload_separate_stream": False,  # A graph runs on the caller's stream.
 }
 
+_PROHIBITIVE_SIZE = 1 << 60
+
 # The functions that lead from the partitioner's entry point to its lists of operators.
 _CALL_CHAIN = ("choose_saved_values_set", "solve_min_cut")
 
@@ -47,6 +49,7 @@ def min_cut(
     is_view: NodeTest,
     is_fusible: NodeTest,
     is_recomputable: NodeTest,
+    is_unsavable: NodeTest,
     amend_saved: Callable[..., list[Node]],
 ) -> tuple[GraphModule, GraphModule]:
     """Cut the graph without merging any nodes and without saving any view. `keep_order` applies to backward.
@@ -64,6 +67,7 @@ def min_cut(
     # The lists have no parameter, and patching torch's module would reach other backends and threads.
     # So its functions run with a private copy of their globals.
     scope: dict[str, Any] = vars(partitioners) | {"get_default_op_list": lambda: kinds}
+    scope["_size_of"] = lambda node: _PROHIBITIVE_SIZE if is_unsavable(node) else partitioners._size_of(node)
     if keep_order:
         scope["reordering_to_mimic_autograd_engine"] = lambda backward: backward
     scope.update({name: _in_scope(scope[name], scope) for name in _CALL_CHAIN})
@@ -99,3 +103,7 @@ def must_save(node: Node) -> None:
 def keep_in_own_pass(node: Node) -> None:
     node.meta["partitioner_tag"] = "must_be_in_backward" if traced_in_backward(node) else "must_be_in_forward"
     node.meta.pop("recompute", None)
+
+
+def keep_in_backward(node: Node) -> None:
+    node.meta["partitioner_tag"] = "must_be_in_backward"

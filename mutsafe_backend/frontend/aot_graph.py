@@ -24,11 +24,13 @@ class AOTGraph:
     donated: frozenset[int] = frozenset()
     # How many outputs of a forward graph are results. The rest are only saved for backward.
     results: int | None = None
+    # It is the gradient of another graph, and autograd calls it.
+    is_gradient: bool = False
 
     @property
     def is_guarded(self) -> bool:
         """Whether Dynamo's guards have checked the layouts of a call's inputs."""
-        return self.kind in ("inference", "forward")
+        return self.kind in ("inference", "forward") and not self.is_gradient
 
     @property
     def tangents(self) -> dict[int, Node]:

@@ -31,3 +31,8 @@ def add_layout_of(tensor: Node) -> tuple[list[Any], list[Any]]:
     dims = range(tensor.meta["val"].dim())
     sizes = [add_call(tensor.graph, aten.sym_size.int, tensor, dim) for dim in dims]
     return sizes, [add_call(tensor.graph, aten.sym_stride.int, tensor, dim) for dim in dims]
+
+
+def replace_argument(user: Node, old: Node, new: Any) -> None:
+    """Like `replace_input_with`, where `new` may be a constant."""
+    user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda node: new if node is old else node)

@@ -32,7 +32,8 @@ def _innermost_line(stack_trace: str) -> str:
 
 def first_line(graph: Graph) -> str:
     """The user's line for the graph's first call, for what concerns the graph as a whole."""
-    return source_line(next(node for node in graph.nodes if node.op not in ("placeholder", "get_attr")))
+    calls = [node for node in graph.nodes if node.op not in ("placeholder", "get_attr")]
+    return source_line(next((node for node in calls if node.meta.get("stack_trace")), calls[0]))
 
 
 def traced_line() -> str:

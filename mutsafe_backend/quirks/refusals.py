@@ -33,7 +33,7 @@ def idle_channel_shuffle(operator: Operator, named: dict[str, Any]) -> str | Non
     return None
 
 
-def ignored_jvp(node: Node) -> str | None:
+def ignored_jvp(node: Node | None = None) -> str | None:
     """Name an autograd function with a `jvp` of its own, whose forward Dynamo has inlined in this frame."""
     traced = traced_code()
     for function in _subclasses(Function):

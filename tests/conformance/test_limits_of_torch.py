@@ -3,21 +3,7 @@
 import pytest
 import torch
 
-from tests.support import changed_after_torch_2_14, conformance, ramp
-
-
-def test_double_backward_raises(compile):
-    x = ramp(3).requires_grad_()
-    (gradient,) = torch.autograd.grad(compile(lambda x: (x**3).sum())(x), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="double backward"):
-        gradient.sum().backward()
-
-
-@conformance
-def test_an_inner_gradient_by_torch_func_can_be_differentiated(compile):
-    x = ramp(3).requires_grad_()
-    compile(torch.func.grad(lambda x: (x**3).sum()), fullgraph=True)(x).sum().backward()
-    return x.grad
+from tests.support import changed_after_torch_2_14
 
 
 @changed_after_torch_2_14("the fake kernel takes the offset")

@@ -10,6 +10,8 @@ from ...compat.calls import call_name, nested_nodes
 from ...compat.dynamo import guard_empty_hooks, is_on_another_stream, run_frame_in_python, synchronises
 from ...compat.tensor_state import bump_versions, hint_of, storage_key
 from ...quirks import Remedy, entries, find
+from ..derivatives import transforms
+from ..derivatives.autograd_functions import free_backward_bodies
 from ..guards.overlap import Overlap, OverlapGuard, picker
 from ..guards.variants import Variant, Variants
 from ..refusals import Refusals, Unrepresentable
@@ -37,15 +39,16 @@ def admit(
         run_frame_in_python(refusal.description)
 
     guard_empty_hooks(_HOOKS)
+    free_backward_bodies(graph)
     if switched := _first(graph, is_on_another_stream):
         in_python(Unrepresentable("it switches streams", source_line(switched)))
-    if refused := _refusal_by_quirk(graph, Remedy.RUN_IN_PYTHON):
+    if refused := _refusal_by_quirk(graph, Remedy.RUN_IN_PYTHON) or transforms.refusal_in_python(graph):
         in_python(refused)
     module, calls = editable_copy(graph), set(map(call_name, nested_nodes(graph)))
     for quirk in entries(Remedy.REWRITE_GRAPH):
         if any(map(quirk.covers, calls)):
             quirk.fix(module)
-    if refused := _refusal_by_quirk(module, Remedy.REFUSE_CALL):
+    if refused := _refusal_by_quirk(module, Remedy.REFUSE_CALL) or transforms.refusal_to_compile(graph):
         return uncompiled(refused)
     rebuild = split_off_views(module)
     try:
@@ -62,9 +65,9 @@ def admit(
     function = _rebuilding(traced.function, rebuild)
     if traced.effects.written or traced.effects.addressed or traced.effects.versioned:
         function = _guarded(traced, Variants(module, traced.effects, compile_graph, refusals), rebuild, uncompiled)
-    if traced.effects.written or traced.effects.has_ordered_calls:
-        return function
-    return with_fake_kernel_check(function, graph, uncompiled)
+    if not (traced.effects.written or traced.effects.has_ordered_calls):
+        function = with_fake_kernel_check(function, graph, uncompiled)
+    return transforms.unless_dual(function, graph, uncompiled)
 
 
 def _rebuilding(function: Callable[..., Sequence[Any]], rebuild: Rebuild | None) -> Callable[..., Any]:

@@ -1,6 +1,6 @@
 """Compiles the backward graph when it is first run, in a bounded number of variants."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,7 +29,7 @@ class LazyBackward:
     def __init__(
         self,
         aot_graph: AOTGraph,
-        slots: Sequence[int],
+        slots: Collection[int],
         compile_aot_graph: Callable[[AOTGraph], BoxedFunction],
         refusals: Refusals,
     ) -> None:

@@ -24,6 +24,7 @@ from ...compat.tensor_state import (
 )
 from ...footprint import Footprint
 from ...quirks import Remedy, find
+from ..derivatives.histories import reached_from
 from ..refusals import Unrepresentable
 from ..source import traced_line
 
@@ -63,6 +64,7 @@ class MutationAnalysis:
         self._states: list[tuple[int, Any]] = []
         self.inputs: list[Input] = []
         self.versioned: list[int] = []  # The inputs whose version counters the eager forward moves.
+        self.reached: list[int] = []  # The inputs that autograd's graph leads to, from the results and written inputs.
         self.in_forward = False
         self.last_write: str | None = None
 
@@ -79,6 +81,8 @@ class MutationAnalysis:
     def end_forward(self, results: Sequence[Any]) -> None:
         self.in_forward = False
         self._check_results(results)
+        updated = [self._arguments[each.position] for each in self.inputs if each.copied_back or each.wrapped]
+        self.reached = reached_from([*results, *updated], self._arguments, [state[1] for state in self._states])
         states = [_autograd_state(argument) for argument in self._arguments]
         self.versioned = [n for n, (now, before) in enumerate(zip(states, self._states)) if now[0] != before[0]]
         for each in self.inputs:

@@ -48,6 +48,8 @@ class Observer(Interposer):
         self._analysis = analysis
 
     def dispatch(self, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if functional.in_backward() and not self._analysis.in_forward:  # A forward pass may take gradients too.
+            functional.mark_as_backward()
         if not isinstance(operator, Operator):
             return self._call_higher_order(operator, args, kwargs)
         if _hides_aliasing(operator):

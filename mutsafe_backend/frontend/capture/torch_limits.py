@@ -20,10 +20,18 @@ def refusal_if_torch_fails(error: Exception, graph: GraphModule, inputs: Sequenc
     stock = aot.stock_error(graph, inputs)
     if stock is None or _summary(stock) != _summary(error):
         return None
-    names = re.findall(r"While executing %(\w+)", str(stock))  # FX's interpreter adds this.
-    culprit = next((node for node in graph.graph.nodes if node.name in names), None)
-    line = source_line(culprit) if culprit else first_line(graph.graph)
-    return Unrepresentable(f"AOTAutograd cannot trace it ({_summary(error)})", line)
+    return Unrepresentable(f"AOTAutograd cannot trace it ({_summary(error)})", _line_of(stock, graph))
+
+
+def refusal_of_gradient(error: Exception, graph: GraphModule) -> Unrepresentable:
+    """The refusal for a gradient whose own backward pass cannot be traced, as when an operator has no such formula."""
+    return Unrepresentable(f"tracing that fails ({_summary(error)})", _line_of(error, graph))
+
+
+def _line_of(error: Exception, graph: GraphModule) -> str:
+    names = re.findall(r"While executing %(\w+)", str(error))  # FX's interpreter adds this.
+    culprit = next((node for node in graph.graph.nodes if node.name in names and "stack_trace" in node.meta), None)
+    return source_line(culprit) if culprit else first_line(graph.graph)
 
 
 def _summary(error: Exception) -> str:

@@ -10,14 +10,22 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ...compat import aot
+from ...compat.autograd import ambient_settings
 from ...compat.calls import call_name, nested_nodes
+from ...compat.fakes import GuardNeeded
+from ...compat.min_cut import is_tangent
 from ...compat.python_dispatch import python_kernels_in_this_thread
 from ...compat.schemas import with_effects
 from ...compat.tensor_state import is_autograd_view, is_wrapper, storage_key
 from ...quirks import Remedy, entries
 from ..aot_graph import AOTGraph, BoxedFunction
+from ..derivatives.differentiable import differentiable
+from ..derivatives.gradient_graph import STANDS_FOR_INPUT
+from ..derivatives.gradients import Forward, Gradients, is_plain
+from ..derivatives.numbering import Origin, record_origins
+from ..derivatives.residuals import Residuals, on_used_inputs, rebase
 from ..guards.runtime_wrappers import hide_from_autograd
-from ..partition.cut import ShowPass, partition
+from ..partition.cut import ShowPass, partition, private_residuals
 from ..partition.recomputation import Recomputation
 from ..passes.channels_last import prefer_channels_last
 from ..passes.mutation_check import check_mutations
@@ -28,6 +36,7 @@ from .fixups import own_python_kernels
 from .lazy_backward import LazyBackward
 from .mutation_analysis import MutationAnalysis
 from .observer import Observer
+from .torch_limits import refusal_of_gradient
 from .unused_results import noting_absent_gradients
 
 
@@ -90,7 +99,7 @@ def trace(
         differentiates=tracing.forward_results is not None or "grad" in map(call_name, nodes),
         has_ordered_calls=tracing.has_ordered_calls,
     )
-    return Traced(noting_absent_gradients(function) if len(tracing.tangent_slots) > 1 else function, examples, effects)
+    return Traced(function, examples, effects)
 
 
 def _separate_examples(graph: GraphModule, inputs: Sequence[Any], *, keep_places: bool) -> list[Any]:
@@ -111,7 +120,7 @@ def _separate_examples(graph: GraphModule, inputs: Sequence[Any], *, keep_places
 
 
 class _Tracing:
-    """One run of AOTAutograd, and the calls that it makes back to us."""
+    """One run of AOTAutograd, and the calls that it makes back to us. With `residuals`, the graph is a gradient."""
 
     def __init__(
         self,
@@ -119,15 +128,43 @@ class _Tracing:
         recomputation: Recomputation,
         refusals: Refusals,
         passes: Callable[[], ShowPass],
+        residuals: Residuals | None = None,
     ) -> None:
         self._compile_aot_graph, self._recomputation, self._refusals = compile_aot_graph, recomputation, refusals
-        self.analysis, self._passes = MutationAnalysis(), passes
+        self.analysis, self._passes, self._residuals = MutationAnalysis(), passes, residuals
         self._observer = Observer(self.analysis)
         self.forward_results: int | None = None  # None unless the graph has a backward pass.
-        self.tangent_slots: list[int] = []
         self.has_ordered_calls = False
+        self._tangent_slots: dict[int, aot.GradientSource] = {}
+        self._origins: list[Origin] = []
+        self._private: list[int] = []
+        self._backward: AOTGraph | None = None
+        self._is_compiling = False
 
     def run(self, graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Sequence[Any]]:
+        grad_mode, settings = torch.is_grad_enabled(), ambient_settings()
+        function = self._run_aot_autograd(graph, examples)
+        if self._backward is None:
+            return function
+        forward = Forward(
+            graph,
+            [each if is_plain(each) else NotImplemented for each in examples],  # Those are the caller's own tensors.
+            aot.fake_mode_for(*examples),
+            grad_mode,
+            settings,
+            self._origins,
+            written={each.position for each in self.analysis.inputs if each.written_at},
+            reached=self.analysis.reached,
+            inherited=self._residuals.first if self._residuals else 0,
+            backward=self._backward,
+            sources=self._tangent_slots,
+            private=self._private,
+        )
+        gradients = Gradients(forward, self._compile_gradient)
+        function = differentiable(function, aot.latest_autograd_function(), forward, gradients, self._refusals)
+        return noting_absent_gradients(function) if len(self._tangent_slots) > 1 else function
+
+    def _run_aot_autograd(self, graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Sequence[Any]]:
         try:
             with self._observer.installed(), python_kernels_in_this_thread(own_python_kernels()):
                 return aot.run_aot_autograd(
@@ -136,9 +173,22 @@ class _Tracing:
         except RuntimeError as error:
             known = (quirk for quirk in entries(Remedy.REFUSE_ERROR) for words in quirk.listed if words in str(error))
             reason = next((quirk.fix for quirk in known), None)
-            if reason is None or not _came_from_backward(error):
+            if reason is None or not _came_from_backward(error) or self._residuals:
                 raise
             raise Unrepresentable(reason, self.analysis.last_write) from error
+
+    def _compile_gradient(
+        self, graph: GraphModule, examples: Sequence[Any], residuals: Residuals
+    ) -> Callable[..., Sequence[Any]]:
+        tracing = _Tracing(self._compile_aot_graph, self._recomputation, self._refusals, self._passes, residuals)
+        try:
+            return tracing.run(graph, examples)
+        except Exception as error:
+            aot.forget_failed_trace()
+            is_ours = tracing._is_compiling and not isinstance(error, GuardNeeded)
+            if is_ours or isinstance(error, Unrepresentable):  # Our own stages must not fail unseen.
+                raise
+            raise refusal_of_gradient(error, graph) from error
 
     def copied_back(self) -> tuple[tuple[int, str], ...]:
         inputs = self.analysis.inputs
@@ -156,7 +206,8 @@ class _Tracing:
             analysis.end_forward(results)
 
         placeholders = graph.find_nodes(op="placeholder")
-        with graph.inserting_after(placeholders[-1]) if placeholders else graph.inserting_before(None):
+        first = next(node for node in graph.nodes if node.op != "placeholder" and STANDS_FOR_INPUT not in node.meta)
+        with graph.inserting_before(first):
             graph.call_function(begin_forward, (placeholders,))
         with graph.inserting_before(graph.output_node()):
             graph.call_function(end_forward, graph.output_node().args)
@@ -165,22 +216,46 @@ class _Tracing:
     def _partition(self, joint: GraphModule, joint_inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
         self.forward_results = settings["num_fwd_outputs"]
         with self._observer.suspended():
-            check_mutations(joint, stage="joint graph")
-            return partition(joint, joint_inputs, self.analysis, self._recomputation, self._passes(), **settings)
+            tokens = self._receive(joint)
+            private = [tokens + n for n in self._residuals.private] if self._residuals else []
+            forward, backward = partition(
+                joint, joint_inputs, self.analysis, self._recomputation, self._passes(), private=private, **settings
+            )
+        self._private = private_residuals(forward, settings["num_fwd_outputs"], private)
+        if any(each.read_outside for each in self.analysis.inputs):  # A copy would lack the elements around it.
+            inputs = backward.graph.find_nodes(op="placeholder")
+            self._private = [n for n, node in enumerate(inputs) if not is_tangent(node)]
+        return forward, backward
+
+    def _receive(self, module: GraphModule) -> int:
+        """Check a traced graph, and cut the forward pass off a gradient. Returns how many inputs are tokens."""
+        effects = module.graph.find_nodes(op="call_function", target=with_effects)
+        firsts = (effect.all_input_nodes[0] for effect in effects)
+        tokens = sum(node.op == "placeholder" and not is_tangent(node) for node in firsts)
+        self._is_compiling = True
+        check_mutations(module, stage="joint graph")
+        self._origins = record_origins(module.graph, tokens)
+        if self._residuals:
+            rebase(module, self._origins, tokens, self._residuals)
+        return tokens
 
     def _compile(self, kind: Any, module: GraphModule, donated: frozenset[int]) -> BoxedFunction:
         with self._observer.suspended():
+            if kind == "inference":
+                self._receive(module)
             remove_anchors(module)
             if kind == "inference":
-                check_mutations(module, stage="joint graph")
                 prefer_channels_last(module.graph)
         self.has_ordered_calls |= bool(module.graph.find_nodes(op="call_function", target=with_effects))
         aot_graph = AOTGraph(kind, module, donated=donated)
         if kind == "forward":
-            self.tangent_slots = aot.tangent_slots()
+            self._tangent_slots = aot.tangent_slots()
             aot_graph = replace(aot_graph, copied_back=self.copied_back(), results=self.forward_results)
         if kind == "backward":
-            return LazyBackward(aot_graph, self.tangent_slots, self._callable, self._refusals)
+            self._backward = aot_graph
+            return LazyBackward(aot_graph, self._tangent_slots, self._callable, self._refusals)
+        if self._residuals:
+            return on_used_inputs(replace(aot_graph, is_gradient=True), self._callable)
         return self._callable(aot_graph)
 
     def _callable(self, aot_graph: AOTGraph) -> BoxedFunction:

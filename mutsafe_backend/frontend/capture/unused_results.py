@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from ...compat import aot
+from ...compat.dynamo import never_traced
 from ...compat.fakes import fake_mode_of
 from ...compat.min_cut import is_tangent
 from ...quirks.meta_fixups import bernoulli_like
@@ -25,7 +26,7 @@ aten = torch.ops.aten
 Tangents = frozenset[int]
 
 _ABSENT = "mutsafe: absent gradients"
-_FACTORIES = frozenset(
+FACTORIES = frozenset(
     {
         *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
         *(aten.rand_like, aten.randn_like, aten.randint_like, bernoulli_like),
@@ -44,6 +45,7 @@ def noting_absent_gradients(function: Callable[..., Sequence[Any]]) -> Callable[
     return call
 
 
+@never_traced
 def _note_absent(gradients: Sequence[Tensor | None]) -> None:
     # Compiled autograd takes over the whole graph. `is_compiling()` would be true while any thread compiles.
     if not torch.compiler.is_dynamo_compiling():
@@ -129,5 +131,5 @@ def _among(nodes: Collection[Node], user: Node) -> list[Node]:
 
 
 def _passes_gradients_on(node: Node) -> bool:
-    takes_only_a_shape = getattr(node.target, "overloadpacket", None) in _FACTORIES
+    takes_only_a_shape = getattr(node.target, "overloadpacket", None) in FACTORIES
     return isinstance(node.meta.get("val"), Tensor | tuple | list) and not takes_only_a_shape

@@ -26,6 +26,7 @@ from ..source import first_line
 from .recomputation import Recomputation, is_view
 from .rematerialization import expose_rematerialization, restore_forward
 from .repairs import restore_rng_values, with_mandatory_saves
+from .second_order import hides_its_operands, keep_for_factorizations
 
 aten = torch.ops.aten
 ShowPass = Callable[[str, Graph], None]  # Gets the name and the result of a pass.
@@ -38,9 +39,11 @@ def partition(
     recomputation: Recomputation,
     show: ShowPass,
     *,
+    private: Collection[int],
     num_fwd_outputs: int,
     static_lifetime_input_indices: Sequence[int] | None = None,
 ) -> tuple[GraphModule, GraphModule]:
+    """The forward and the backward graph. The `private` inputs live on anyway, and nobody can write them."""
     graph = joint.graph
     if name := wrapped_function():
         raise Unrepresentable(f"other code has wrapped `{name}` of torch's partitioner", first_line(graph))
@@ -53,6 +56,7 @@ def partition(
         if primal in updated_in_forward and primal in updated_in_backward:
             _read_from_snapshot(primal)
 
+    keep_for_factorizations(graph)
     saved_by_eager = _read_by_backward(graph)
     # Copying a write back bumps a version counter after the forward, and views of one base share theirs.
     may_be_bumped = any(storage.copied_back for storage in analysis.inputs)
@@ -62,6 +66,7 @@ def partition(
     uncopied = (
         updated_in_backward
         | handed_on
+        | {primals[n] for n in private}
         | {
             primal
             for n, primal in enumerate(primals)
@@ -83,17 +88,27 @@ def partition(
         joint,
         joint_inputs,
         num_fwd_outputs=num_fwd_outputs,
-        free_inputs=[n for n, primal in enumerate(primals) if n in parameters and primal in uncopied],
+        free_inputs=[n for n, primal in enumerate(primals) if n in {*parameters, *private} and primal in uncopied],
         keep_order=pin_rng_operators(graph),
         is_view=is_view,
         is_fusible=recomputation.is_fusible,
         is_recomputable=recomputation.is_recomputable,
+        is_unsavable=hides_its_operands,
         amend_saved=with_mandatory_saves,
     )
     restore_rng_values(forward, backward)
     restore_forward(forward.graph)
     _save_copies(forward, num_fwd_outputs, {primal.name for primal in uncopied}, saved_by_eager, analysis)
     return forward, backward
+
+
+def private_residuals(forward: GraphModule, num_results: int, private: Collection[int]) -> list[int]:
+    """The positions among backward's inputs of the saved tensors that are neither results nor someone else's inputs."""
+    outputs: Any = forward.graph.output_node().args[0]
+    inputs = [node for n, node in enumerate(forward.graph.find_nodes(op="placeholder")) if n not in private]
+    shared = {_storage(node) for node in (*inputs, *outputs[:num_results]) if isinstance(node, Node)}
+    saved = sorted(outputs[num_results:], key=lambda node: _storage(node) is not None)  # Backward takes sizes first.
+    return [n for n, node in enumerate(saved) if _storage(node) not in {None, *shared}]
 
 
 def _updated(graph: Graph, *, in_backward: bool) -> set[Node]:

@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...compat.min_cut import is_checkpointed, traced_in_backward
+from ..derivatives.numbering import ORIGIN
 from ..new_nodes import add_call, add_layout_of
 
 aten = torch.ops.aten
@@ -17,7 +18,7 @@ _MAX_POOLS: dict[Any, int] = {
     aten.max_pool2d_with_indices_backward.default: 2,
     aten.max_pool3d_with_indices_backward.default: 3,
 }
-_POOLS = (*_MAX_POOLS, aten.avg_pool2d_backward.default, aten._adaptive_avg_pool2d_backward.default)
+POOLS = (*_MAX_POOLS, aten.avg_pool2d_backward.default, aten._adaptive_avg_pool2d_backward.default)
 _BATCH_NORM = aten._native_batch_norm_legit_functional.default
 _ORIGINAL_NORM = "mutsafe_original_norm"
 
@@ -26,7 +27,7 @@ def expose_rematerialization(joint: Graph) -> None:
     for node in list(joint.nodes):
         if node.target in _MAX_POOLS:
             _narrow_indices(node)
-        if node.target in _POOLS:
+        if node.target in POOLS:
             _pass_layout_only(node)
         if node.target is _BATCH_NORM and not is_checkpointed(node) and not traced_in_backward(node):
             _normalise_from_statistics(node)
@@ -59,9 +60,9 @@ def _narrow_indices(backward: Node) -> None:
     if fitting and not is_checkpointed(indices):
         with graph.inserting_before(backward):
             narrow = add_call(graph, aten._to_copy.default, indices, dtype=fitting[0])
-            backward.update_arg(
-                len(backward.args) - 1, add_call(graph, aten._to_copy.default, narrow, dtype=torch.int64)
-            )
+            widened = add_call(graph, aten._to_copy.default, narrow, dtype=torch.int64)
+        widened.meta[ORIGIN] = indices.meta.get(ORIGIN)
+        backward.update_arg(len(backward.args) - 1, widened)
 
 
 def _normalise_from_statistics(norm: Node) -> None:

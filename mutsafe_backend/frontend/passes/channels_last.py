@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 
 from ...compat.fakes import equal_unless_empty, is_strided
 from ...compat.operators import Operator, onednn_convolves
+from ..derivatives.numbering import ORIGIN
 from ..fake_storages import values_of
 from ..new_nodes import add_call
 
@@ -92,6 +93,7 @@ class _Relayout:
     def _channels_last(self, operand: Node, user: Node) -> Node:
         if operand not in self._twins and operand not in self._converted:
             self._converted[operand] = self._add(user, aten.clone.default, operand, memory_format=torch.channels_last)
+            self._converted[operand].meta[ORIGIN] = operand.meta.get(ORIGIN)
         return self._twins.get(operand) or self._converted[operand]
 
     def _add(self, model: Node, target: Any, *args: Any, **kwargs: Any) -> Node:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ...compat.min_cut import keep_in_own_pass, traced_in_backward
+from ...compat.min_cut import keep_in_backward, keep_in_own_pass, traced_in_backward
 from ...compat.operators import HigherOrderOperator, Operator
 from ...compat.schemas import by_name
 from ..capture.writes import tensors_in
@@ -20,7 +20,7 @@ _ANCHOR = torch.ops.aten._assert_tensor_metadata.default
 
 
 def anchor_if_random(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
-    if _is_seeded(operator) and by_name(operator, args, kwargs).get("dropout_p") != 0:
+    if is_seeded(operator) and by_name(operator, args, kwargs).get("dropout_p") != 0:
         for tensor in tensors_in([result])[:1]:
             _ANCHOR(tensor)
 
@@ -29,7 +29,7 @@ def may_use_rng(node: Node) -> bool:
     """Whether a call may give other results when repeated. Custom operators seldom declare that they draw."""
     if not isinstance(node.target, Operator):
         return isinstance(node.target, HigherOrderOperator)
-    if _is_seeded(node.target):
+    if is_seeded(node.target):
         return by_name(node.target, node.args, node.kwargs).get("dropout_p") != 0
     return node.target.namespace not in ("aten", "prims")
 
@@ -37,12 +37,20 @@ def may_use_rng(node: Node) -> bool:
 def pin_rng_operators(joint: Graph) -> bool:
     """Forbid the partitioner to move random operators between passes. Returns whether backward has any."""
     anchors = _anchors(joint)
-    in_backward = [node for node in joint.nodes if traced_in_backward(node) and _is_seeded(node.target)]
+    in_backward = [node for node in joint.nodes if traced_in_backward(node) and is_seeded(node.target)]
     for node in anchors + in_backward:
         keep_in_own_pass(node)
     for anchor in anchors:
         anchor.meta["val"] = ()  # Under a memory budget, torch 2.11 asks every node for its size.
     return any(map(traced_in_backward, anchors))
+
+
+def anchor_in_backward(node: Node) -> None:
+    """Have the backward graph take or compute a value that it does not use."""
+    with node.graph.inserting_before(node.graph.output_node()):
+        anchor = node.graph.call_function(_ANCHOR, (node,))
+    anchor.meta["val"] = ()
+    keep_in_backward(anchor)
 
 
 def remove_anchors(module: GraphModule) -> None:
@@ -58,5 +66,5 @@ def _anchors(graph: Graph) -> list[Node]:
 
 
 @functools.cache
-def _is_seeded(target: Any) -> bool:
+def is_seeded(target: Any) -> bool:
     return isinstance(target, Operator) and torch.Tag.nondeterministic_seeded in target.tags

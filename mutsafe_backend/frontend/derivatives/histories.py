@@ -1,0 +1,65 @@
+"""Tensors that stand for a place in autograd's graph, and a node that refuses to be differentiated."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from ...compat.dynamo import never_traced
+from ...compat.tensor_state import storage_key
+from ...errors import UnsupportedError
+
+_unsafe_view = torch.ops.aten._unsafe_view.default
+
+
+def history_of(tensor: Tensor) -> Tensor:
+    """A tensor whose gradient goes where that of `tensor` goes now. It keeps only a leaf's elements alive."""
+    if tensor.is_leaf:
+        return tensor
+    if not torch.is_grad_enabled():  # The graph turns it on itself.
+        with torch.enable_grad():
+            return history_of(tensor)
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.is_nested or not storage_key(tensor):
+        return undifferentiable([torch.empty(0)], [tensor], "an input is no plain tensor")[0]
+    if type(tensor) is not Tensor:
+        tensor = tensor.as_subclass(Tensor)
+    # Autograd takes this view for a new tensor, and has noted its shape before it is emptied.
+    history = _unsafe_view(tensor, tensor.shape)
+    history.data = tensor.new_empty(0)
+    return history
+
+
+def reached_from(results: Iterable[Any], arguments: Sequence[Any], histories: Sequence[Any]) -> list[int]:
+    """The positions of the arguments that autograd's graph leads to from these results, given their first nodes."""
+    pending = [result.grad_fn for result in results if isinstance(result, Tensor)]
+    nodes, leaves = set(), set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in nodes:
+            nodes.add(node)
+            leaves.add(id(getattr(node, "variable", None)))
+            pending += [following for following, _ in node.next_functions]
+    return [
+        position
+        for position, (each, history) in enumerate(zip(arguments, histories))
+        if history in nodes or (each is not None and id(each) in leaves)
+    ]
+
+
+def undifferentiable(values: Sequence[Any], sources: Sequence[Any], reason: str) -> tuple[Any, ...]:
+    """The values, with a history that leads to `sources` and raises if a derivative is sent through it."""
+    return _Undifferentiable.apply(values, reason, *sources)
+
+
+class _Undifferentiable(Function):
+    @staticmethod
+    def forward(ctx: Any, values: Sequence[Any], reason: str, *sources: Any) -> tuple[Any, ...]:
+        ctx.reason = reason
+        return tuple(value.detach() if isinstance(value, Tensor) else value for value in values)
+
+    @staticmethod
+    @never_traced
+    def backward(ctx: Any, *gradients: Any) -> NoReturn:
+        raise UnsupportedError(f"the gradient of a compiled graph cannot be differentiated, because {ctx.reason}")

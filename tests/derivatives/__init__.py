@@ -1,0 +1,1 @@
+"""Second and higher derivatives, forward mode and batched gradients."""
