@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..compat.inspection import captured_graphs
+from ..errors import OptionError
 from ..options import parse_options
 from .formatting import counted, error_summary
 from .sandbox.comparison import Comparison, compare
@@ -28,14 +29,18 @@ class Verdict:
 
 
 def audit(
-    fn: Callable[..., Any], backend: str | Callable[..., Any] = "mutsafe", **options: Any
+    fn: Callable[..., Any], backend: str | Callable[..., Any] = "mutsafe", *, order: int = 1, **options: Any
 ) -> Callable[..., Verdict]:
     """`audit(fn)(*args)` runs `fn` eagerly and compiled, forward and backward, and compares all that a caller can see.
 
-    Both runs work on copies: tensors, module state and random state are left as they were. `options` go to the
-    backend. Like `torch.compiler.reset()`, an audit makes compiled functions compile again on their next call.
+    Both runs work on copies: tensors, module state and random state are left as they were. With `order=2` the
+    gradients are differentiated again, and so on. `options` go to the backend.
+
+    Like `torch.compiler.reset()`, an audit makes compiled functions compile again on their next call.
     """
     require_callable(fn, "audit")
+    if type(order) is not int or order < 1:
+        raise OptionError(f"`order` takes a whole number from 1 up, not {order!r}")
     if backend == "mutsafe":
         parse_options(None, options)
 
@@ -56,7 +61,7 @@ def audit(
             return result
 
         with fresh_dynamo():
-            comparison = compare(call.through(_eager), counting, call.inputs)
+            comparison = compare(call.through(_eager), counting, call.inputs, order)
         if comparison.expected.error and not comparison.difference:
             raise comparison.expected.error
         name = backend if isinstance(backend, str) else getattr(backend, "__name__", repr(backend))
@@ -92,5 +97,12 @@ def _verdict(subject: str, comparison: Comparison, graphs: int) -> Verdict:
         text += f"\nRounding alone changes these so much that it could hide an error: {', '.join(noisy[:3])}"
         text += f" and {len(noisy) - 3} more" * (len(noisy) > 3)
     if seen.backward_error:
-        text += f"\nBackward was not run, as eager's raises {error_summary(seen.backward_error)}"
+        skipped = (
+            f"Derivatives beyond order {comparison.order} were not taken"
+            if comparison.order
+            else "Backward was not run"
+        )
+        text += (
+            f"\n{skipped}, as eager's {'backward ' * bool(comparison.order)}raises {error_summary(seen.backward_error)}"
+        )
     return Verdict(True, text)

@@ -24,27 +24,31 @@ class Comparison:
     difference: str | None  # The first difference, in plain words.
     all_noise: Sequence[str] = ()  # Tensors that differ grossly, but no more than eager's own under other rounding.
     is_repeatable: bool = True  # If not, `difference` is between two runs of eager, and proves nothing.
+    order: int = 0  # Of the highest derivatives that were compared.
 
 
-def compare(eager: Callable[..., Any], compiled: Callable[..., Any], inputs: Mapping[str, Any]) -> Comparison:
-    """Runs both functions on copies of the named inputs, and backward too where eager's backward works."""
-    first = observe(eager, inputs)
-    backward = first.backward_error is None
-    expected = first if backward else observe(eager, inputs, backward=False)
+def compare(
+    eager: Callable[..., Any], compiled: Callable[..., Any], inputs: Mapping[str, Any], order: int = 1
+) -> Comparison:
+    """Runs both functions on copies of the named inputs, and takes derivatives up to `order`, as far as eager can."""
+    first = expected = observe(eager, inputs, order=order)
+    while expected.backward_error:
+        order -= 1
+        expected = observe(eager, inputs, order=order)
     tolerance = Tolerance(
         expected.values,
-        lambda seed: observe(eager, inputs, backward=backward, seed=seed).values,
+        lambda seed: observe(eager, inputs, order=order, seed=seed).values,
         before=expected.overwritten,
     )
-    difference = next(_differences(expected, observe(compiled, inputs, backward=backward), tolerance), None)
+    difference = next(_differences(expected, observe(compiled, inputs, order=order), tolerance), None)
     all_noise = [name for name, deviation in tolerance.excused.items() if deviation.mean > _GROSS]
     if difference or tolerance.excused:
         # What changes from run to run would pass for a fault of the compiler's, or else for rounding.
-        again, rigid = observe(eager, inputs, backward=backward), Tolerance(expected.tensors, lambda _: {}, _GROSS)
+        again, rigid = observe(eager, inputs, order=order), Tolerance(expected.tensors, lambda _: {}, _GROSS)
         own = itertools.chain(_differences(expected, again, tolerance), _values(expected.tensors, again.tensors, rigid))
         if change := next(own, None):
             return Comparison(first, change.replace("compiled", "a second eager run"), is_repeatable=False)
-    return Comparison(first, difference, all_noise)
+    return Comparison(first, difference, all_noise, order=order)
 
 
 def _differences(expected: Observation, actual: Observation, tolerance: Tolerance) -> Iterator[str]:

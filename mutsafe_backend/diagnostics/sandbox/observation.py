@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,9 +37,12 @@ class Observation:
 
 
 def observe(
-    function: Callable[..., Any], inputs: Mapping[str, Any], *, backward: bool = True, seed: int | None = None
+    function: Callable[..., Any], inputs: Mapping[str, Any], *, order: int = 1, seed: int | None = None
 ) -> Observation:
-    """Calls `function` on copies of the named inputs, in order. With a seed, operators round at random."""
+    """Calls `function` on copies of the named inputs, and takes derivatives up to `order`.
+
+    With a seed, operators round at random.
+    """
     seen = Observation()
     with sandbox(inputs) as box:
         storages = _storages(box.tensors)
@@ -52,8 +54,8 @@ def observe(
                 return Observation(error)
             found = leaves_in({**box.roots, RESULT + "'" * (RESULT in inputs): result})
             _sort_into(seen, found)
-            if backward:
-                _differentiate(seen, box, [history for _, history in before.values()])
+            if order:
+                _differentiate(seen, box, [history for _, history in before.values()], order)
         seen.written = [name for name, tensor in box.tensors.items() if version_of(tensor) != before[name][0]]
         old = {id(box.tensors[name]): box.originals[name] for name in seen.written if has_memory(box.tensors[name])}
         seen.overwritten = {name: old[id(each)].detach() for name, each in seen.tensors.items() if id(each) in old}
@@ -88,8 +90,11 @@ def _sort_into(seen: Observation, found: Mapping[str, Any]) -> None:
             seen.plain_results[name] = leaf
 
 
-def _differentiate(seen: Observation, box: Sandbox, old_histories: Sequence[Any]) -> None:
-    """Runs backward and records the gradients. They are linear in the cotangents, so one random choice suffices."""
+def _differentiate(seen: Observation, box: Sandbox, old_histories: Sequence[Any], order: int) -> None:
+    """Runs backward `order` times, each from the gradients of the time before, and records the gradients.
+
+    They are linear in the cotangents, so one random choice suffices.
+    """
     old = {id(history) for history in old_histories} | {id(None)}
     try:
         ends = [
@@ -103,13 +108,28 @@ def _differentiate(seen: Observation, box: Sandbox, old_histories: Sequence[Any]
         with contextlib.ExitStack() as stack:
             for device in {"cpu", *(end.device.type for end in ends)} - {"meta"}:
                 stack.enter_context(torch.autocast(device, enabled=False))
-            cotangents = list(map(functools.partial(_random_like, generator), ends))
-            gradients = torch.autograd.grad(ends, list(box.leaves.values()), cotangents, allow_unused=True)
+            leaves = dict(box.leaves)
+            for level in range(1, order + 1):
+                cotangents = [_random_like(generator, end).requires_grad_(level < order) for end in ends]
+                found = _gradients(ends, leaves, cotangents, create_graph=level < order)
+                title = "the gradient" if level == 1 else f"the order-{level} gradient"
+                seen.gradients |= {f"{title} of {name}": gradient for name, gradient in found.items()}
+                # In a network the cotangents have a history too.
+                leaves |= {f"cotangent {n} of order {level}": each for n, each in enumerate(cotangents)}
+                ends = list(found.values())
     except Exception as error:
         seen.backward_error = error
-        return
-    for (name, leaf), gradient in zip(box.leaves.items(), gradients):
-        seen.gradients[f"the gradient of {name}"] = torch.zeros_like(leaf) if gradient is None else gradient
+
+
+def _gradients(
+    ends: Sequence[Tensor], leaves: Mapping[str, Tensor], cotangents: Sequence[Tensor], *, create_graph: bool
+) -> dict[str, Tensor]:
+    """The gradient of each leaf. It is zeros where no end leads to the leaf."""
+    found: Sequence[Tensor | None] = [None] * len(leaves)
+    if tracked := [(end, cotangent) for end, cotangent in zip(ends, cotangents) if end.requires_grad]:
+        roots, given = zip(*tracked)
+        found = torch.autograd.grad(roots, list(leaves.values()), given, create_graph=create_graph, allow_unused=True)
+    return {name: torch.zeros_like(leaf) if each is None else each for (name, leaf), each in zip(leaves.items(), found)}
 
 
 def _random_like(generator: torch.Generator, tensor: Tensor) -> Tensor:

@@ -37,12 +37,12 @@ def _wrong_decomposition(compilation: Compilation, inputs: Mapping[str, Any], ta
     module = compilation.aot_graph.module
     nodes = [node for node in module.graph.nodes if node.target in table]
     env: dict[str, Any] = {}
-    if not nodes or observe(lambda *copies: env.update(_node_values(module, *copies)), inputs, backward=False).error:
+    if not nodes or observe(lambda *copies: env.update(_node_values(module, *copies)), inputs, order=0).error:
         return None
     for node in nodes:
         function, operands = table[node.target], {each.name: env[each.name] for each in node.all_input_nodes}
         tolerance, expected = _reference(functools.partial(_call_as, node, node.target), operands)
-        actual = observe(functools.partial(_call_as, node, function), operands, backward=False).tensors
+        actual = observe(functools.partial(_call_as, node, function), operands, order=0).tensors
         for name in expected.keys() & actual.keys():
             if mismatch := tolerance.mismatch(name, actual[name]):
                 kernel, culprit = _kernel_with_pieces_of(node, compilation), getattr(function, "__qualname__", function)
@@ -70,7 +70,7 @@ def _wrong_kernel(
     probe = _Probe(node_results, expected)
     plan, externals = compilation.plan, compilation.launcher.externals
     launcher = build_launcher(plan, externals, lambda device: probe.around(emitter_for(device)), trusts_inputs=False)
-    observe(lambda *copies: launcher.run(list(copies)), inputs, backward=False)
+    observe(lambda *copies: launcher.run(list(copies)), inputs, order=0)
 
     unchecked: dict[Value, list[Kernel]] = {}  # The kernels behind a value whose results could not be compared.
     for kernel in _kernels(compilation):
@@ -88,8 +88,8 @@ def _wrong_kernel(
 
 
 def _reference(function: Callable[..., Any], inputs: Mapping[str, Any]) -> tuple[Tolerance, dict[str, Tensor]]:
-    expected = observe(function, inputs, backward=False).tensors
-    return Tolerance(expected, lambda seed: observe(function, inputs, backward=False, seed=seed).tensors), expected
+    expected = observe(function, inputs, order=0).tensors
+    return Tolerance(expected, lambda seed: observe(function, inputs, order=0, seed=seed).tensors), expected
 
 
 def _node_values(module: GraphModule, *inputs: Any) -> dict[str, Any]:

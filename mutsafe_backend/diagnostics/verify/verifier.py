@@ -90,7 +90,7 @@ class Verifier:
         if not comparison.difference:
             return log.info("%s matches eager", title)
         self._culprits = []
-        observe(candidate, inputs, backward=not comparison.expected.backward_error)
+        observe(candidate, inputs, order=comparison.order)
         culprits, self._culprits = self._culprits, None
         lines = [f"{title} differs from eager: {comparison.difference}", *(culprits or [_NO_CULPRIT])]
         try:
