@@ -42,6 +42,7 @@ def _parse_arguments():
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0, help="the number of the first program")
+    parser.add_argument("--order", type=int, choices=(1, 2), default=1, help="2 differentiates every program twice")
     parser.add_argument("--target", choices=TARGETS, default="auto")
     devices.add_options(parser.add_argument)
     scrutiny.add_options(parser.add_argument)

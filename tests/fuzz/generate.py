@@ -25,17 +25,17 @@ def programs():
     return strategies.randoms(use_true_random=False).map(generate).filter(lambda program: program is not None)
 
 
-def generate(random):
+def generate(random, order=1):
     """A program that eager runs to a defined result, or None if these choices lead to none."""
     with warnings.catch_warnings(), contextlib.suppress(Unrepeatable):
         warnings.simplefilter("error", UserWarning)  # What torch has deprecated counts as refused.
-        return _generate(random)
+        return _generate(random, order)
     return None
 
 
-def _generate(random):
+def _generate(random, order):
     draw = Draw(random)
-    training, dynamic = draw.chance(25), draw.chance(15)
+    training, dynamic = draw.chance(25) or order > 1, draw.chance(15)
     inputs, sizes = draw_inputs(draw, training), draw_sizes(draw)
     first_call = draw_call(draw, inputs, sizes, sharing=25)
     builder = Builder(random, first_call, [each.name for each in inputs])
@@ -49,6 +49,7 @@ def _generate(random):
         dynamic=dynamic,
         training=training,
         tolerance=1e-4 + 1e-5 * builder.largest_value,
+        order=order,
     )
     if not program.statements or not is_defined(program):
         return None
@@ -91,7 +92,8 @@ def is_defined(program):
         for call in calls:
             observe(checked, call)
             if program.training:
-                observe(f, call)  # Under a dispatch mode autograd misses the writes of foreach operators.
+                # Under a dispatch mode autograd misses the writes of foreach operators.
+                observe(f, call, program.order)
     except (*EAGER_REFUSALS, NameError):  # Shrinking leaves names undefined.
         return False
     return True

@@ -68,9 +68,9 @@ def _run(program, backend, options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for number, call in enumerate(calls, 1):
-            expected = observe(f, call)
+            expected = observe(f, call, program.order)
             try:
-                actual = observe(compiled, call)
+                actual = observe(compiled, call, program.order)
             except Exception as error:
                 detail = f"call {number}: {type(error).__name__}: {_summary(error)}"
                 return Verdict("error", detail, traceback=traceback.format_exc())

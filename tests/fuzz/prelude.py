@@ -45,8 +45,8 @@ def exchange_(target: torch.Tensor, value: int) -> torch.Tensor:
 exchange_.register_fake(lambda target, value: target.new_empty(target.shape))
 
 
-def observe(f, call):
-    """All that the caller of `f` can see, by name."""
+def observe(f, call, order=1):
+    """All that the caller of `f` can see, by name, with derivatives up to the first or the second order."""
     arguments, buffers, overwritten = call()
     versions = {name: tensor._version for name, tensor in arguments.items()}
     try:
@@ -71,13 +71,25 @@ def observe(f, call):
         seen[f"whether the version of {name} moved"] = arguments[name]._version != version
     tracked = [tensor for tensor in tensors.values() if tensor.requires_grad]
     if tracked:
-        loss = sum((tensor * data(*tensor.shape, seed=n)).sum() for n, tensor in enumerate(tracked))
-        with torch.no_grad():
-            for tensor in overwritten:
-                tensor.add_(7)
-        loss.real.backward()
+        loss = loss_before_writes(tracked, overwritten, power=order)
+        leaves = {name: tensor for name, tensor in buffers.items() if tensor.is_leaf and tensor.requires_grad}
+        if order == 2:
+            slopes = torch.autograd.grad(loss, list(leaves.values()), create_graph=True, allow_unused=True)
+            slopes = {name: slope for name, slope in zip(leaves, slopes) if slope is not None}
+            seen |= {f"first gradient of {name}": slope.detach().clone() for name, slope in slopes.items()}
+            loss = loss_before_writes(slopes.values(), overwritten, power=1)
+        loss.backward()
         seen |= {f"gradient of {name}": tensor.grad for name, tensor in buffers.items() if tensor.is_leaf}
     return seen
+
+
+def loss_before_writes(tensors, overwritten, power):
+    """A loss of these tensors, after which the caller writes those in `overwritten`."""
+    loss = sum(((tensor * data(*tensor.shape, seed=n)) ** power).sum() for n, tensor in enumerate(tensors))
+    with torch.no_grad():
+        for tensor in overwritten:
+            tensor.add_(7)
+    return loss.real
 
 
 def compare(expected, actual, tolerance):

@@ -41,6 +41,7 @@ class Program:
     training: bool
     tolerance: float
     device: str = "cpu"
+    order: int = 1  # Of the derivatives that are compared.
 
     def source(self):
         """The function `f`, and `calls`, the functions that build its arguments."""
@@ -69,7 +70,8 @@ class Program:
         check = (
             f"compiled = torch.compile(f, backend={backend!r}, dynamic={self.dynamic or None}, options={options})\n"
             "for call in calls:\n"
-            f"    compare(observe(f, call), observe(compiled, call), tolerance={self.tolerance:.2g})\n"
+            f"    expected, actual = (observe(each, call, order={self.order}) for each in (f, compiled))\n"
+            f"    compare(expected, actual, tolerance={self.tolerance:.2g})\n"
         )
         placement = "" if self.device == "cpu" else f"\n\ntorch.set_default_device({self.device!r})"
         return "\n\n\n".join(["import torch" + placement, *needed, source + check])

@@ -2,15 +2,17 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, settings
 
 from .generate import programs
-from .judge import judge
+from .judge import Verdict, judge
 from .program import Call, Program
 from .undefined import RefuseUndefined, UndefinedResult
+from .workers import numbered_program
 
 
 @settings(
@@ -73,3 +75,20 @@ def test_script_stands_alone(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(program_of("bump_(x)", "y = x + 1", results=("y",)).script("eager", None))
     subprocess.run([sys.executable, script], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("number", range(6))
+def test_second_derivatives_match_eager(number, target):
+    program = numbered_program(0, number, order=2)
+    verdict = judge(program, "mutsafe", {"target": target})
+    assert verdict == Verdict("ok"), program.script("mutsafe", {"target": target})
+
+
+def test_judge_notices_a_dropped_second_derivative():
+    def impostor(x):
+        return (x.detach().sin() + (x - x.detach()) * x.detach().cos(),)
+
+    call = Call(buffers=(("buffer", "data(4, seed=0).requires_grad_()"),), arguments=(("x", "buffer"),))
+    program = Program(("y = x.sin()",), ("y",), (call,), dynamic=False, training=True, tolerance=1e-4)
+    verdicts = [judge(replace(program, order=order), lambda graph, inputs: impostor, None) for order in (1, 2)]
+    assert [verdict.outcome for verdict in verdicts] == ["ok", "wrong"]

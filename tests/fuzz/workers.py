@@ -31,9 +31,9 @@ class Report:
     smallest: Program  # The smallest program found that has this verdict.
 
 
-def numbered_program(seed, number, device="cpu"):
+def numbered_program(seed, number, device="cpu", order=1):
     choices = random.Random(f"{seed}:{number}")
-    while (program := generate(choices)) is None:
+    while (program := generate(choices, order)) is None:
         pass
     return on_device(program, device)
 
@@ -117,7 +117,7 @@ def _serve(connection, settings):
 
     while True:
         number = connection.recv()
-        program = smallest = numbered_program(settings.seed, number, settings.device)
+        program = smallest = numbered_program(settings.seed, number, settings.device, settings.order)
         overlapping = has_overlapping_inputs(program)
         verdict = announce_and_judge(program)
         if verdict.failed and settings.shrink:

@@ -7,6 +7,7 @@ import pytest
 from .cases import COMMON_VARIANTS, EDGE_VARIANTS, cases_of
 from .database import DTYPES, OPERATORS
 from .judge import Settings, judge
+from .second_order import checked_samples
 
 # One operator for each family of rules and decompositions, and so sure to run kernels.
 _LOWERED = """
@@ -48,3 +49,9 @@ def test_other_operator(operator, target):
     _, report = _assert_as_in_eager(operator, target, other_dtypes=0)
     if all(each.outcome == "untraceable" for each in report.verdicts):
         pytest.skip("no sample reaches a backend on the CPU")
+
+
+@pytest.mark.parametrize("operator", ["div.no_rounding_mode", "nn.functional.layer_norm", "linalg.eigvalsh"])
+def test_gradgradcheck(operator, target):
+    ((_, outcome, error),) = checked_samples(operator, target=target, limit=1)
+    assert outcome == "passed", error
