@@ -44,7 +44,10 @@ def compiled(case: Case, backend: str) -> Callable[..., Any]:
     if name == TUNED:
         return torch.compile(case.function, options=_TUNED_OPTIONS)
     options = {"strict": True} if backend == "mutsafe" else None  # Torch takes no options beside a mode.
-    return torch.compile(case.function, backend=name, mode=mode or None, options=options)
+    function = torch.compile(case.function, backend=name, mode=mode or None, options=options)
+    # Other backends have no double backward, and raise without this setting.
+    needs_tracing = case.takes_gradients and name != "mutsafe"
+    return torch._dynamo.config.patch(trace_autograd_ops=True)(function) if needs_tracing else function
 
 
 def hand_written(workload: Workload, setting: Setting) -> Callable[..., Any] | None:

@@ -13,6 +13,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 PROMISES = {
     "train.py": ["The losses match."],
+    "physics_informed.py": ["The losses match"],
     "generate.py": ["0 copies", "written in place", "self.keys", "self.values"],
     "custom_operator.py": ["averages: [[1.0, 1.0, 1.0], [1.5, 2.5, 3.5]]", "written in place: True"],
     "custom_decomposition.py": ["2 kernels, 1 call", "1 kernel, 0 calls"],

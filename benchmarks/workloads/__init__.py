@@ -1,6 +1,6 @@
 """The benchmark's programs, by name."""
 
-from . import attention, decode, fields, in_place, memory_bound, models, particles
+from . import attention, decode, derivatives, fields, in_place, memory_bound, models, particles
 from .case import Case, Setting, Workload
 
 IN_PLACE, MEMORY_BOUND, MODELS, DECODE, ATTENTION = "in-place", "memory-bound", "models", "decode", "attention"
@@ -17,6 +17,7 @@ WORKLOADS = {
         Workload(decode.smollm2_generate.__name__, GENERATION, decode.smollm2_generate),
         *(Workload(build.__name__, DECODE, build) for build in decode.ALL),
         *(Workload(build.__name__, ATTENTION, build) for build in attention.ALL),
+        *(Workload(build.__name__, "derivatives", build) for build in derivatives.ALL),
     )
 }
 

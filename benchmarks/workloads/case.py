@@ -37,6 +37,7 @@ class Case:
     trained: Sequence[Tensor] = ()  # With any of these, a step also takes their gradients.
     updated: Sequence[Tensor] = ()  # What the function writes in place.
     least_bytes: int | None = None  # What a step must read and write at the least, if memory is its limit.
+    takes_gradients: bool = False  # The function itself calls `autograd.grad`.
     _tangents: list[Tensor] = field(default_factory=list, init=False)
 
     def forward(self, function: Callable[..., Any]) -> list[Tensor]:
