@@ -13,7 +13,7 @@ from .checker import check_plan
 from .codegen.launcher import build_launcher
 from .codegen.targets import Targets
 from .compat import cuda_graphs
-from .compat.dynamo import trace_autograd_grad
+from .compat.grad_calls import trace_autograd_grad
 from .compat.registry import allow_repeated_registration
 from .cudagraphs import Replayer
 from .diagnostics.journal import Journal, Show

@@ -202,11 +202,11 @@ def on_own_storage(fake: Tensor, *, keep_place: bool, layout: Tensor | None = No
     return twin
 
 
-def fake_like(fake: Tensor, mode: FakeTensorMode, number: Callable[[Any], Any]) -> Tensor:
-    """A leaf in `mode`, on a storage of its own, that has `number(n)` for each number in the layout of `fake`."""
+def fake_like(fake: Any, number: Callable[[Any], Any]) -> Tensor:
+    """A leaf on a storage of its own that has `number(n)` for each number in the layout of `fake`."""
     length = number(fake.untyped_storage().nbytes() // fake.element_size())
     layout = [*map(number, fake.shape)], [*map(number, fake.stride())], number(fake.storage_offset())
-    with mode, mode.shape_env.suppress_guards():  # type: ignore[union-attr]
+    with fake.fake_mode, fake.fake_mode.shape_env.suppress_guards():
         twin = torch.empty(length, dtype=fake.dtype, device=fake.device).as_strided(*layout).detach()
     torch._C._set_conj(twin, fake.is_conj())
     torch._C._set_neg(twin, fake.is_neg())

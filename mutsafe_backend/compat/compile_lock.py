@@ -32,20 +32,20 @@ def compiling_later() -> Callable[[], contextlib.AbstractContextManager[None]]:
 
 def compiling_during_a_call() -> contextlib.AbstractContextManager[None]:
     """A new tracing context with static shapes, under the lock. Entry may raise WouldDeadlock."""
-    return _compiling(TracingContext(_static_mode()))
+    return _compiling(TracingContext(FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)))
 
 
-def compiling_apart(mode: FakeTensorMode | None, work: Callable[[FakeTensorMode], _Result]) -> _Result:
-    """Call `work` under the lock, in a tracing context of this mode or of a static one. It may raise WouldDeadlock.
+def compiling_apart(mode: FakeTensorMode, work: Callable[[], _Result]) -> _Result:
+    """Call `work` under the lock, in a tracing context of this mode. It may raise WouldDeadlock.
 
     It runs on a new thread, because a trace must not see the backward pass, transforms and hooks that this one is in.
     """
-    fake_mode, outcome = mode or _static_mode(), Future[_Result]()
+    outcome = Future[_Result]()
 
     def run() -> None:
         try:
-            with _compiling(TracingContext(fake_mode)):
-                outcome.set_result(work(fake_mode))
+            with _compiling(TracingContext(mode)):
+                outcome.set_result(work())
         except BaseException as error:
             outcome.set_exception(error)
 
@@ -53,10 +53,6 @@ def compiling_apart(mode: FakeTensorMode | None, work: Callable[[FakeTensorMode]
     thread.start()
     thread.join()
     return outcome.result()
-
-
-def _static_mode() -> FakeTensorMode:
-    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
 
 
 @contextlib.contextmanager

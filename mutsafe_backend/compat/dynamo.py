@@ -1,19 +1,19 @@
 """Dynamo's private state while it calls a backend, and how its graphs record grad modes and streams."""
 
-import inspect
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, NoReturn, TypeVar
 
 import torch
-from torch._dynamo import config
 from torch._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.exc import SkipFrame, TorchDynamoException
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, GlobalStateSource
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._dynamo.types import FrameAction, FrameExecStrategy
-from torch._dynamo.variables import BaseListVariable, TensorVariable, TorchInGraphFunctionVariable
 from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import grad_mode
 from torch.fx import Node
 
@@ -68,57 +68,18 @@ def never_traced(function: _Function) -> _Function:
     return function
 
 
-class GradCall:
-    """A call of `torch.autograd.grad` that Dynamo has come to."""
-
-    def __init__(self, output: Any, arguments: dict[str, Any]) -> None:
-        def constant(name: str) -> Any:
-            value = arguments.get(name)
-            return value and (value.as_python_constant() if value.is_python_constant() else None)
-
-        self.creates_graph = constant("create_graph") is True
-        self.is_batched = "is_grads_batched" in arguments and constant("is_grads_batched") is not False
-        inputs = arguments["inputs"].realize()
-        items = [each.realize() for each in inputs.items] if isinstance(inputs, BaseListVariable) else [inputs]
-        are_tensors = all(isinstance(each, TensorVariable) for each in items)
-        # The tensors that it differentiates by.
-        self.targets: list[Node] | None = [each.as_proxy().node for each in items] if are_tensors else None
-        self.has_hooks = bool(output.side_effects.tensor_hooks)  # Dynamo sets those on inputs after the graph has run.
-        # The graph so far, with its nested bodies.
-        bodies = [each.graph for each in output.nn_modules.values() if isinstance(each, torch.fx.GraphModule)]
-        self.nodes: list[Node] = [node for graph in (output.graph, *bodies) for node in graph.nodes]
-        self._inputs = output.graph.find_nodes(op="placeholder")
-
-    def guard_inputs(self, expected: Sequence[tuple[Node, str, Any]]) -> bool:
-        """If these inputs have attributes with these values, guard on that and return True."""
-        inputs = [(node.meta.get("grapharg"), name, value) for node, name, value in expected if node in self._inputs]
-        if not all(each and each.source and getattr(each.example, name) is value for each, name, value in inputs):
-            return False
-        for each, name, _ in inputs:
-            install_guard(AttrSource(each.source, name).make_guard(GuardBuilder.CONSTANT_MATCH))
-        return True
+@contextlib.contextmanager
+def without_float_restarts(mode: FakeTensorMode) -> Iterator[None]:
+    """Stop AOTAutograd from asking Dynamo to trace again because a graph does not use one of the frame's floats."""
+    before = TensorifyState.force_specializations
+    TensorifyState.force_specializations = set(map(str, mode.shape_env.var_to_range if mode.shape_env else ()))
+    try:
+        yield
+    finally:
+        TensorifyState.force_specializations = before
 
 
-def trace_autograd_grad(backend: Callable[..., Any], may_trace: Callable[[GradCall], bool]) -> None:
-    """Turn on `trace_autograd_ops` for the calls that `may_trace` accepts, in frames that go to this backend.
-
-    A backend cannot ask for that: `torch.compile` does not pass its `backend_ctx_ctor` on.
-    """
-    handlers = TorchInGraphFunctionVariable._get_handlers()
-    stock, signature = handlers[torch.autograd.grad], inspect.signature(torch.autograd.grad)
-
-    def is_wanted(output: Any, args: Any, kwargs: Any) -> bool:
-        compiler = getattr(output.compiler_fn, "_torchdynamo_orig_backend", output.compiler_fn)
-        if getattr(compiler, "compiler_fn", None) is not backend or not output.is_root_tracer():
-            return False
-        try:
-            arguments = signature.bind(*args, **kwargs).arguments
-        except TypeError:
-            return False
-        return may_trace(GradCall(output, arguments))
-
-    def handle(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-        with config.patch(trace_autograd_ops=config.trace_autograd_ops or is_wanted(tx.output, args, kwargs)):
-            return stock(self, tx, *args, **kwargs)
-
-    handlers[torch.autograd.grad] = handle
+def is_python_float(placeholder: Node) -> bool:
+    """Whether an input is the tensor in which Dynamo passes a Python float that changes between calls."""
+    argument = placeholder.meta.get("grapharg")
+    return bool(argument and argument.pass_arg_as_tensor and not argument.is_tensor)

@@ -124,6 +124,12 @@ def test_an_idle_slice_that_only_the_symbolic_trace_has(compile):
     return derivatives(compile(lambda x: x.add_(1)[:, ::2].amax(1), dynamic=True)(x * 1), [x])
 
 
+@conformance
+def test_python_floats_that_change(compile):
+    compiled, x = compile(lambda x, scale, shift: (x * scale).sin() + shift), leaf(3)
+    return [derivatives(compiled(x * 1, each, -each), [x], order=3) for each in (0.5, 0.7, 0.9)]
+
+
 class ScaledExp(torch.autograd.Function):
     """Its backward is not its forward's derivative, and reads an input to which it sends no gradient."""
 

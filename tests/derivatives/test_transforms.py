@@ -28,10 +28,18 @@ def test_a_dual_input_after_a_plain_call(compile):
         return parts(compiled(dual(4)))
 
 
-@runs_uncompiled("makes a dual tensor for its caller")
+@runs_uncompiled("makes or unpacks a dual tensor")
 def test_a_dual_result(compile):
     with forward_ad.dual_level():
         return parts(compile(lambda x, tangent: f(forward_ad.make_dual(x, tangent)))(torch.randn(4), torch.randn(4)))
+
+
+@runs_uncompiled("makes or unpacks a dual tensor")
+def test_a_function_that_looks_for_a_tangent(compile):
+    compiled = compile(lambda x: x * 2 if parts(x.sin())[1] is None else x * 3)
+    plain = compiled(torch.ones(4))
+    with forward_ad.dual_level():
+        return plain, compiled(torch.ones(4)), parts(compiled(dual(4)))
 
 
 class Round(torch.autograd.Function):

@@ -12,6 +12,7 @@ from ...compat.tensor_state import bump_versions, hint_of, storage_key
 from ...quirks import Remedy, entries, find
 from ..derivatives import transforms
 from ..derivatives.autograd_functions import free_backward_bodies
+from ..derivatives.hidden_paths import refusal_if_target_is_hidden
 from ..guards.overlap import Overlap, OverlapGuard, picker
 from ..guards.variants import Variant, Variants
 from ..refusals import Refusals, Unrepresentable
@@ -48,7 +49,7 @@ def admit(
     for quirk in entries(Remedy.REWRITE_GRAPH):
         if any(map(quirk.covers, calls)):
             quirk.fix(module)
-    if refused := _refusal_by_quirk(module, Remedy.REFUSE_CALL) or transforms.refusal_to_compile(graph):
+    if refused := _refusal_by_quirk(module, Remedy.REFUSE_CALL) or refusal_if_target_is_hidden(graph):
         return uncompiled(refused)
     rebuild = split_off_views(module)
     try:

@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from ...compat import aot
 from ...compat.autograd import ambient_settings
 from ...compat.calls import call_name, nested_nodes
+from ...compat.dynamo import is_python_float
 from ...compat.fakes import GuardNeeded
 from ...compat.min_cut import is_tangent
 from ...compat.python_dispatch import python_kernels_in_this_thread
@@ -155,6 +156,7 @@ class _Tracing:
             self._origins,
             written={each.position for each in self.analysis.inputs if each.written_at},
             reached=self.analysis.reached,
+            floats=[n for n, node in enumerate(graph.graph.find_nodes(op="placeholder")) if is_python_float(node)],
             inherited=self._residuals.first if self._residuals else 0,
             backward=self._backward,
             sources=self._tangent_slots,

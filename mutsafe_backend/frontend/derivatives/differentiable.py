@@ -28,10 +28,10 @@ def differentiable(
 ) -> Function:
     """Wrap AOTAutograd's function, and replace the two methods of its autograd function, `node_type`.
 
-    Each call's node keeps the histories of the inputs that it leads to, and the integer inputs.
+    Each call's node keeps the histories of the inputs that it leads to, and the inputs that are Python numbers.
     """
     plain_forward, plain_backward = node_type.forward, node_type.backward
-    pick = picker([*forward.reached, *forward.integers])
+    pick = picker(forward.kept)
     with_elements = [n for n, position in enumerate(forward.reached) if position >= forward.inherited]
 
     def call(*arguments: Any) -> Sequence[Any]:
@@ -53,6 +53,7 @@ def differentiable(
         return plain_backward(node, *given)
 
     node_type.forward, node_type.backward = staticmethod(run_forward), staticmethod(run_backward)
+    node_type.mutsafe_forward = forward
     return call
 
 
@@ -107,7 +108,7 @@ class _Backward:
                 "its backward pass gets a sparse or wrapped gradient", first_line(forward.graph.graph)
             )
         arguments: list[Any] = [_NOTHING if isinstance(example, Tensor) else None for example in forward.examples]
-        for position, kept in zip((*forward.reached, *forward.integers), self._node.kept):
+        for position, kept in zip(forward.kept, self._node.kept):
             arguments[position] = kept
         pattern = Pattern(slots, tuple(gradient.requires_grad for gradient in given), wanted)
         function = self._gradients.function_for(pattern, tuple(arguments[n] for n in forward.integers))

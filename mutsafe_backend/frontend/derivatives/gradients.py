@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from ...compat import aot
 from ...compat.calls import call_name, nested_nodes
 from ...compat.compile_lock import WouldDeadlock, compiling_apart
+from ...compat.dynamo import without_float_restarts
 from ...compat.fakes import FakeTensorMode, guards_allowed
 from ...compat.operators import HigherOrderOperator
 from ...compat.symbols import evaluated, expression_of
@@ -47,6 +48,7 @@ class Forward:
     origins: Sequence[Origin]
     written: Collection[int]
     reached: Sequence[int]  # The inputs that autograd's graph leads to.
+    floats: Sequence[int]  # The inputs that hold a Python float.
     inherited: int  # So many inputs are histories already, since the graph is itself a gradient.
     backward: AOTGraph
     sources: Mapping[int, aot.GradientSource]  # By the position among the autograd node's gradients.
@@ -55,6 +57,11 @@ class Forward:
     @cached_property
     def integers(self) -> list[int]:
         return [position for position, example in enumerate(self.examples) if isinstance(example, SymInt)]
+
+    @cached_property
+    def kept(self) -> list[int]:
+        """The inputs that each call keeps for its gradient: a history of each that is reached, and the numbers."""
+        return [*self.reached, *self.integers, *self.floats]
 
     @cached_property
     def backward_examples(self) -> list[Any]:
@@ -108,24 +115,29 @@ class Gradients:
         if variant := self._variants.get((pattern, integers)):
             return variant
         try:
-            return compiling_apart(None if integers else self._forward.fake_mode, partial(self._add, pattern, integers))
+            return compiling_apart(self._forward.fake_mode, partial(self._add, pattern, integers))
         except WouldDeadlock:
             raise Unrepresentable(LOCK_IS_HELD, first_line(self._forward.graph.graph)) from None
 
-    def _add(self, pattern: Pattern, integers: tuple[int, ...], mode: FakeTensorMode) -> Function | Unrepresentable:
-        key = pattern, integers
+    def _add(self, pattern: Pattern, integers: tuple[int, ...]) -> Function | Unrepresentable:
+        key, mode = (pattern, integers), self._forward.fake_mode
         if key not in self._variants:  # Another thread may have compiled it while this one waited.
             if len(self._variants) >= MOST_VARIANTS:
                 del self._variants[next(iter(self._variants))]
             try:
-                with self._forward.settings(), guards_allowed(mode, False), warnings.catch_warnings():
+                with (
+                    self._forward.settings(),
+                    guards_allowed(mode, False),
+                    without_float_restarts(mode),
+                    warnings.catch_warnings(),
+                ):
                     warnings.filterwarnings("ignore", _ANOMALY_REPORT)
-                    self._variants[key] = self._compile(pattern, dict(zip(self._forward.integers, integers)), mode)
+                    self._variants[key] = self._compile(pattern, dict(zip(self._forward.integers, integers)))
             except Unrepresentable as refusal:
                 self._variants[key] = Unrepresentable(refusal.reason, refusal.line)  # Without the frames of the trace.
         return self._variants[key]
 
-    def _compile(self, pattern: Pattern, constants: Mapping[int, int], mode: FakeTensorMode) -> Function:
+    def _compile(self, pattern: Pattern, constants: Mapping[int, int]) -> Function:
         forward = self._forward
         for node in nested_nodes(forward.graph):
             if isinstance(node.target, HigherOrderOperator) and call_name(node) not in _TRANSPARENT:
@@ -136,10 +148,12 @@ class Gradients:
 
         def example(value: Any, requires_grad: bool) -> Any:
             if isinstance(value, Tensor):
-                return aot.fake_like(value, mode, partial(evaluated, sizes=sizes)).requires_grad_(requires_grad)
+                return aot.fake_like(value, partial(evaluated, sizes=sizes)).requires_grad_(requires_grad)
             return evaluated(value, sizes)
 
         examples = [example(each, getattr(each, "requires_grad", False)) for each in forward.examples]
+        for position in forward.floats:
+            examples[position] = forward.examples[position]  # It knows the symbol for its value.
         examples += [example(each, False) for each in saved]
         examples += [example(tangents[slot], flag) for slot, flag in zip(pattern.slots, pattern.require_grad)]
         integers = {n: each for n, each in enumerate(examples) if isinstance(each, int)}
@@ -154,6 +168,6 @@ class Gradients:
         )
         first = len(forward.examples)
         private = [first + n for n in forward.private]
-        residuals = Residuals(first, private, forward.origins, forward.backward.module, sizes, integers)
+        residuals = Residuals(first, private, forward.floats, forward.origins, forward.backward.module, sizes, integers)
         # AOTAutograd would make a new symbol of an integer.
         return self._compile_graph(graph, [None if isinstance(each, int) else each for each in examples], residuals)

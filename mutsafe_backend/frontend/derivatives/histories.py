@@ -31,16 +31,21 @@ def history_of(tensor: Tensor) -> Tensor:
     return history
 
 
+def edges_behind(values: Iterable[Any]) -> set[tuple[Any, int]]:
+    """Each node that autograd's graph leads to from the tensors among these values, with the number of its output."""
+    pending = [(value.grad_fn, value.output_nr) for value in values if isinstance(value, Tensor)]
+    edges = set()
+    while pending:
+        if (edge := pending.pop())[0] is not None and edge not in edges:
+            edges.add(edge)
+            pending += edge[0].next_functions
+    return edges
+
+
 def reached_from(results: Iterable[Any], arguments: Sequence[Any], histories: Sequence[Any]) -> list[int]:
     """The positions of the arguments that autograd's graph leads to from these results, given their first nodes."""
-    pending = [result.grad_fn for result in results if isinstance(result, Tensor)]
-    nodes, leaves = set(), set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in nodes:
-            nodes.add(node)
-            leaves.add(id(getattr(node, "variable", None)))
-            pending += [following for following, _ in node.next_functions]
+    nodes = {node for node, _ in edges_behind(results)}
+    leaves = {id(getattr(node, "variable", None)) for node in nodes}
     return [
         position
         for position, (each, history) in enumerate(zip(arguments, histories))

@@ -41,11 +41,12 @@ _SIZES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.s
 class Residuals:
     """What a gradient's graph may read of the graph that it differentiates.
 
-    Its inputs are that graph's inputs, of which it may read only the integers, then the residuals, then the gradients.
+    Its inputs are that graph's inputs, of which it may read only the numbers, then the residuals, then the gradients.
     """
 
     first: int  # The position of the first residual.
     private: Collection[int]  # The positions of those that nobody else can write.
+    floats: Sequence[int]  # The positions of the tensors that hold a Python float.
     origins: Sequence[Origin]  # The earlier trace.
     backward: GraphModule  # It takes the residuals, and shows what can be recomputed from them.
     sizes: Mapping[Any, int]  # The earlier trace's symbols, if they are constants in this one.
@@ -81,6 +82,7 @@ class _Rebasing:
         inputs = graph.find_nodes(op="placeholder")[tokens:]
         self._start = self._nodes[tokens + len(inputs)]
         self._gone = {node for node in inputs[: residuals.first] if isinstance(node.meta.get("val"), Tensor)}
+        self._gone -= {inputs[position] for position in residuals.floats}
         self._symbols = {expression_of(node.meta.get("val")): node for node in reversed(inputs)}
         self._has_run = {numbers[origin] for origin in residuals.origins if not origin.in_backward}
         saved = [node for node in residuals.backward.graph.find_nodes(op="placeholder") if not is_tangent(node)]

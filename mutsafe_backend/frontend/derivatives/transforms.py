@@ -36,19 +36,13 @@ def unless_dual(compiled: Function, graph: GraphModule, uncompiled: Callable[[Un
 
 def refusal_in_python(graph: GraphModule) -> Unrepresentable | None:
     """Why even Dynamo's graph would be wrong in forward mode, if that is on. It guards that forward mode stays off."""
-    if reason := ignored_jvp():
+    reason, line = ignored_jvp(), first_line(graph.graph)
+    # Dynamo takes every input for one without a tangent, and AOTAutograd every result.
+    if node := next((node for node in nested_nodes(graph) if call_name(node) in ("_make_dual", "_unpack_dual")), None):
+        reason, line = reason or "it makes or unpacks a dual tensor at its caller's level", source_line(node)
+    if reason:
         guard_dual_level()
-        if autograd.is_in_dual_level():
-            return Unrepresentable(reason, first_line(graph.graph))
-    return None
-
-
-def refusal_to_compile(graph: GraphModule) -> Unrepresentable | None:
-    """Refuse a graph that makes dual tensors at its caller's level, since they may be among its results."""
-    makers = [node for node in nested_nodes(graph) if call_name(node) == "_make_dual"]
-    if makers and autograd.is_in_dual_level():
-        return Unrepresentable("it makes a dual tensor for its caller", source_line(makers[0]))
-    return None
+    return Unrepresentable(reason, line) if reason and autograd.is_in_dual_level() else None
 
 
 def has_duals(values: Sequence[Any]) -> bool:
