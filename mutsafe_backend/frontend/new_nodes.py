@@ -1,6 +1,7 @@
 """Adds calls to a traced graph, each with the fake value that later stages expect."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.fx import Graph, Node, map_arg
 
 from ..compat.aot import fake_mode_for
 from ..compat.fakes import fake_execution
+from ..compat.symbols import expression_of, in_python_operators
 
 aten = torch.ops.aten
 
@@ -31,6 +33,24 @@ def add_layout_of(tensor: Node) -> tuple[list[Any], list[Any]]:
     dims = range(tensor.meta["val"].dim())
     sizes = [add_call(tensor.graph, aten.sym_size.int, tensor, dim) for dim in dims]
     return sizes, [add_call(tensor.graph, aten.sym_stride.int, tensor, dim) for dim in dims]
+
+
+def integer_inputs(graph: Graph) -> dict[Any, Node]:
+    """The graph's first input for each symbolic integer."""
+    return {expression_of(node.meta.get("val")): node for node in reversed(graph.find_nodes(op="placeholder"))}
+
+
+def add_size(graph: Graph, size: Any, integers: Mapping[Any, Node]) -> Any:
+    """A size as a function of the graph's `integers`, so that no tensor is kept for it. None if it is no such one."""
+    return in_python_operators(size, integers, functools.partial(add_call, graph))
+
+
+def add_empty(graph: Graph, like: torch.Tensor, integers: Mapping[Any, Node]) -> Node | None:
+    """A new tensor in the layout of a fake one, if its sizes follow from the graph's `integers`."""
+    sizes, strides = ([add_size(graph, size, integers) for size in each] for each in (like.shape, like.stride()))
+    if None in sizes or None in strides:
+        return None
+    return add_call(graph, aten.empty_strided.default, sizes, strides, dtype=like.dtype, device=like.device)
 
 
 def replace_argument(user: Node, old: Node, new: Any) -> None:

@@ -31,6 +31,7 @@ from ..partition.recomputation import Recomputation
 from ..passes.channels_last import prefer_channels_last
 from ..passes.mutation_check import check_mutations
 from ..passes.rng_ordering import remove_anchors
+from ..passes.zero_gradients import without_zero_gradients
 from ..refusals import Refusals, Unrepresentable
 from .dynamo_calls import may_address_storage
 from .fixups import own_python_kernels
@@ -140,10 +141,11 @@ class _Tracing:
         self._origins: list[Origin] = []
         self._private: list[int] = []
         self._backward: AOTGraph | None = None
-        self._is_compiling = False
+        self._is_compiling = self._is_second_order = False
 
     def run(self, graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Sequence[Any]]:
         grad_mode, settings = torch.is_grad_enabled(), ambient_settings()
+        self._is_second_order = bool(self._residuals) or "grad" in map(call_name, graph.graph.nodes)
         function = self._run_aot_autograd(graph, examples)
         if self._backward is None:
             return function
@@ -255,6 +257,8 @@ class _Tracing:
             aot_graph = replace(aot_graph, copied_back=self.copied_back(), results=self.forward_results)
         if kind == "backward":
             self._backward = aot_graph
+            if self._is_second_order:
+                aot_graph = replace(aot_graph, module=without_zero_gradients(module))
             return LazyBackward(aot_graph, self._tangent_slots, self._callable, self._refusals)
         if self._residuals:
             return on_used_inputs(replace(aot_graph, is_gradient=True), self._callable)

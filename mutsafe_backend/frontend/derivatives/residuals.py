@@ -18,13 +18,13 @@ from ...compat.fakes import on_storage
 from ...compat.min_cut import is_tangent
 from ...compat.pure_trace import tree_leaves, tree_map
 from ...compat.schemas import with_effects
-from ...compat.symbols import expression_of, in_python_operators
+from ...compat.symbols import expression_of
 from ...compat.tensor_state import storage_key
 from ...footprint import Footprint
 from ..aot_graph import AOTGraph, BoxedFunction
 from ..capture.layouts import lazy_bits, same_layout
 from ..capture.unused_results import FACTORIES
-from ..new_nodes import add_call, replace_argument
+from ..new_nodes import add_call, add_empty, add_size, integer_inputs, replace_argument
 from ..partition.recomputation import is_view
 from ..partition.rematerialization import POOLS
 from ..passes.rng_ordering import is_seeded
@@ -83,7 +83,7 @@ class _Rebasing:
         self._start = self._nodes[tokens + len(inputs)]
         self._gone = {node for node in inputs[: residuals.first] if isinstance(node.meta.get("val"), Tensor)}
         self._gone -= {inputs[position] for position in residuals.floats}
-        self._symbols = {expression_of(node.meta.get("val")): node for node in reversed(inputs)}
+        self._integers = integer_inputs(graph)
         self._has_run = {numbers[origin] for origin in residuals.origins if not origin.in_backward}
         saved = [node for node in residuals.backward.graph.find_nodes(op="placeholder") if not is_tangent(node)]
         self._copies: dict[Node, Any] = {
@@ -112,7 +112,7 @@ class _Rebasing:
     def _visit(self, node: Node) -> None:
         if is_view(node):
             _follow_source(node)
-        if node.target in _SIZES and (size := self._add_size(node.meta["val"])) is not None:
+        if node.target in _SIZES and (size := add_size(self._graph, node.meta["val"], self._integers)) is not None:
             for user in list(node.users):
                 replace_argument(user, node, size)
         elif self._is_spent_token(node):
@@ -171,15 +171,7 @@ class _Rebasing:
         return self._copies[known]
 
     def _add_empty(self, model: Any) -> Node | None:
-        value = model.meta["val"]
-        sizes, strides = ([*map(self._add_size, numbers)] for numbers in (value.shape, value.stride()))
-        if None in sizes or None in strides:
-            return None
-        return add_call(self._graph, aten.empty_strided.default, sizes, strides, dtype=value.dtype, device=value.device)
-
-    def _add_size(self, size: Any) -> Any:
-        """A size as a function of the graph's integer inputs, since the tensor that has it may be gone."""
-        return in_python_operators(size, self._symbols, lambda *call: add_call(self._graph, *call))
+        return add_empty(self._graph, model.meta["val"], self._integers)
 
 
 def _recomputable(backward: Graph) -> list[Node]:
