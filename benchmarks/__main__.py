@@ -99,7 +99,8 @@ def _measure(workload: Workload, setting: Setting, arguments: argparse.Namespace
 
 def _in_new_process(setting: Setting, environment: dict[str, str], function: Callable[..., Any], *args: Any) -> Any:
     """So that no measurement inherits another's heap or compiled code."""
-    multiprocessing.set_forkserver_preload([measure.__name__, *measure.LIBRARIES])
+    # A child that first imports `forks` after the fork distrusts torch's thread pool, and its kernels run slowly.
+    multiprocessing.set_forkserver_preload([measure.__name__, *measure.LIBRARIES, "mutsafe_backend.runtime.forks"])
     # A forked process cannot use CUDA once a library has counted the GPUs in its parent.
     context = multiprocessing.get_context("forkserver" if setting.device == "cpu" else "spawn")
     with ProcessPoolExecutor(1, context, measure.enter_environment, (environment,)) as pool:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import subprocess
 import sys
 from pathlib import Path
 
@@ -34,3 +35,18 @@ def test_an_error_is_relative_and_a_nan_is_the_largest():
     assert measure.largest_error(expected, expected) == 0
     assert 0.49 < measure.largest_error(expected, [expected[0], expected[1] / 2]) <= 0.5
     assert measure.largest_error(expected, [expected[0], expected[1] * math.nan]) == math.inf
+
+
+def distrusts_the_pool():
+    from mutsafe_backend.runtime.forks import MAY_HAVE_DEAD_POOL
+
+    return MAY_HAVE_DEAD_POOL
+
+
+def test_kernels_are_timed_on_the_threads_that_a_user_has():
+    script = (
+        "from benchmarks.__main__ import Setting, _in_new_process\n"
+        f"from {__name__} import distrusts_the_pool\n"
+        "raise SystemExit(_in_new_process(Setting(), {}, distrusts_the_pool))"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=True)
