@@ -14,6 +14,23 @@ from torch.autograd import forward_ad
 from torch.nn import attention
 
 without_autocast = torch._C._DisableAutocast
+SavedTensor = torch._C._autograd.SavedTensor
+
+_make_saved_tensor = getattr(torch._C._autograd, "_make_saved_tensor", None)  # Torch 2.11 has none.
+_default_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+def saved_without_elements(tensor: Tensor) -> Any:
+    """A `SavedTensor` that unpacks to an empty tensor with this one's history, or None if there can be none."""
+    if _make_saved_tensor is None or _default_saving_hooks(True):
+        return None
+    saved = _make_saved_tensor(tensor, False)
+    saved.register_hooks(type, _no_elements)
+    return saved
+
+
+def _no_elements(_: type) -> Tensor:
+    return torch.empty(0, device="cpu")
 
 
 def unboxed(function: type, gradients: Sequence[Any]) -> list[Any]:

@@ -7,6 +7,7 @@ import torch
 from torch.autograd import grad
 from torch.autograd.function import once_differentiable
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
 
 from mutsafe_backend import UnsupportedError
 from tests.support import conformance
@@ -41,6 +42,12 @@ def test_a_plain_backward_pass_leaves_what_the_second_order_needs(compile):
     (gradient,) = grad(loss, x, create_graph=True)
     first = grad(loss, w, retain_graph=True)
     return first, [grad(gradient.sum(), w, retain_graph=again) for again in (True, False)]
+
+
+@conformance
+def test_a_checkpoint_around_the_call_recomputes_what_it_saves(compile):
+    x = leaf(3)
+    return derivatives(checkpoint(compile(lambda x: x.sin().exp()), x * 2, use_reentrant=False), [x])
 
 
 class Noisy(torch.autograd.Function):

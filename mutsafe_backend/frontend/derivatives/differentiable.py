@@ -17,7 +17,7 @@ from ..refusals import Refusals, Unrepresentable
 from ..source import first_line
 from . import transforms
 from .gradients import Forward, Function, Gradients, Pattern, is_plain
-from .histories import history_of, undifferentiable
+from .histories import packed_history, undifferentiable, unpacked
 
 _NOTHING = torch.empty(0, device="cpu")
 _calling = threading.local()  # It carries what a call keeps through AOTAutograd's wrappers, to the autograd node.
@@ -38,7 +38,7 @@ def differentiable(
         kept = _calling.kept = list(pick(arguments))
         for n in with_elements:
             if not kept[n].is_leaf:
-                kept[n] = history_of(kept[n])
+                kept[n] = packed_history(kept[n])
         return function(*arguments)
 
     def run_forward(node: Any, *arguments: Any) -> Any:
@@ -83,7 +83,7 @@ class _Backward:
             # These gradients are right, and raise only if they are differentiated.
             with torch.no_grad():
                 results = plain()
-            return undifferentiable(results, [*self._node.kept, *self._given], refusal.description)
+            return undifferentiable(results, [*map(unpacked, self._node.kept), *self._given], refusal.description)
         tangents = [self._given[slot] for slot in forward.sources]
         results = transforms.run_uncompiled(forward.backward, self._residuals, tangents, self._absent, refusals)
         return tuple(results[: len(forward.examples)])  # Without the tokens of effects.
@@ -109,7 +109,7 @@ class _Backward:
             )
         arguments: list[Any] = [_NOTHING if isinstance(example, Tensor) else None for example in forward.examples]
         for position, kept in zip(forward.kept, self._node.kept):
-            arguments[position] = kept
+            arguments[position] = unpacked(kept)
         pattern = Pattern(slots, tuple(gradient.requires_grad for gradient in given), wanted)
         function = self._gradients.function_for(pattern, tuple(arguments[n] for n in forward.integers))
         arguments += [*self._residuals, *(gradient.resolve_conj().resolve_neg() for gradient in given)]

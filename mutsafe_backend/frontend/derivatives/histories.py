@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from ...compat.autograd import SavedTensor, saved_without_elements
 from ...compat.dynamo import never_traced
 from ...compat.tensor_state import storage_key
 from ...errors import UnsupportedError
@@ -14,13 +15,17 @@ from ...errors import UnsupportedError
 _unsafe_view = torch.ops.aten._unsafe_view.default
 
 
-def history_of(tensor: Tensor) -> Tensor:
-    """A tensor whose gradient goes where that of `tensor` goes now. It keeps only a leaf's elements alive."""
-    if tensor.is_leaf:
-        return tensor
-    if not torch.is_grad_enabled():  # The graph turns it on itself.
-        with torch.enable_grad():
-            return history_of(tensor)
+def packed_history(tensor: Tensor) -> Any:
+    """What `unpacked` makes a tensor of, whose gradient goes where that of `tensor` goes now. It holds no elements."""
+    return saved_without_elements(tensor) or _emptied_view(tensor)
+
+
+def unpacked(kept: Any) -> Any:
+    return kept.unpack() if isinstance(kept, SavedTensor) else kept
+
+
+@torch.enable_grad()  # A graph may turn it on itself.
+def _emptied_view(tensor: Tensor) -> Tensor:
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.is_nested or not storage_key(tensor):
         return undifferentiable([torch.empty(0)], [tensor], "an input is no plain tensor")[0]
     if type(tensor) is not Tensor:
