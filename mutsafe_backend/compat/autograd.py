@@ -43,6 +43,12 @@ def saved_values(node: Any) -> list[Any]:
     return [*node.symints, *node.saved_tensors, *node._tensors_no_vc_check, *node.opaque_objects]
 
 
+def running_node_name() -> str:
+    """The name of the autograd node whose backward is running, or nothing."""
+    node: Any = torch._C._current_autograd_node()
+    return "" if node is None else node.name()
+
+
 def is_needed(node: Any) -> bool:
     """Whether the running backward pass uses a gradient that is sent to this node."""
     try:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
+from ..compat.autograd import running_node_name
 from ..compat.operators import Operator
 from ..compat.tensor_state import looks_channels_last
 from ..footprint import Footprint
@@ -149,3 +150,12 @@ def batch_norm_by_mode(x: Any, weight: Any, bias: Any, mean: Any, var: Any, trai
     if training:
         return aten._native_batch_norm_legit.default(x, weight, bias, mean, var, True, *constants)
     return aten._native_batch_norm_legit_no_training.default(x, weight, bias, mean, var, *constants)
+
+
+def zeros_in_scattered_products(operator: Operator, named: dict[str, Any]) -> Any:
+    """Assert at run time that no two zeros go to one place, where torch's formula branches on that."""
+    if not running_node_name().startswith(("ScatterReduceBackward", "IndexReduceBackward")):
+        return NotImplemented
+    message = "A product that two zeros are scattered into has no second derivative, which `create_graph=True` asks for"
+    aten._assert_async.msg(aten.logical_not(named["self"]), message)
+    return False

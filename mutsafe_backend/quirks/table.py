@@ -52,6 +52,10 @@ QUIRKS = (
     Quirk("scatter_into_broadcast", _aten("slice_scatter select_scatter diagonal_scatter as_strided_scatter"),
           Remedy.META_FIXUP, meta_fixups.scatter_into_broadcast, before="2.14"),
 
+    # In grad mode, the backward of a scattered product reads a flag back, only to refuse a second derivative later.
+    Quirk("zeros_in_scattered_products", [aten._local_scalar_dense.default], Remedy.META_FIXUP,
+          meta_fixups.zeros_in_scattered_products),
+
     # Writes
     # The source may be a number, which the trace keeps although the schema says a tensor.
     Quirk("copy_of_a_number", [aten.copy_.default], Remedy.META_FIXUP, meta_fixups.copy_of_a_number),

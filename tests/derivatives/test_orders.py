@@ -30,6 +30,10 @@ FUNCTIONS = {
     "a solve, which checks for errors": lambda a, b: torch.linalg.solve((a + b).sin() + 3 * torch.eye(3), b),
     "a determinant": lambda a, b: (a + b).det(),
     "a hook": lambda a, b: with_hook(a.sin()).exp() * b,
+    "a scattered product": lambda a, b: a.scatter_reduce(0, torch.zeros(3, 3, dtype=torch.int64), b, "prod"),
+    "a cond that gets no gradient": lambda a, b: (
+        a.sin() * b * torch.cond(b.sum() > 0, torch.sin, torch.cos, (a.detach(),))
+    ),
     "pooling": lambda a, b: F.max_pool2d((a + b)[None], 2).exp(),
 }
 
@@ -128,6 +132,20 @@ def test_an_idle_slice_that_only_the_symbolic_trace_has(compile):
 def test_python_floats_that_change(compile):
     compiled, x = compile(lambda x, scale, shift: (x * scale).sin() + shift), leaf(3)
     return [derivatives(compiled(x * 1, each, -each), [x], order=3) for each in (0.5, 0.7, 0.9)]
+
+
+@conformance
+def test_an_offset_that_was_once_equal_to_a_size(compile):
+    def f(y, z, index):
+        z[1::2].abs_()
+        y[:, index] = z[:, 1:3].sin()
+        return y.diagonal(1).exp()
+
+    compiled, x, found = compile(f, dynamic=True), leaf(60), []
+    for start in (1, 29):
+        y, z = ((x * 1)[each : each + 25].view(5, 5)[:, 1:-1] for each in (start, 0))
+        found.append(derivatives(compiled(y, z, torch.tensor([2, 0])), [x]))
+    return found
 
 
 class ScaledExp(torch.autograd.Function):

@@ -82,6 +82,13 @@ def test_no_derivative_is_sent_to_an_input_that_was_detached(compile):
     return derivatives(compile(lambda x, state: x.sin() * state.detach())(x, state), [x])
 
 
+def test_two_zeros_in_a_scattered_product_raise_as_they_do_in_eager(compile):
+    x = torch.zeros(2, requires_grad=True)
+    product = compile(lambda x: torch.ones(1).scatter_reduce(0, torch.tensor([0, 0]), x, "prod"))(x)
+    with pytest.raises(RuntimeError, match="two zeros"):
+        grad(grad(product.sum(), x, create_graph=True)[0].sum(), x)
+
+
 class Once(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

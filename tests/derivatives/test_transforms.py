@@ -31,7 +31,7 @@ def test_a_dual_input_after_a_plain_call(compile):
 @runs_uncompiled("makes or unpacks a dual tensor")
 def test_a_dual_result(compile):
     with forward_ad.dual_level():
-        return parts(compile(lambda x, tangent: f(forward_ad.make_dual(x, tangent)))(torch.randn(4), torch.randn(4)))
+        return parts(compile(lambda x, tangent: forward_ad.make_dual(x, tangent).sin())(torch.randn(4), torch.randn(4)))
 
 
 @runs_uncompiled("makes or unpacks a dual tensor")

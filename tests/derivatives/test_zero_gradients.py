@@ -6,6 +6,7 @@ from torch import nn
 from torch.autograd import grad
 
 from mutsafe_backend.diagnostics.record import recording
+from tests.support import broken_in_torch_2_11
 
 from .orders import leaf
 
@@ -24,7 +25,10 @@ def gradients(loss, network):
     return grad(loss, [*network.parameters()], allow_unused=True, materialize_grads=True)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "dynamic",
+    [False, pytest.param(True, marks=broken_in_torch_2_11("the second derivative of a convolution takes no symbols"))],
+)
 def test_no_convolution_is_spent_on_them(dynamic, compile):
     network, x = critic(), leaf(5, 2, 3, 3)
     with recording() as compilations:

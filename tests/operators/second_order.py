@@ -27,8 +27,7 @@ OUTCOMES = {
 }
 # By operator, words from the error and its cause.
 EXCEPTIONS = {
-    "index_reduce.prod": ("data-dependent", "In grad mode its backward branches on a value, which cannot be traced."),
-    "scatter_reduce.prod": ("data-dependent", "So does this one's."),
+    "linalg.norm.subgradients_at_zero": ("StopIteration", "Under any backend, a 0-norm with `keepdim` has no history."),
     "masked_select": ("Runtime assertion", "Torch's bound is too low for a mask that is larger than its tensor."),
 }
 
@@ -56,7 +55,7 @@ def _outcome(entry, sample, target):
         return "untraceable", error
     if not compilations and "under `strict`" in str(error) and not _error(entry, sample, Compiler(target=target)):
         return "uncompiled", error
-    is_listed = entry.full_name in EXCEPTIONS and EXCEPTIONS[entry.full_name][0] in str(error)
+    is_listed = entry.full_name in EXCEPTIONS and EXCEPTIONS[entry.full_name][0] in repr(error)
     return "excepted" if is_listed else "failed", error
 
 

@@ -197,6 +197,15 @@ def dropout_of_everything():
 
 
 @probe
+def zeros_in_scattered_products():
+    def gradient(x):
+        product = x.scatter_reduce(0, torch.zeros(3, dtype=torch.int64), x.requires_grad_(), "prod")
+        return torch.autograd.grad(product.sum(), x, create_graph=True)
+
+    return raises("data-dependent", lambda: bool(on_fakes(gradient, ramp(3))))
+
+
+@probe
 def dropout_without_a_mode():
     return differs(with_aot, lambda x: torch.native_dropout(x, 0.5, None)[0] + x, ramp(16))
 

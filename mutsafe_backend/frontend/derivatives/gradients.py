@@ -23,6 +23,7 @@ from ..passes.mutation_check import updated_inputs
 from ..refusals import LOCK_IS_HELD, Unrepresentable
 from ..source import first_line, source_line
 from .gradient_graph import gradient_graph
+from .hidden_paths import requires_grad
 from .numbering import Origin
 from .residuals import Residuals
 
@@ -137,18 +138,21 @@ class Gradients:
                 self._variants[key] = Unrepresentable(refusal.reason, refusal.line)  # Without the frames of the trace.
         return self._variants[key]
 
-    def _compile(self, pattern: Pattern, constants: Mapping[int, int]) -> Function:
+    def _compile(self, pattern: Pattern, given: Mapping[int, int]) -> Function:
         forward = self._forward
         for node in nested_nodes(forward.graph):
-            if isinstance(node.target, HigherOrderOperator) and call_name(node) not in _TRANSPARENT:
+            is_opaque = isinstance(node.target, HigherOrderOperator) and call_name(node) not in _TRANSPARENT
+            if is_opaque and requires_grad(node):
                 raise Unrepresentable(f"torch has no second derivative of {call_name(node)}", source_line(node))
-        sizes = {expression_of(forward.examples[position]): value for position, value in constants.items()}
+        # A symbol that the trace has specialised keeps that value, for Dynamo does not guard a storage offset.
+        symbols = ((expression_of(forward.examples[position]), value) for position, value in given.items())
+        sizes = {symbol: value for symbol, value in symbols if symbol.is_Symbol}
         saved = forward.backward_examples[: -len(forward.backward.tangents)]
         tangents = dict(zip(forward.sources, forward.backward_examples[len(saved) :]))
 
-        def example(value: Any, requires_grad: bool) -> Any:
+        def example(value: Any, has_history: bool) -> Any:
             if isinstance(value, Tensor):
-                return aot.fake_like(value, partial(evaluated, sizes=sizes)).requires_grad_(requires_grad)
+                return aot.fake_like(value, partial(evaluated, sizes=sizes)).requires_grad_(has_history)
             return evaluated(value, sizes)
 
         examples = [example(each, getattr(each, "requires_grad", False)) for each in forward.examples]
@@ -161,7 +165,7 @@ class Gradients:
             forward.graph,
             grad_mode=forward.grad_mode,
             written=forward.written,
-            constants=constants,
+            constants={n: value for n, value in integers.items() if n in forward.integers},
             residuals=len(saved),
             sources=[forward.sources[slot] for slot in pattern.slots],
             wanted=pattern.wanted,

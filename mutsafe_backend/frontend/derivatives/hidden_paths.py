@@ -56,6 +56,11 @@ def check_earlier_graphs(call: GradCall) -> None:
                 )
 
 
+def requires_grad(node: Node) -> bool:
+    """Whether a node of Dynamo's graph has a result that autograd tracks."""
+    return any(isinstance(each, Tensor) and each.requires_grad for each in tree_leaves(node.meta.get("example_value")))
+
+
 def _count_grad_calls(nodes: Iterable[Node]) -> int:
     return sum(node.target is torch.autograd.grad for node in nodes)
 
@@ -65,9 +70,7 @@ def _descendants(source: Node) -> set[Node]:
     found: set[Node] = set()
     pending = list(source.users)
     while pending:
-        node = pending.pop()
-        values = tree_leaves(node.meta.get("example_value"))
-        if node not in found and any(isinstance(each, Tensor) and each.requires_grad for each in values):
+        if (node := pending.pop()) not in found and requires_grad(node):
             found.add(node)
             pending += node.users
     return found

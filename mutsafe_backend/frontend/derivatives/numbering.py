@@ -21,6 +21,7 @@ _COPIES = (aten.alias.default, aten.detach.default, aten.clone.default)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
 # A trace with static sizes leaves out some of these that one with symbols has.
 _IDLE_IF_ALIKE = (*_RESHAPES, aten.expand.default, aten.slice.Tensor)
+_OVERWRITES = (aten.copy.default, aten.slice_scatter.default)  # Of all elements, if the source has as many.
 _ADDRESSING = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 
 
@@ -73,7 +74,7 @@ class Numbering:
             return origin  # The next trace has another input at this position, or another constant of this name.
         if target in _COPIES or (target in _IDLE_IF_ALIKE and self._is_like(args[0], value)):
             return self._numbers[args[0]]
-        if target is aten.copy.default and self._is_like(args[1], value):
+        if target in _OVERWRITES and self._is_like(args[1], value):
             return self._numbers[args[1]]
         if target in _RESHAPES:
             target, args = aten.view.default, (args[0], value.shape)
