@@ -52,7 +52,7 @@ def running_node_name() -> str:
 def is_needed(node: Any) -> bool:
     """Whether the running backward pass uses a gradient that is sent to this node."""
     try:
-        return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return node is not None and torch._C._will_engine_execute_node(node)
     except RuntimeError:  # Torch declines to answer for a leaf whose gradient `autograd.grad` returns.
         return True
 

@@ -14,7 +14,7 @@ from ..source import source_line
 from .histories import undifferentiable
 
 _GRAD_MODES = {"no_grad", "enable_grad", "set_grad_enabled", "is_grad_enabled", "inference_mode"}
-_DECORATORS = {decorate(lambda: None).__code__ for decorate in (once_differentiable, torch.no_grad())}
+_DECORATORS = {once_differentiable(abs).__code__, torch.no_grad()(lambda: None).__code__}
 
 
 def free_backward_bodies(graph: GraphModule) -> None:

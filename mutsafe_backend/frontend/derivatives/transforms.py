@@ -76,7 +76,7 @@ def through_linear(function: Linear, gradients: Sequence[Tensor]) -> tuple[Tenso
     if batch := autograd.outermost_batch(gradients):
         with batch.unwrapped():
             rows = [through_linear(function, row) for row in zip(*(each.unbind() for each in batch.tensors))]
-            stacks = [None if column[0] is None else torch.stack(column) for column in zip(*rows)]  # type: ignore[arg-type]
+            stacks = [None if column[0] is None else torch.stack(column) for column in zip(*rows)]
         return tuple(None if each is None else batch.wrap(each) for each in stacks)
     if autograd.is_in_func_transform() or any(map(autograd.is_legacy_batched, gradients)):
         raise Unrepresentable("it is taken under a transform other than `torch.vmap` or one `is_grads_batched`")
