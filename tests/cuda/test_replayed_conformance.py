@@ -1,6 +1,7 @@
 """The conformance cases under `cudagraphs`, with every call replayed that can be."""
 
 import importlib
+import itertools
 import pkgutil
 import warnings
 
@@ -11,7 +12,7 @@ from mutsafe_backend import MutsafeWarning
 from mutsafe_backend.compat import cuda_graphs
 from mutsafe_backend.cudagraphs import Replayer
 from mutsafe_backend.diagnostics.record import recording
-from tests import conformance
+from tests import conformance, derivatives
 from tests.support import Compiler, assert_same
 
 from .recording import undone
@@ -21,7 +22,8 @@ IN_EVERY_RUN = 17  # Every so-manyth case. The others are a sweep.
 
 
 def _cases():
-    for module in pkgutil.iter_modules(conformance.__path__, "tests.conformance."):
+    packages = (pkgutil.iter_modules(each.__path__, f"{each.__name__}.") for each in (conformance, derivatives))
+    for module in itertools.chain(*packages):
         for name, test in vars(importlib.import_module(module.name)).items():
             if name.startswith("test_") and hasattr(test, "case"):
                 yield f"{module.name.rpartition('.test_')[2]}-{name[5:]}", test

@@ -26,9 +26,9 @@ FUNCTIONS = {
     "dropout": lambda a, b: F.dropout(a.tanh(), 0.5) * b,
     "a checkpoint": lambda a, b: checkpoint(lambda a: F.dropout(a.tanh(), 0.5).sin(), a, use_reentrant=False) * b,
     "a formula of its own in grad mode": lambda a, b: F.silu(a @ b),
-    "singular values": lambda a, b: torch.linalg.svdvals(a + b),
-    "a solve, which checks for errors": lambda a, b: torch.linalg.solve((a + b).sin() + 3 * torch.eye(3), b),
-    "a determinant": lambda a, b: (a + b).det(),
+    "linalg.svdvals": lambda a, b: torch.linalg.svdvals(a + b),
+    "linalg.solve, with its check": lambda a, b: torch.linalg.solve((a + b).sin() + 3 * torch.eye(3), b),
+    "linalg.det": lambda a, b: (a + b).det(),
     "a hook": lambda a, b: with_hook(a.sin()).exp() * b,
     "a scattered product": lambda a, b: a.scatter_reduce(0, torch.zeros(3, 3, dtype=torch.int64), b, "prod"),
     "a cond that gets no gradient": lambda a, b: (

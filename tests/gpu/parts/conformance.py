@@ -1,7 +1,7 @@
-"""The conformance tests, on the device's tensors."""
+"""The conformance tests and those of derivatives, on the device's tensors."""
 
 from .pytest_cases import serve_tests
 
 
 def serve(connection):
-    serve_tests(connection, ["tests/conformance"], is_wanted=lambda item: True)
+    serve_tests(connection, ["tests/conformance", "tests/derivatives"], is_wanted=lambda item: True)
