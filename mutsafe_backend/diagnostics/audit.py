@@ -97,12 +97,6 @@ def _verdict(subject: str, comparison: Comparison, graphs: int) -> Verdict:
         text += f"\nRounding alone changes these so much that it could hide an error: {', '.join(noisy[:3])}"
         text += f" and {len(noisy) - 3} more" * (len(noisy) > 3)
     if seen.backward_error:
-        skipped = (
-            f"Derivatives beyond order {comparison.order} were not taken"
-            if comparison.order
-            else "Backward was not run"
-        )
-        text += (
-            f"\n{skipped}, as eager's {'backward ' * bool(comparison.order)}raises {error_summary(seen.backward_error)}"
-        )
+        beyond = f" beyond order {comparison.order}" if comparison.order else ""
+        text += f"\nBackward was not run{beyond}, as eager's raises {error_summary(seen.backward_error)}"
     return Verdict(True, text)

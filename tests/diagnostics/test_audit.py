@@ -206,3 +206,19 @@ def test_it_names_the_error_of_a_backend_that_raises():
         raise ValueError("no such kernel")
 
     assert "compiled raises ValueError (no such kernel)" in str(audit(torch.sin, backend=broken)(torch.ones(2)))
+
+
+def test_second_derivatives_are_compared_on_request(options, kernels_run):
+    def impostor(x):
+        return x.detach().sin() + (x - x.detach()) * x.detach().cos()
+
+    x = ramp(3).requires_grad_()
+    assert audit(torch.sin, order=2, **options)(x).ok and audit(torch.sin, replaced_by(impostor))(x).ok
+    assert "the order-2 gradient of" in str(audit(torch.sin, replaced_by(impostor), order=2)(x))
+    with pytest.raises(OptionError, match="`order` takes a whole number"):
+        audit(torch.sin, order=0)
+
+
+def test_it_stops_at_the_last_order_that_eager_has(options):
+    verdict = audit(torch.nn.functional.hardsigmoid, order=2, **options)(ramp(3).requires_grad_())
+    assert verdict.ok and "Backward was not run beyond order 1" in str(verdict)
