@@ -9,5 +9,6 @@ one mechanism gives every order:
 - `histories` leads autograd from the gradient back to the inputs, whose elements nobody has kept.
 - `differentiable` takes over the backward pass, and `gradients` compiles what that asks for.
 
-`transforms` deals with batched and dual tensors. `inner_gradients` and `autograd_functions` concern Dynamo's graph.
+`transforms` deals with batched and dual tensors. `inner_gradients`, `hidden_paths` and `autograd_functions` concern
+Dynamo's graph.
 """
