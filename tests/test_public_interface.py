@@ -82,7 +82,7 @@ def test_the_exported_names():
 
 
 def test_the_signatures():
-    assert parameters_of(audit) == "fn, backend='mutsafe', *, order=1, **options"
+    assert parameters_of(audit) == "fn, backend='mutsafe', order=1, **options"
     assert parameters_of(explain) == "fn, **options"
     assert parameters_of(audit(abs)) == parameters_of(explain(abs)) == "*args, **kwargs"
 
