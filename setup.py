@@ -12,7 +12,7 @@ MODEL_LIBRARIES = ["transformers", "torchvision"]
 
 # Python runs this line as it starts. An entry point in `torch.backends` could do the same work, but torch fails to
 # import if one of those does, as when an editable checkout has been moved.
-STARTUP = "try: import _mutsafe_accelerate; _mutsafe_accelerate.register()\nexcept Exception: pass"
+STARTUP = "try: import _mutsafe_startup; _mutsafe_startup.register()\nexcept Exception: pass"
 
 
 class BuildWithStartupFile(build_py):
@@ -20,7 +20,7 @@ class BuildWithStartupFile(build_py):
         super().run()
         # An editable wheel takes nothing from the build directory.
         folder = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
-        Path(folder, "mutsafe_accelerate.pth").write_text(f"import sys; exec({STARTUP!r}, {{}})\n", "utf-8")
+        Path(folder, "mutsafe_startup.pth").write_text(f"import sys; exec({STARTUP!r}, {{}})\n", "utf-8")
 
 
 setup(
@@ -30,7 +30,7 @@ setup(
     long_description=(ROOT / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
     packages=find_packages(include=["mutsafe_backend", "mutsafe_backend.*"]),
-    py_modules=["_mutsafe_accelerate"],
+    py_modules=["_mutsafe_startup"],
     package_data={"": ["py.typed", "*.c", "*.h"]},
     python_requires=">=3.10",
     install_requires=["torch>=2.11", "numpy"],

@@ -19,14 +19,13 @@ _OPTIONS: dict[str, Any] = {"target": "triton", "strict": True}
 @contextlib.contextmanager
 def without_running() -> Iterator[None]:
     """Each AOT graph goes through all ten stages, and then its graph stands in for the launcher, which needs memory."""
-    compile_aot_graph = backend._compile_aot_graph
+    compile_aot_graph = backend._Compiler._compile
 
-    def compile_only(*args: Any) -> BoxedFunction:
-        compile_aot_graph(*args)
-        (aot_graph,) = (arg for arg in args if isinstance(arg, AOTGraph))
+    def compile_only(compiler: Any, aot_graph: AOTGraph) -> BoxedFunction:
+        compile_aot_graph(compiler, aot_graph)
         return lambda inputs: aot_graph.module(*inputs)
 
-    with mock.patch.object(backend, "_compile_aot_graph", compile_only):
+    with mock.patch.object(backend._Compiler, "_compile", compile_only):
         yield
 
 

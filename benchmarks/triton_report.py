@@ -101,7 +101,7 @@ def _launches(plan: Plan) -> Iterator[tuple[Variant, TritonKernel]]:
             kernel = TritonKernel(launch.kernel, shared[launch.kernel], gpu, None)
             alike[kernel.expected.variant].append(kernel)
         for kernels in alike.values():
-            yield from ((variant, kernels[0]) for variant in BatchLauncher(kernels, gpu, autotune=False).expected())
+            yield from ((variant, kernels[0]) for variant in BatchLauncher(kernels, autotune=False).expected())
 
 
 def _facts(kernel: TritonKernel, architecture: str, variant: Variant) -> Facts | None:

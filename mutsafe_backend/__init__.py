@@ -43,7 +43,7 @@ __all__ = [
 
 # Python reads no `.pth` file in a directory that is only on PYTHONPATH, as after `pip install --target`.
 with contextlib.suppress(ImportError):
-    importlib.import_module("_mutsafe_accelerate").register()
+    importlib.import_module("_mutsafe_startup").register()
 
 
 def __getattr__(name: str) -> Any:

@@ -9,10 +9,13 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from .bufferize import assign_storage, batch_launches, place_lifetimes
+from .caching.artifact import StorableFunction
+from .caching.graph_cache import GraphCache
 from .checker import check_plan
 from .codegen.launcher import build_launcher
 from .codegen.targets import Targets
 from .compat import cuda_graphs
+from .compat.caches import is_compiling_ahead_of_time
 from .compat.grad_calls import trace_autograd_grad
 from .compat.registry import allow_repeated_registration
 from .cudagraphs import Replayer
@@ -21,13 +24,13 @@ from .diagnostics.record import Compilation
 from .diagnostics.verify.verifier import Verifier
 from .errors import PlanError, warn
 from .frontend.aot_graph import AOTGraph, BoxedFunction
-from .frontend.capture.admit import admit
-from .frontend.capture.trace import trace
+from .frontend.capture.admit import Admitted, admit
+from .frontend.capture.trace import Stages
 from .frontend.decompose.driver import decompose
 from .frontend.derivatives.inner_gradients import may_trace
-from .frontend.guards.runtime_wrappers import unless_batched
+from .frontend.guards.calls import guarded
 from .frontend.passes.mutation_check import check_mutations, updated_inputs
-from .frontend.refusals import Refusals
+from .frontend.refusals import Refusals, Unrepresentable
 from .frontend.source import source_line
 from .fusion import Fused, fuse
 from .ir.plan import Plan
@@ -41,42 +44,82 @@ allow_repeated_registration("mutsafe")
 def mutsafe(
     graph: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    settings = parse_options(mode, options)
-    journal = Journal(graph, settings)
-    verifier = Verifier(graph, journal.graph, settings)
-    refusals = Refusals(journal.refused, strict=settings.strict)
-
-    def compile_aot_graph(aot_graph: AOTGraph) -> BoxedFunction:
-        return unless_batched(aot_graph, _compile_aot_graph(settings, journal, verifier, aot_graph), refusals)
-
-    # Stages 2 and 3.
-    compile_graph = partial(trace, compile_aot_graph=compile_aot_graph, fusible=FUSIBLE, passes=journal.joint_passes)
-    return verifier.checked(admit(graph, inputs, compile_graph, refusals))  # Stage 1.
+    if is_compiling_ahead_of_time():
+        return Artifact.compile(graph, inputs, mode, options)
+    compiler = _Compiler(graph, parse_options(mode, options))
+    # Stage 1 hands the graph on to the cache, which has stages 2 and 3 trace and partition it if it is new.
+    return compiler.finish(admit(graph, inputs, compiler.cache.compile, compiler.refusals))
 
 
 trace_autograd_grad(mutsafe, may_trace)
 
 
-def _compile_aot_graph(settings: Options, journal: Journal, verifier: Verifier, aot_graph: AOTGraph) -> BoxedFunction:
+class _Compiler:
+    """The stages, the cache and the diagnostics of one of Dynamo's graphs."""
+
+    def __init__(self, graph: GraphModule, settings: Options) -> None:
+        self._graph, self._settings = graph, settings
+        self._journal = journal = Journal(graph, settings)
+        self.refusals = Refusals(journal.refused, strict=settings.strict)
+        stages = Stages(self._compile, FUSIBLE, journal.joint_passes)
+        self.cache = GraphCache(settings, stages, journal.note, may_load=not journal.is_watched)
+        self._verifier = Verifier(graph, journal.graph, settings, self.cache.discard)
+
+    def note(self, text: str) -> None:
+        self._journal.note(text)
+
+    def finish(self, admitted: Admitted | Unrepresentable) -> Callable[..., Any]:
+        function = guarded(self._graph, admitted, self.cache.compile, self.refusals)
+        return self._verifier.checked(function, admitted.traced.effects if isinstance(admitted, Admitted) else None)
+
+    def _compile(self, aot_graph: AOTGraph) -> BoxedFunction:
+        shortfalls: list[str] = []
+        compilation = _compile_aot_graph(self._settings, self._journal, self._compile, aot_graph, shortfalls)
+        function = self._verifier.watched(compilation)
+        # Another process would not repeat the warning, and may not have the cause for it.
+        self.cache.register(function, shortfalls[0] if shortfalls else compilation.replayer or compilation.launcher)
+        return function
+
+
+class Artifact(StorableFunction):
+    """What `aot_compile` gets from this backend. Saved artifacts name this class, so it stays here."""
+
+    backend, new_compiler = staticmethod(mutsafe), _Compiler
+
+
+def _compile_aot_graph(
+    settings: Options,
+    journal: Journal,
+    compile_part: Callable[[AOTGraph], BoxedFunction],
+    aot_graph: AOTGraph,
+    shortfalls: list[str],
+) -> Compilation:
+    """Stages 4 to 10. Whatever falls short of what was asked is warned of, and added to `shortfalls`."""
+
     def compile_body(body: GraphModule) -> BoxedFunction:
-        return _compile_aot_graph(settings, journal, verifier, AOTGraph("subgraph", body))
+        return compile_part(AOTGraph("subgraph", body))
+
+    def complain(shortfall: str) -> None:
+        shortfalls.append(shortfall)
+        warn(shortfall)
 
     progress = journal.begin(aot_graph)
-    targets, stage = Targets(settings, progress.rewrites), progress.stage
+    targets, stage, strict = Targets(settings, progress.rewrites), progress.stage, settings.strict
     is_fused = partial(fuses, emitter_for=targets.choose)
-    module = stage(4, decompose(aot_graph.module, settings.decompositions, fuses=is_fused, strict=settings.strict))
+    module = decompose(aot_graph.module, settings.decompositions, fuses=is_fused, strict=strict, warn=complain)
+    stage(4, module)
     updates = updated_inputs(aot_graph.module)
     check_mutations(module, stage=f"{aot_graph.kind} graph after decomposition", updates=updates)  # Stage 5.
     program, externals = lower(module, targets.choose, source_line, compile_body, _donated(aot_graph, settings))
     stage(6, program)
     fused = stage(7, fuse(program, targets.machine, progress.passes(7)))
-    plan = stage(9, _checked_plan(fused, targets.machine, progress.passes(8), strict=settings.strict))
+    plan = stage(9, _checked_plan(fused, targets.machine, progress.passes(8), complain, strict=strict))
     launcher = stage(10, build_launcher(plan, externals, targets.emitter, trusts_inputs=aot_graph.is_guarded))
+    shortfalls += targets.problems
     replayer = None
     if settings.cudagraphs:
         replayer = Replayer(replace(aot_graph, module=module), plan, launcher, progress.not_captured)
-    compilation = Compilation(aot_graph, module, program, fused, plan, launcher, journal.graph, replayer)
-    return verifier.watched(progress.finish(compilation))
+    return progress.finish(Compilation(aot_graph, module, program, fused, plan, launcher, journal.graph, replayer))
 
 
 def _donated(aot_graph: AOTGraph, settings: Options) -> frozenset[int]:
@@ -88,7 +131,7 @@ def _donated(aot_graph: AOTGraph, settings: Options) -> frozenset[int]:
     return frozenset() if is_lent else aot_graph.donated
 
 
-def _checked_plan(fused: Fused, machines: Machines, show: Show, *, strict: bool) -> Plan:
+def _checked_plan(fused: Fused, machines: Machines, show: Show, warn: Callable[[str], None], *, strict: bool) -> Plan:
     """Runs stages 8 and 9. A rejected plan gives way to one that copies everything and batches nothing."""
     show("assign_storage", plan := assign_storage(fused))
     show("batch_launches", plan := batch_launches(plan, machines))

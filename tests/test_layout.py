@@ -30,9 +30,10 @@ ALLOWED = {
     "frontend": {"compat", "errors", "footprint", "options", "quirks", "runtime"},
     "codegen": {"compat", "errors", "ir", "machine", "options", "runtime", "schedule"},
     "cudagraphs": {"codegen", "compat", "footprint", "frontend", "ir", "lowering", "runtime"},
+    "caching": {"codegen", "compat", "cudagraphs", "errors", "frontend", "options", "runtime"},
     "diagnostics": {"", "codegen", "compat", "cudagraphs", "errors", "frontend", "ir", "options", "runtime", "fusion"},
     "backend": {"checker", "codegen", "compat", "cudagraphs", "diagnostics", "errors", "frontend", "ir", "lowering"}
-    | {"bufferize", "fusion", "machine", "options"},
+    | {"bufferize", "caching", "fusion", "machine", "options"},
     "": {"errors"},
     "__main__": {"", "diagnostics"},
 }

@@ -67,7 +67,7 @@ class Environment:
 def source(tmp_path):
     folder = tmp_path / "source"
     shutil.copytree(ROOT / "mutsafe_backend", folder / "mutsafe_backend", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("setup.py", "pyproject.toml", "README.md", "_mutsafe_accelerate.py"):
+    for name in ("setup.py", "pyproject.toml", "README.md", "_mutsafe_startup.py"):
         shutil.copy(ROOT / name, folder)
     return folder
 
@@ -84,7 +84,7 @@ def test_installed_from_a_git_url_by_way_of_a_wheel_and_then_damaged(source, tmp
     assert printed == ["mutsafe", f"[0.0, 0.0, 1.0, 2.0] {environment.site / 'mutsafe_backend' / '__init__.py'}"]
     environment.assert_harmless()
 
-    hook = environment.site / "_mutsafe_accelerate.py"
+    hook = environment.site / "_mutsafe_startup.py"
     for damaged in (hook.read_text()[:400], "", "raise OSError"):
         hook.write_text(damaged)
         environment.assert_harmless()
@@ -104,4 +104,4 @@ def test_installed_as_editable_and_then_moved(source, tmp_path):
 
 def test_importing_the_package_serves_where_no_pth_file_is_read():
     program = "import sys, mutsafe_backend; print(type(sys.meta_path[0]).__module__)"
-    assert run(sys.executable, "-S", "-c", program, cwd=ROOT).stdout.strip() == "_mutsafe_accelerate"
+    assert run(sys.executable, "-S", "-c", program, cwd=ROOT).stdout.strip() == "_mutsafe_startup"

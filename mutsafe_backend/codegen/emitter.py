@@ -15,7 +15,7 @@ Batch = Sequence[Kernel]
 
 @dataclass(frozen=True)
 class Built:
-    """A compiled batch.
+    """A compiled batch, which can be pickled.
 
     For each kernel in turn, `launch` takes a tensor for each of its `values`, whose first element is
     address 0, then its `symbols` and its `scalars`. It returns 0, or a mask with bit i set if check

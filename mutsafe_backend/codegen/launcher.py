@@ -3,7 +3,8 @@
 import functools
 import keyword
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..compat.profiler import IS_PROFILING, profiler
 from ..compat.tensors import alias, empty_on_cpu, is_zero_placeholder
 from ..ir.index import Index, Symbol, Symbolic
 from ..ir.kernel import Kernel
-from ..ir.plan import OUT_FORMS, Allocate, Batch, Buffer, Copy, Free, Invoke, Placement, Plan, returned_by
+from ..ir.plan import OUT_FORMS, Allocate, Batch, Buffer, Copy, Free, Invoke, Placement, Plan, buffers_of, returned_by
 from ..ir.program import External, Named, Output, Path
 from ..ir.values import Host, Origin, Value, View
 from ..runtime import tensors
@@ -50,6 +51,10 @@ class Launcher:
     source: str
     kernel_sources: Mapping[Kernel, str]
     externals: Sequence[Any]
+    linked_from: tuple[Any, ...]  # The arguments of `_link`. The source holds addresses, so it is printed anew.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _link, self.linked_from
 
 
 def build_launcher(
@@ -57,8 +62,12 @@ def build_launcher(
 ) -> Launcher:
     """Compile a plan, given the table of its `External`s. `trusts_inputs` says that guards check strides."""
     built = _emit([step for step in plan.steps if isinstance(step, Batch)], emitter_for)
-    runtime = native_runtime(may_compile=bool(built))
+    return _link(plan, externals, built, native_runtime(may_compile=bool(built)), trusts_inputs)
 
+
+def _link(
+    plan: Plan, externals: Sequence[Any], built: Mapping[Batch, Built], runtime: Runtime | None, trusts_inputs: bool
+) -> Launcher:
     def load(batches: Mapping[Batch, Built], **names: Any) -> tuple[str, dict[str, Any]]:
         writer = _Writer(plan, externals, batches, runtime)
         source = writer.function(trusts_inputs)
@@ -72,7 +81,8 @@ def build_launcher(
 
     source, scope = load(built, for_profiler=for_profiler)
     pairs = (pair for batch, each in built.items() for pair in zip(_kernels(batch), each.sources, strict=True))
-    return Launcher(scope["run"], scope["check_inputs"], source, dict(pairs), externals)
+    parts = plan, externals, built, runtime, trusts_inputs
+    return Launcher(scope["run"], scope["check_inputs"], source, dict(pairs), externals, parts)
 
 
 def _kernels(batch: Batch) -> list[Kernel]:
@@ -105,6 +115,7 @@ class _Writer:
         self.objects: dict[str, Any] = {}  # What the function finds in its globals.
         self.memory_checks: dict[str, Mapping[int, Use]] = {}
         self._in_kernels = buffers_in_kernels(plan)
+        self._uses = Counter([*(each for work in plan.work for each in buffers_of(work)), *plan.exit.values()])
 
     def function(self, trusts_inputs: bool) -> str:
         checks = place_memory_checks(self._plan)
@@ -114,8 +125,7 @@ class _Writer:
             self._lines.append("check_inputs(inputs)")
         self._enter(trusts_inputs)
         native = {batch for batch, built in self._built.items() if built.words}
-        steps = list(with_runs(self._plan.steps, native, stops=checks.before))
-        for step, following in zip(steps, [*steps[1:], None]):
+        for step in with_runs(self._plan.steps, native, stops=checks.before):
             if (first := step.first if isinstance(step, Run) else step) in checks.before:
                 self._check_memory(checks.before[first])
             match step:
@@ -128,7 +138,7 @@ class _Writer:
                 case Run():
                     self._run(step)
                 case Invoke():
-                    self._invoke(step, unread=following.items if isinstance(following, Free) else ())
+                    self._invoke(step)
                 case Copy():
                     self._copy(step)
         self._leave()
@@ -220,7 +230,7 @@ class _Writer:
         ]
         return f"raise_failed({self._object(checks) if any(checks) else '()'}, failed)"
 
-    def _invoke(self, step: Invoke, unread: Container[Buffer | Host]) -> None:
+    def _invoke(self, step: Invoke) -> None:
         call = step.call
         if step.only_allocates:
             return
@@ -251,7 +261,7 @@ class _Writer:
         source = f"the result of {call.origin}"
         for returned in names:
             # Fake kernels are careless about side results, such as `embedding_bag`'s, that nothing reads.
-            if isinstance(returned.item, View) and step.memory[returned.item.value] not in unread:
+            if isinstance(returned.item, View) and self._uses[step.memory[returned.item.value]] > 1:
                 self._receive(step.memory[returned.item.value], returned.item, source, may_be_zeros=True)
 
     def _copy(self, step: Copy) -> None:

@@ -20,6 +20,7 @@ class Targets:
 
     def __init__(self, options: Options, trace: Trace | None = None) -> None:
         self._options, self._trace = options, trace
+        self.problems: list[str] = []  # Why a device that was asked about has no emitter.
         self.choose = functools.cache(self._choose)
 
     def _choose(self, device: torch.device) -> Literal["c", "triton"] | None:
@@ -37,6 +38,7 @@ class Targets:
         if problem and self._options.strict and self._options.target == target != "auto":
             raise ToolchainError(f"target={target!r} cannot be used: {problem}")
         if problem:
+            self.problems.append(problem)
             _warn_once(problem)
         return not problem
 

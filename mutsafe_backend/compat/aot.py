@@ -23,6 +23,7 @@ _SETTINGS = {
     "guess_tangent_strides_as_outputs": False,  # An output whose elements overlap cannot hold a gradient.
     "functionalize_rng_ops": False,  # It draws other numbers than eager.
     "unlift_effect_tokens": False,  # It leaves operators that only Inductor can run.
+    "bundled_autograd_cache": False,
     "force_autograd_cache": False,  # A cached graph may be another backend's, and the observer would not see it.
     # We put off compiling backward ourselves. Torch would do it without Dynamo's lock, in state that all threads share.
     "force_non_lazy_backward_lowering": True,

@@ -57,10 +57,15 @@ def is_needed(node: Any) -> bool:
         return True
 
 
+def autocast_types() -> dict[str, torch.dtype]:
+    """The type that autocast gives, for each kind of device on which it is enabled."""
+    devices = filter(torch.is_autocast_enabled, torch._C._autocast_supported_devices())
+    return {device: torch.get_autocast_dtype(device) for device in devices}
+
+
 def ambient_settings() -> Callable[[], contextlib.AbstractContextManager[None]]:
     """Capture the settings that decide which operators a program is traced as, to enter them again later."""
-    devices = [each for each in torch._C._autocast_supported_devices() if torch.is_autocast_enabled(each)]
-    casts = {device: torch.get_autocast_dtype(device) for device in devices}
+    casts = autocast_types()
     is_cached, kernels = torch.is_autocast_cache_enabled(), attention._cur_sdpa_kernel_backends()
     default_dtype = torch.get_default_dtype()
 

@@ -19,6 +19,7 @@ __all__ = [
     "direct_callable",
     "fma",
     "real_tensors",
+    "schemas_of",
 ]
 
 
@@ -32,6 +33,10 @@ def bind_arguments(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any])
         else:
             positional.append(value)
     return positional, keywords
+
+
+def schemas_of(op: Operator | OperatorPacket) -> list[str]:
+    return [str(op._schema)] if isinstance(op, Operator) else list(map(str, op._schemas.values()))
 
 
 def direct_callable(function: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -51,17 +52,29 @@ class Replayer:
     """Stands in for a launcher's `run`. `obstacle` is why it launches plainly, and `report` is told each new one."""
 
     def __init__(self, aot_graph: AOTGraph, plan: Plan, launcher: Launcher, report: Callable[[str], None]) -> None:
-        self._launcher, self._report = launcher, report
+        try:
+            self._start(launcher, report, Interface(aot_graph, plan, launcher.externals))
+        except Uncapturable as error:
+            self._start(launcher, report, str(error))
+
+    def _start(self, launcher: Launcher, report: Callable[[str], None], interface: Interface | str) -> None:
+        """Begin with no captures. A text in place of the interface says why there can be none."""
+        self._launcher, self._report, self._initial = launcher, report, interface
         self.obstacle: str | None = None
         self._signatures: dict[Hashable, _Signature] = {}
         self._token = object()  # The arena knows this replayer by it, and so does not keep it alive.
-        self._is_capturable = False
-        try:
-            self._interface = Interface(aot_graph, plan, launcher.externals)
-        except Uncapturable as error:
-            self._note(str(error))
+        self._is_capturable = isinstance(interface, Interface)
+        if isinstance(interface, Interface):
+            self._interface, self._arena = interface, arena_of(interface.device)
         else:
-            self._arena, self._is_capturable = arena_of(self._interface.device), True
+            self._note(interface)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._launcher, self._initial
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        launcher, interface = state
+        self._start(launcher, _log_obstacle, interface)
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         if not self._is_capturable:
@@ -161,3 +174,7 @@ class Replayer:
         if obstacle != self.obstacle:
             self.obstacle = obstacle
             self._report(obstacle)
+
+
+def _log_obstacle(reason: str) -> None:
+    logging.getLogger("mutsafe_backend").info("a stored graph is launched without a CUDA graph, because %s", reason)

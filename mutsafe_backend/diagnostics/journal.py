@@ -15,7 +15,7 @@ from ..ir.plan import Copy, Invoke, Launch
 from ..options import Options
 from .dump import Dump
 from .formatting import counted
-from .record import Captured, Compilation, Refusal, publish
+from .record import Captured, Compilation, Refusal, is_recording, publish
 
 log = logging.getLogger("mutsafe_backend")
 
@@ -35,6 +35,14 @@ class Journal:
         log.info("graph %d: tracing %s", self.graph.number, counted(len(graph.graph.nodes), "node"))
         if self._dump:
             log.info("graph %d: writing its stages to %s", self.graph.number, self._dump.folder)
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether somebody wants to see the stages, which a graph from the cache would skip."""
+        return bool(self._dump) or is_recording()
+
+    def note(self, text: str) -> None:
+        log.info("graph %d: %s", self.graph.number, text)
 
     def refused(self, reason: str, source: str) -> None:
         log.info("graph %d: runs uncompiled because %s, at %s", self.graph.number, reason, source)

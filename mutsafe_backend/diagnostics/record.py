@@ -65,6 +65,10 @@ def recording(kind: type[Compilation | Refusal] = Compilation) -> Iterator[list[
         del _watchers[id(seen)]
 
 
+def is_recording() -> bool:
+    return any(kind is Compilation for kind, _ in list(_watchers.values()))
+
+
 def publish(event: Compilation | Refusal) -> None:
     for kind, seen in list(_watchers.values()):
         if isinstance(event, kind):

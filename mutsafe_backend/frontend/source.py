@@ -15,19 +15,32 @@ _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _UNKNOWN = "an unknown line"
 
 
+class SourceLine(str):
+    """The text `file:line: code`. By this type the graph cache finds the lines in an entry, which may have moved."""
+
+
 def source_line(node: Node) -> str:
     """The node's `file:line: code`, from the innermost frame outside torch, or torch's own if there is no other."""
     return _innermost_line(node.meta.get("stack_trace") or "")
 
 
+def innermost_frame(node: Node) -> str:
+    """The part of a node's stack trace that `source_line` reads."""
+    frame = _innermost_frame(node.meta.get("stack_trace") or "")
+    return frame[0] if frame else ""
+
+
 @functools.lru_cache(maxsize=4096)  # Every piece of an operator, and its backward, carries the same trace.
 def _innermost_line(stack_trace: str) -> str:
-    frames = list(_FRAME.finditer(stack_trace))
-    if not frames:
+    if not (frame := _innermost_frame(stack_trace)):
         return _UNKNOWN
-    frame = next((frame for frame in reversed(frames) if not frame["file"].startswith(_TORCH_FOLDER)), frames[-1])
     place = f"{frame['file']}:{frame['line']}"
-    return f"{place}: {frame['code']}" if frame["code"] else place
+    return SourceLine(f"{place}: {frame['code']}" if frame["code"] else place)
+
+
+def _innermost_frame(stack_trace: str) -> re.Match[str] | None:
+    frames = list(_FRAME.finditer(stack_trace))[::-1]
+    return next((frame for frame in frames if not frame["file"].startswith(_TORCH_FOLDER)), next(iter(frames), None))
 
 
 def first_line(graph: Graph) -> str:

@@ -1,4 +1,4 @@
-"""The kernel cache on disk.
+"""The cache on disk, of kernels and of whole graphs.
 
 It is disposable. Entries are named by a hash of everything that went into them, appear atomically,
 and carry a checksum, so one that is stale, half-written or damaged is simply built again.
@@ -19,6 +19,7 @@ from ..errors import ToolchainError, warn
 
 SIZE_LIMIT = 1 << 30
 _TRIM_INTERVAL = 64  # Entries written between two looks at the cache's size.
+_LARGE_ENTRY = 1 << 20  # Bytes for which a look is always worth its time.
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _PREFIX = "mutsafe_"
 
@@ -38,8 +39,34 @@ def binary(name: str, build: Callable[[], bytes]) -> Path:
 
     A checksum is appended to the file, where the dynamic loader ignores it.
     """
-    found = _find(name, lambda data: _with_checksum(data[:-_CHECKSUM_BYTES]) == data)
-    return found or _store(name, _with_checksum(build()))
+    return _find(name, _is_whole) or write(name, build())
+
+
+def write(name: str, contents: bytes) -> Path:
+    return _store(name, _with_checksum(contents))
+
+
+def read(name: str) -> bytes | None:
+    """What `write` has stored under this name, unless it is missing or damaged."""
+    with contextlib.suppress(OSError):  # Another process may trim the cache at any moment.
+        data = (path := _usable_directory(configured_directory()) / name).read_bytes()
+        if _is_whole(data):
+            _touch(path)
+            return data[:-_CHECKSUM_BYTES]
+    return None
+
+
+def contents_of(path: Path) -> bytes:
+    return path.read_bytes()[:-_CHECKSUM_BYTES]
+
+
+def names_like(pattern: str) -> list[str]:
+    return sorted(path.name for path in _usable_directory(configured_directory()).glob(pattern))
+
+
+def remove(name: str) -> None:
+    with contextlib.suppress(OSError):
+        (_usable_directory(configured_directory()) / name).unlink()
 
 
 def source(text: str) -> Path:
@@ -52,6 +79,10 @@ def _with_checksum(data: bytes) -> bytes:
     return data + hashlib.sha256(data).digest()
 
 
+def _is_whole(data: bytes) -> bool:
+    return _with_checksum(data[:-_CHECKSUM_BYTES]) == data
+
+
 def _find(name: str, is_whole: Callable[[bytes], bool]) -> Path | None:
     path = _usable_directory(configured_directory()) / name
     try:
@@ -59,9 +90,13 @@ def _find(name: str, is_whole: Callable[[bytes], bool]) -> Path | None:
             return None
     except OSError:
         return None
+    _touch(path)
+    return path
+
+
+def _touch(path: Path) -> None:
     with contextlib.suppress(OSError):
         os.utime(path)  # Trimming removes what was used longest ago.
-    return path
 
 
 def _store(name: str, data: bytes) -> Path:
@@ -74,7 +109,7 @@ def _store(name: str, data: bytes) -> Path:
         except OSError as again:
             raise _nowhere_to_write(directory, again) from again
     # The name is a hash, so this picks one write in so many, across all processes.
-    if int(name.removeprefix(_PREFIX)[:4], 16) % _TRIM_INTERVAL == 0:
+    if int(name.removeprefix(_PREFIX)[:4], 16) % _TRIM_INTERVAL == 0 or len(data) > _LARGE_ENTRY:
         trim(directory, SIZE_LIMIT)
     return path
 

@@ -60,8 +60,23 @@ class Runtime:
         """A function that calls `otherwise`, unless the list has plain tensors with memory at all these places."""
         return self._bound("check_memory", (_packed(len(places), *places), otherwise))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _link, (self._library,)
+
     def _bound(self, name: str, first_argument: Any) -> Any:
         return _FACTORY((f"bind_{name}", self._library))(first_argument)
+
+
+_unpickled: dict[ctypes.CDLL, Runtime] = {}
+
+
+def unpickled_runtime() -> Runtime | None:
+    """The runtime that came with a stored graph, if any did."""
+    return next(iter(list(_unpickled.values())), None)
+
+
+def _link(library: ctypes.CDLL) -> Runtime:
+    return _unpickled.get(library) or _unpickled.setdefault(library, Runtime(library))
 
 
 def _packed(*words: int) -> bytes:

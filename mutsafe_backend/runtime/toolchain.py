@@ -1,8 +1,6 @@
 """The system's C compiler, and the libraries that it builds."""
 
 import contextlib
-import ctypes
-import functools
 import os
 import platform
 import shlex
@@ -15,6 +13,7 @@ from pathlib import Path
 
 from ..errors import ToolchainError
 from . import cache, native
+from .libraries import Library
 
 # No fast-math and no contraction: every operation rounds as it does in eager.
 _REQUIRED: tuple[str, ...] = ("-O2", "-fopenmp-simd", "-fno-fast-math", "-ffp-contract=off")
@@ -39,10 +38,10 @@ class Compiler:
         """The path of the shared library for `source`, which is compiled unless the cache has it."""
         return cache.binary(f"{cache.entry_name(self.identity, *self.command, source)}.so", lambda: self._run(source))
 
-    def load(self, source: str) -> ctypes.CDLL:
+    def load(self, source: str) -> Library:
         path = self.build(source)
         try:
-            return ctypes.CDLL(str(path))
+            return Library(path)
         except OSError as error:
             raise ToolchainError(f"cannot load what the C compiler {self.command[0]} built: {error}") from error
 
@@ -85,7 +84,8 @@ def native_runtime(*, may_compile: bool) -> native.Runtime | None:
     if may_compile:
         with contextlib.suppress(ToolchainError):
             return toolchain().runtime
-    return next((found.runtime for found in list(_probed.values()) if isinstance(found, Toolchain)), None)
+    built = (found.runtime for found in list(_probed.values()) if isinstance(found, Toolchain))
+    return next(built, None) or native.unpickled_runtime()
 
 
 def _probe(chosen: str | None, search_path: str | None) -> Toolchain | str:
@@ -106,7 +106,7 @@ def _probe(chosen: str | None, search_path: str | None) -> Toolchain | str:
         if not words or not (program := shutil.which(words[0], path=search_path)):
             continue
         status = os.stat(program)
-        identity = repr((os.path.realpath(program), status.st_size, status.st_mtime_ns, _processor()))
+        identity = repr((os.path.realpath(program), status.st_size, status.st_mtime_ns, processor()))
         for tuning in _TUNINGS:
             compiler = Compiler((program, *words[1:], *_REQUIRED, *tuning), identity)
             try:
@@ -116,7 +116,8 @@ def _probe(chosen: str | None, search_path: str | None) -> Toolchain | str:
     return problem
 
 
-def _processor() -> list[str]:
+def processor() -> list[str]:
+    """What tells this machine from one that cannot run its kernels."""
     try:
         with open("/proc/cpuinfo") as lines:
             first = iter(lines.readline, "\n")
@@ -126,16 +127,3 @@ def _processor() -> list[str]:
     except OSError:
         found = [platform.node()]  # With no way to tell processors apart, no two machines share code.
     return [platform.machine(), *platform.libc_ver(), *found]
-
-
-@functools.cache
-def has_vector_form(function: str, operands: int) -> bool:
-    """Whether the C library has the SIMD forms of a math function that a compiler may call, as glibc does."""
-    try:
-        # Loaded globally, it also serves a compiler that links against an older C library, which lacks the function.
-        library = ctypes.CDLL("libmvec.so.1", ctypes.RTLD_GLOBAL)
-    except OSError:
-        return False
-    lanes = 4 if function.endswith("f") and function != "erf" else 2
-    forms = [f"bN{lanes}"] if platform.machine() == "x86_64" else [f"nN{lanes}", "nN2"]
-    return all(hasattr(library, f"_ZGV{form}{'v' * operands}_{function}") for form in forms)

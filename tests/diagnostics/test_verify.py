@@ -131,7 +131,7 @@ def layers(x, weight, cache, position):
 
 
 def operands(requires_grad=False):
-    return mixed(4, 4).requires_grad_(requires_grad), mixed(4, 4) / 7, ramp(3, 4), torch.tensor([1])
+    return mixed(40, 40).requires_grad_(requires_grad), mixed(40, 40) / 70, ramp(33, 40), torch.tensor([1])
 
 
 @pytest.mark.parametrize(("word", "dynamic"), [("sin", False), ("tanh", True), ("index_copy", False), ("cos", False)])
@@ -141,7 +141,7 @@ def test_it_names_the_first_wrong_kernel_and_spares_the_inputs(verified, miscomp
     message = mismatch(lambda: verified(layers, dynamic=dynamic)(*arguments))
     assert re.match(r"MismatchError: call 1 of graph \d+ differs from eager: (cache|result\[0\]) differs", message)
     assert re.findall(f"{re.escape(__file__)}.*", message) == [line_of(layers, word)]
-    assert torch.equal(arguments[2], ramp(3, 4))
+    assert torch.equal(arguments[2], ramp(33, 40))
 
 
 def test_it_names_a_wrong_kernel_of_backward(verified, miscompile):

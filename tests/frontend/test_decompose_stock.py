@@ -42,8 +42,7 @@ DIFFERENTIABLE = {
     "diag_embed": lambda x, y: x.diag_embed(),
     "pixel_shuffle": lambda x, y: F.pixel_shuffle(x[..., None], 2),
     "repeat": lambda x, y: x.repeat(2, 1, 3),
-    "roll": lambda x, y: x.roll((1, -2), (0, 1)),
-    "stack": lambda x, y: torch.stack([x, y], 1),
+    "rot90": lambda x, y: x.rot90(),
     "tril": lambda x, y: x.tril(1) - y.triu(),
     "view_copies": lambda x, y: torch.t_copy(x) + torch.select_copy(y, 1, 0) + torch.slice_copy(y, 1, 2, 3).t(),
 }

@@ -6,7 +6,7 @@ import torch
 
 from ...ir.arithmetic import less
 from ...ir.expr import EXACT_FUNCTIONS, HALF_TYPES, TRANSCENDENTALS, Const, Op, Position
-from ...runtime.toolchain import has_vector_form
+from ...runtime.libraries import has_vector_form
 from ..emitter import IndexSyntax
 
 INDEX = IndexSyntax("floor_quotient({}, {})", "floor_rest({}, {})", "least({}, {})", "quotient({}, {})", "rest({}, {})")

@@ -22,7 +22,7 @@ def emit(batches: Sequence[Batch], *, autotune: bool = False, trace: Trace | Non
     for batch in batches:
         device = device_for(batch[0].device)
         kernels = [TritonKernel(kernel, shared[kernel], device, trace) for kernel in batch]
-        launcher = BatchLauncher(kernels, device, autotune=autotune)
+        launcher = BatchLauncher(kernels, autotune)
         expected[device] += launcher.expected()
         built.append(Built([kernel.expected.variant.text for kernel in kernels], launcher))
     for device, variants in expected.items():

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ...runtime.triton_devices import Device, Gpu, Run, Variant
+from ...runtime.triton_devices import Gpu, Run, Variant
 from ...schedule.gpu.blocks import VECTOR_BYTES
 from .kernel import Geometry, TritonKernel
 from .sharing import Work, shared_launches
@@ -34,8 +34,9 @@ class _Launches(NamedTuple):
 
 
 class BatchLauncher:
-    def __init__(self, kernels: Sequence[TritonKernel], device: Device, *, autotune: bool) -> None:
-        self.kernels, self._device = kernels, device
+    def __init__(self, kernels: Sequence[TritonKernel], autotune: bool) -> None:
+        device = kernels[0].device
+        self.kernels, self._device, self._autotune = kernels, device, autotune
         ends = list(itertools.accumulate(kernel.arity for kernel in kernels))
         self._spans = [slice(end - kernel.arity, end) for kernel, end in zip(kernels, ends)]
         positions = [(kernel, range(ends[-1])[span]) for kernel, span in zip(kernels, self._spans)]
@@ -63,6 +64,9 @@ class BatchLauncher:
         for run, programs, pick in launches:
             failed |= run(programs, pick(pool))
         return failed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BatchLauncher, (self.kernels, self._autotune)
 
     def expected(self) -> list[Variant]:
         """What a call with the traced sizes and aligned tensors launches."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ...ir.index import Index
 from ...ir.kernel import Kernel
-from ...runtime.triton_devices import Device, Variant
+from ...runtime.triton_devices import Device, Variant, device_for
 from ...schedule.gpu import blocks as heuristic
 from ...schedule.gpu import schedule_for_gpu
 from ...schedule.gpu.blocks import VECTOR_BYTES, Blocks
@@ -37,7 +37,7 @@ class TritonKernel:
         # The kernel is given bare addresses, so nothing later would notice one on another device.
         assert all(value.device == kernel.device for value in kernel.values), kernel.name
         assert not kernel.delayed, kernel.name  # A GPU's programs run in no order.
-        self.kernel, self.device = kernel, device
+        self.kernel, self._shared, self.device = kernel, shared, device
         self.nest, self._offsets, self._trace = fold_axes(shared.kernel), shared.offsets, trace
         self.signature = Signature(self.nest)
         self.arity = len(kernel.values) + len(kernel.symbols) + len(kernel.scalars)
@@ -46,6 +46,10 @@ class TritonKernel:
         self.symbols = slice(len(kernel.values), len(kernel.values) + len(kernel.symbols))
         self._scalars = [self.symbols.stop + kernel.scalars.index(scalar) for scalar in self.signature.scalars]
         self._source = functools.cache(self._print)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Its schedule depends on each call, so only the kernel is stored. Triton caches the binaries itself."""
+        return _on_its_device, (self.kernel, self._shared)
 
     def _print(self, strategy: Strategy) -> Source:
         return print_kernel(schedule_for_gpu(self.nest, strategy, self._trace), self.signature)
@@ -112,3 +116,7 @@ class TritonKernel:
             return 1
         divisor = math.gcd(integer, heuristic.lanes(self.nest))
         return divisor if divisor >= 4 else 1
+
+
+def _on_its_device(kernel: Kernel, shared: Shared) -> TritonKernel:
+    return TritonKernel(kernel, shared, device_for(kernel.device), None)

@@ -19,6 +19,7 @@ from ...compat.inspection import held_tensors, is_under_transform
 from ...compat.tensor_state import FakeTensor, inner_tensors
 from ...errors import MismatchError, warn
 from ...frontend.aot_graph import BoxedFunction
+from ...frontend.capture.record import Effects
 from ...options import Options
 from ..journal import log
 from ..record import Captured, Compilation
@@ -29,11 +30,14 @@ from .dynamo_graph import with_eager_checkpoints, with_held_tensors_as_arguments
 from .reproducer import write_reproducer
 
 _NO_CULPRIT = "No kernel was seen to diverge from the graph it was made from. Suspect tracing or a decomposition."
+_WAS_STORED = "The graph came from the cache, and has been removed from it. The next run names the kernel."
 
 
 class Verifier:
-    def __init__(self, graph: GraphModule, captured: Captured, options: Options) -> None:
-        self._graph, self._captured, self._options = graph, captured, options
+    def __init__(self, graph: GraphModule, captured: Captured, options: Options, discard: Callable[[], None]) -> None:
+        """`discard` takes the graph out of the cache."""
+        self._graph, self._captured, self._options, self._discard = graph, captured, options, discard
+        self._has_watched = False
         self._calls = itertools.count(1)
         self._obstacle = _obstacle_in(graph) if options.verify else None
         self._warned: set[str] = set()
@@ -44,8 +48,7 @@ class Verifier:
         run = compilation.run
         if not self._options.verify:
             return run
-        if "with_effects" in _targets(compilation.aot_graph.module):
-            self._obstacle = "it has an effect, such as printing, that must happen only once"
+        self._has_watched = True
 
         def call(inputs: list[Any]) -> Sequence[Any]:
             if self._culprits == [] and (culprit := first_divergence(compilation, inputs, self._options)):
@@ -54,10 +57,12 @@ class Verifier:
 
         return call
 
-    def checked(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(self, compiled: Callable[..., Any], effects: Effects | None) -> Callable[..., Any]:
         """Wraps the compiled form of Dynamo's graph, so that its first calls are compared with eager."""
         if not self._options.verify:
             return compiled
+        if effects and effects.has_ordered_calls:
+            self._obstacle = "it has an effect, such as printing, that must happen only once"
 
         def call(*arguments: Any) -> Any:
             # DDP makes one call on fake tensors while it compiles.
@@ -89,10 +94,14 @@ class Verifier:
         title = f"call {number} of graph {self._captured.number}"
         if not comparison.difference:
             return log.info("%s matches eager", title)
+        self._discard()
         self._culprits = []
         observe(candidate, inputs, order=comparison.order)
         culprits, self._culprits = self._culprits, None
-        lines = [f"{title} differs from eager: {comparison.difference}", *(culprits or [_NO_CULPRIT])]
+        lines = [
+            f"{title} differs from eager: {comparison.difference}",
+            *(culprits or [_NO_CULPRIT if self._has_watched else _WAS_STORED]),
+        ]
         try:
             named_arguments = dict(list(inputs.items())[len(held) :])
             script = write_reproducer(self._eager_graph, named_arguments, self._options, comparison.difference)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -19,11 +19,30 @@ MOST_PRUNED = 8
 _NONE: Tangents = frozenset()
 
 
+class BackwardVariant(NamedTuple):
+    """A compiled backward graph: for one pattern of absent gradients, or, with `masked`, for any."""
+
+    function: BoxedFunction
+    masked: MaskedBackward | None = None
+
+    def run(self, inputs: list[Any], absent: Tangents) -> Sequence[Any]:
+        return self.masked.call(self.function, inputs, absent) if self.masked else self.function(inputs)
+
+
+class VariantStore(Protocol):
+    """Keeps the variants of one backward graph for other processes, by pattern. None stands for the masked one."""
+
+    def get(self, absent: Tangents | None) -> BackwardVariant | None: ...
+
+    def put(self, absent: Tangents | None, variant: BackwardVariant) -> None: ...
+
+
 class LazyBackward:
     """One backward graph, and what has been compiled for it.
 
     The first `MOST_PRUNED` patterns of absent gradients each get a graph without the dead work. All further patterns
-    share one masked graph. `slots` says which of the autograd node's gradients each tangent is.
+    share one masked graph. `slots` says which of the autograd node's gradients each tangent is, and `wrap` adds the
+    checks that go around each call.
     """
 
     def __init__(
@@ -31,48 +50,55 @@ class LazyBackward:
         aot_graph: AOTGraph,
         slots: Collection[int],
         compile_aot_graph: Callable[[AOTGraph], BoxedFunction],
+        wrap: Callable[[AOTGraph, BoxedFunction], BoxedFunction],
         refusals: Refusals,
+        store: VariantStore | None,
     ) -> None:
-        self._aot_graph, self._compile_aot_graph, self._refusals = aot_graph, compile_aot_graph, refusals
-        self._compiling = compiling_later()
-        has_patterns = len(slots) > 1 and len(aot_graph.tangents) == len(slots) and not updated_inputs(aot_graph.module)
-        self._slots = dict(zip(aot_graph.tangents, slots)) if has_patterns else {}
-        self._variants: dict[Tangents, BoxedFunction] = {}
-        self._masked: tuple[MaskedBackward, BoxedFunction] | None = None
+        self._aot_graph, self._compile_aot_graph, self._wrap = aot_graph, compile_aot_graph, wrap
+        self._refusals, self._compiling = refusals, compiling_later()
+        writes = bool(updated_inputs(aot_graph.module))
+        self._store = None if writes else store  # The checks around one that writes need the graph.
+        has_patterns = len(slots) > 1 and len(aot_graph.tangents) == len(slots) and not writes
+        self.slots = dict(zip(aot_graph.tangents, slots)) if has_patterns else {}
+        self._variants: dict[Tangents | None, BackwardVariant] = {}
         inputs = aot_graph.module.graph.find_nodes(op="placeholder")
         if not has_patterns and any(isinstance(node.meta.get("val"), torch.SymInt) for node in inputs):
             self._compile(_NONE)  # A decomposition may need a guard, and Dynamo takes none once it has returned.
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        absent = absent_tangents(self._slots) if self._slots else _NONE
-        if not self._serves(absent):
-            try:
-                self._compile(absent)
-            except WouldDeadlock:
-                return self._run_uncompiled(inputs, absent)
-        if variant := self._variants.get(absent):
-            return variant(inputs)
-        assert self._masked is not None
-        graph, compiled = self._masked
-        return graph.call(compiled, inputs, absent)
+        absent = absent_tangents(self.slots) if self.slots else _NONE
+        try:
+            variant = self._serving(absent) or self._compile(absent)
+        except WouldDeadlock:
+            return self._run_uncompiled(inputs, absent)
+        return variant.run(inputs, absent)
 
-    def _serves(self, absent: Tangents) -> bool:
-        return absent in self._variants or bool(absent and self._masked)
+    def compile_ahead(self) -> None:
+        """Compile enough variants to serve every pattern."""
+        self._compile(_NONE)
+        if self.slots:
+            self._add(None)
 
-    def _compile(self, absent: Tangents) -> None:
-        aot_graph = self._aot_graph
+    def _serving(self, absent: Tangents) -> BackwardVariant | None:
+        return self._variants.get(absent) or (self._variants.get(None) if absent else None)
+
+    def _compile(self, absent: Tangents) -> BackwardVariant:
         with self._compiling():
-            if self._serves(absent):  # Another thread has compiled it while this one waited.
-                return
-            if not absent:
-                self._variants[absent] = self._compile_aot_graph(aot_graph)
-            elif len(self._variants.keys() - {_NONE}) < MOST_PRUNED:
-                self._variants[absent] = self._compile_aot_graph(
-                    replace(aot_graph, module=pruned(aot_graph.module, absent))
-                )
-            else:
-                masked = MaskedBackward(aot_graph.module)
-                self._masked = masked, self._compile_aot_graph(replace(aot_graph, module=masked.module))
+            has_room = not absent or len(self._variants.keys() - {_NONE}) < MOST_PRUNED
+            # Another thread may have compiled it while this one waited.
+            return self._serving(absent) or self._add(absent if has_room else None)
+
+    def _add(self, absent: Tangents | None) -> BackwardVariant:
+        aot_graph, masked = self._aot_graph, None
+        if absent is None:
+            masked = MaskedBackward(aot_graph.module)
+            aot_graph = replace(aot_graph, module=masked.module)
+        elif absent:
+            aot_graph = replace(aot_graph, module=pruned(aot_graph.module, absent))
+        function = self._compile_aot_graph(aot_graph)
+        if self._store:
+            self._store.put(absent, BackwardVariant(function, masked))
+        return self._variants.setdefault(absent, BackwardVariant(self._wrap(aot_graph, function), masked))
 
     def _run_uncompiled(self, inputs: list[Any], absent: Tangents) -> Sequence[Any]:
         module = self._aot_graph.module

@@ -10,6 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ...compat import aot
+from ...compat.aot_wrappers import Wrappers, recording_wrappers
 from ...compat.autograd import ambient_settings
 from ...compat.calls import call_name, nested_nodes
 from ...compat.dynamo import is_python_float
@@ -17,15 +18,16 @@ from ...compat.fakes import GuardNeeded
 from ...compat.min_cut import is_tangent
 from ...compat.python_dispatch import python_kernels_in_this_thread
 from ...compat.schemas import with_effects
-from ...compat.tensor_state import is_autograd_view, is_wrapper, storage_key
+from ...compat.tensor_state import hint_of, is_autograd_view, is_wrapper, storage_key
 from ...quirks import Remedy, entries
 from ..aot_graph import AOTGraph, BoxedFunction
 from ..derivatives.differentiable import differentiable
 from ..derivatives.gradient_graph import STANDS_FOR_INPUT
-from ..derivatives.gradients import Forward, Gradients, is_plain
+from ..derivatives.gradients import Forward, Gradients, Keeping, is_plain
+from ..derivatives.hidden_paths import note_results
 from ..derivatives.numbering import Origin, record_origins
 from ..derivatives.residuals import Residuals, on_used_inputs, rebase
-from ..guards.runtime_wrappers import hide_from_autograd
+from ..guards.runtime_wrappers import dense_tangents, hide_from_autograd, must_be_untracked, unless_batched
 from ..partition.cut import ShowPass, partition, private_residuals
 from ..partition.recomputation import Recomputation
 from ..passes.channels_last import prefer_channels_last
@@ -35,78 +37,55 @@ from ..passes.zero_gradients import without_zero_gradients
 from ..refusals import Refusals, Unrepresentable
 from .dynamo_calls import may_address_storage
 from .fixups import own_python_kernels
-from .lazy_backward import LazyBackward
+from .lazy_backward import LazyBackward, VariantStore
 from .mutation_analysis import MutationAnalysis
 from .observer import Observer
+from .record import BackwardRecord, Effects, Record, Traced, digest_of_cut
 from .torch_limits import refusal_of_gradient
 from .unused_results import noting_absent_gradients
-
-
-@dataclass(frozen=True)
-class Effects:
-    """What a graph does to its inputs, by position. The strings are source lines."""
-
-    written: Mapping[int, str]
-    copied_back: Mapping[int, str]
-    versioned: Sequence[int]  # The caller must bump these version counters.
-    addressed: Mapping[int, str]
-    read_outside: Sequence[int]
-    differentiates: bool
-    has_ordered_calls: bool  # It calls an operator with a declared effect, such as printing.
-
-
-@dataclass(frozen=True)
-class Traced:
-    """A compiled graph. It is right for calls where no written input overlaps another, and no addressed one moves."""
-
-    function: Callable[..., Sequence[Any]]
-    examples: Sequence[Any]  # The inputs as traced, with Dynamo's symbols.
-    effects: Effects
-
 
 CompileGraph = Callable[[GraphModule, Sequence[Any], Refusals], Traced]
 
 
-def trace(
-    graph: GraphModule,
-    inputs: Sequence[Any],
-    refusals: Refusals,
-    *,
-    compile_aot_graph: Callable[[AOTGraph], BoxedFunction],
-    fusible: Container[Any],
-    passes: Callable[[], ShowPass],
-) -> Traced:
+@dataclass(frozen=True)
+class Stages:
+    """What a trace hands its graphs to: the partitioner's advisers, and stages 4 to 10."""
+
+    compile_aot_graph: Callable[[AOTGraph], BoxedFunction]
+    fusible: Container[Any]
+    passes: Callable[[], ShowPass]
+
+
+def trace(tracing: "Tracing", graph: GraphModule, inputs: Sequence[Any], examples: Sequence[Any]) -> Traced:
     """Trace, partition and compile Dynamo's graph. If it raises Unrepresentable, nothing has been compiled yet."""
-    nodes = nested_nodes(graph)
-    addresses_storage = any(map(may_address_storage, nodes))
-    examples = _separate_examples(graph, inputs, keep_places=addresses_storage)
-    tracing = _Tracing(compile_aot_graph, Recomputation(fusible), refusals, passes)
     try:
         function = tracing.run(graph, examples)
     except Exception:
         aot.forget_failed_trace()
         aot.guard_inputs_as_they_arrive(graph, inputs)
         raise
-    stored = tracing.analysis.inputs
+    nodes, stored = nested_nodes(graph), tracing.analysis.inputs
+    addressed = {each.position: each.addressed_at for each in stored if each.addressed_at and not each.wrapped}
+    addressed = addressed if any(map(may_address_storage, nodes)) else {}
+    offsets = {position: examples[position].storage_offset() for position in addressed}
+    read_outside = [each.position for each in stored if each.read_outside]
     effects = Effects(
         written={each.position: each.written_at for each in stored if each.written_at},
         copied_back=dict(tracing.copied_back()),
         versioned=tracing.analysis.versioned,
-        addressed={
-            each.position: each.addressed_at
-            for each in stored
-            if each.addressed_at and addresses_storage and not each.wrapped
-        },
-        read_outside=[each.position for each in stored if each.read_outside],
+        addressed=addressed,
+        read_outside=read_outside,
         differentiates=tracing.forward_results is not None or "grad" in map(call_name, nodes),
         has_ordered_calls=tracing.has_ordered_calls,
+        offsets={position: offset for position, offset in offsets.items() if isinstance(offset, int)},
+        room={n: hint_of(examples[n].untyped_storage().nbytes()) for n in read_outside if addressed},
     )
     return Traced(function, examples, effects)
 
 
-def _separate_examples(graph: GraphModule, inputs: Sequence[Any], *, keep_places: bool) -> list[Any]:
+def separate_examples(graph: GraphModule, inputs: Sequence[Any]) -> list[Any]:
     """Fake inputs, each on a storage of its own. AOTAutograd would merge those that share one, and not guard that."""
-    sharing = Counter(map(storage_key, inputs))
+    sharing, keep_places = Counter(map(storage_key, inputs)), any(map(may_address_storage, nested_nodes(graph)))
 
     def example(value: Any, placeholder: Node) -> Any:
         if storage_key(value) is None or is_wrapper(value):
@@ -121,20 +100,20 @@ def _separate_examples(graph: GraphModule, inputs: Sequence[Any], *, keep_places
     return list(map(example, inputs, graph.graph.find_nodes(op="placeholder")))
 
 
-class _Tracing:
+class Tracing:
     """One run of AOTAutograd, and the calls that it makes back to us. With `residuals`, the graph is a gradient."""
 
     def __init__(
-        self,
-        compile_aot_graph: Callable[[AOTGraph], BoxedFunction],
-        recomputation: Recomputation,
-        refusals: Refusals,
-        passes: Callable[[], ShowPass],
-        residuals: Residuals | None = None,
+        self, stages: Stages, refusals: Refusals, store: VariantStore | None = None, residuals: Residuals | None = None
     ) -> None:
-        self._compile_aot_graph, self._recomputation, self._refusals = compile_aot_graph, recomputation, refusals
-        self.analysis, self._passes, self._residuals = MutationAnalysis(), passes, residuals
+        self._stages, self._refusals, self._store, self._residuals = stages, refusals, store, residuals
+        self.analysis = MutationAnalysis()
         self._observer = Observer(self.analysis)
+        self.forward: AOTGraph
+        self._compiled_forward: BoxedFunction
+        self._wrappers: Wrappers
+        self.backward: LazyBackward | None = None
+        self.gradients: Gradients
         self.forward_results: int | None = None  # None unless the graph has a backward pass.
         self.has_ordered_calls = False
         self._tangent_slots: dict[int, aot.GradientSource] = {}
@@ -164,16 +143,31 @@ class _Tracing:
             sources=self._tangent_slots,
             private=self._private,
         )
-        gradients = Gradients(forward, self._compile_gradient)
-        function = differentiable(function, aot.latest_autograd_function(), forward, gradients, self._refusals)
-        return noting_absent_gradients(function) if len(self._tangent_slots) > 1 else function
+        gradients = self.gradients = Gradients(forward, self._compile_gradient)
+        return with_derivatives(
+            function, graph, self._tangent_slots, forward.keeping, lambda: gradients, self._refusals
+        )
+
+    def record(self, effects: Effects) -> Record:
+        backward = None
+        if self._backward and self.backward:
+            cut, keeping = digest_of_cut(self.forward.module), self.gradients.forward.keeping
+            dense = list(dense_tangents(self._backward))
+            backward = BackwardRecord(cut, self.backward.slots, dense, self._tangent_slots, keeping)
+        return Record(self._compiled_forward, must_be_untracked(self.forward), self._wrappers, effects, backward)
 
     def _run_aot_autograd(self, graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Sequence[Any]]:
         try:
-            with self._observer.installed(), python_kernels_in_this_thread(own_python_kernels()):
-                return aot.run_aot_autograd(
+            with (
+                self._observer.installed(),
+                python_kernels_in_this_thread(own_python_kernels()),
+                recording_wrappers() as recorded,
+            ):
+                function = aot.run_aot_autograd(
                     self._with_forward_markers(graph), examples, partition=self._partition, compile_module=self._compile
                 )
+            self._wrappers = recorded[-1]
+            return function
         except RuntimeError as error:
             known = (quirk for quirk in entries(Remedy.REFUSE_ERROR) for words in quirk.listed if words in str(error))
             reason = next((quirk.fix for quirk in known), None)
@@ -184,7 +178,7 @@ class _Tracing:
     def _compile_gradient(
         self, graph: GraphModule, examples: Sequence[Any], residuals: Residuals
     ) -> Callable[..., Sequence[Any]]:
-        tracing = _Tracing(self._compile_aot_graph, self._recomputation, self._refusals, self._passes, residuals)
+        tracing = Tracing(self._stages, self._refusals, residuals=residuals)
         try:
             return tracing.run(graph, examples)
         except Exception as error:
@@ -222,8 +216,9 @@ class _Tracing:
         with self._observer.suspended():
             tokens = self._receive(joint)
             private = [tokens + n for n in self._residuals.private] if self._residuals else []
+            recomputation, show = Recomputation(self._stages.fusible), self._stages.passes()
             forward, backward = partition(
-                joint, joint_inputs, self.analysis, self._recomputation, self._passes(), private=private, **settings
+                joint, joint_inputs, self.analysis, recomputation, show, private=private, **settings
             )
         self._private = private_residuals(forward, settings["num_fwd_outputs"], private)
         if any(each.read_outside for each in self.analysis.inputs):  # A copy would lack the elements around it.
@@ -259,16 +254,41 @@ class _Tracing:
             self._backward = aot_graph
             if self._is_second_order:
                 aot_graph = replace(aot_graph, module=without_zero_gradients(module))
-            return LazyBackward(aot_graph, self._tangent_slots, self._callable, self._refusals)
-        if self._residuals:
-            return on_used_inputs(replace(aot_graph, is_gradient=True), self._callable)
-        return self._callable(aot_graph)
-
-    def _callable(self, aot_graph: AOTGraph) -> BoxedFunction:
-        with self._observer.suspended():
-            return hide_from_autograd(
-                aot_graph, self._compile_aot_graph(aot_graph), self.analysis.versioned_in_backward()
+            self.backward = LazyBackward(
+                aot_graph, self._tangent_slots, self._compile_unobserved, self._wrap, self._refusals, self._store
             )
+            return self.backward
+        self.forward = aot_graph
+        if self._residuals:
+            return on_used_inputs(
+                replace(aot_graph, is_gradient=True), lambda used: self._wrap(used, self._compile_unobserved(used))
+            )
+        self._compiled_forward = self._compile_unobserved(aot_graph)
+        return self._wrap(aot_graph, self._compiled_forward)
+
+    def _compile_unobserved(self, aot_graph: AOTGraph) -> BoxedFunction:
+        with self._observer.suspended():
+            return self._stages.compile_aot_graph(aot_graph)
+
+    def _wrap(self, aot_graph: AOTGraph, function: BoxedFunction) -> BoxedFunction:
+        with self._observer.suspended():
+            checked = unless_batched(aot_graph, function, self._refusals)
+            return hide_from_autograd(aot_graph, checked, self.analysis.versioned_in_backward())
+
+
+def with_derivatives(
+    function: Callable[..., Sequence[Any]],
+    graph: GraphModule,
+    sources: Mapping[int, aot.GradientSource],
+    keeping: Keeping,
+    gradients: Callable[[], Gradients],
+    refusals: Refusals,
+) -> Callable[..., Sequence[Any]]:
+    """Wrap the function that AOTAutograd has just built, for higher derivatives and for absent gradients."""
+    node_type = aot.latest_autograd_function()
+    note_results(node_type, graph, sources)
+    function = differentiable(function, node_type, keeping, gradients, refusals)
+    return noting_absent_gradients(function) if len(sources) > 1 else function
 
 
 def _came_from_backward(error: BaseException) -> bool:

@@ -108,6 +108,9 @@ class MaskedBackward:
         gradients = zip(compiled(inputs), self._output_sources, strict=True)
         return [None if tangents and tangents <= absent else gradient for gradient, tangents in gradients]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "module": None}  # `call` does not need it.
+
     def _add_flags(self, device: torch.device) -> Node:
         graph = self.module.graph
         with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):

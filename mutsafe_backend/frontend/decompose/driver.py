@@ -16,6 +16,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ...compat import fakes
+from ...compat.calls import call_name
 from ...compat.higher_order import flex_attention
 from ...compat.pure_trace import LazyGraphModule, tree_flatten, tree_leaves
 from ...errors import DecompositionError, UnsupportedError, warn
@@ -33,17 +34,28 @@ _ABOUT_THE_VALUE = ("val", "tensor_meta", "unbacked_bindings", "eager_input_vals
 
 
 def decompose(
-    module: GraphModule, user_table: Decompositions, *, fuses: Callable[[Node], bool], strict: bool = False
+    module: GraphModule,
+    user_table: Decompositions,
+    *,
+    fuses: Callable[[Node], bool],
+    strict: bool = False,
+    warn: Callable[[str], None] = warn,
 ) -> GraphModule:
     """A copy of `module` with the user's decompositions applied, and the stock ones whose pieces all fuse."""
-    return _Decomposer(module, user_table, fuses, strict).run()
+    return _Decomposer(module, user_table, fuses, strict, warn).run()
 
 
 class _Decomposer:
     def __init__(
-        self, module: GraphModule, user_table: Decompositions, fuses: Callable[[Node], bool], strict: bool
+        self,
+        module: GraphModule,
+        user_table: Decompositions,
+        fuses: Callable[[Node], bool],
+        strict: bool,
+        warn: Callable[[str], None],
     ) -> None:
-        self.module, self.user_table, self.fuses, self.strict = module, user_table, fuses, strict
+        self.module, self.user_table, self.fuses = module, user_table, fuses
+        self.strict, self.warn = strict, warn
         self.mode = fakes.fake_mode_of(module.graph)
         self.graph = Graph()
         self.attributes: dict[str, Any] = {}
@@ -92,7 +104,7 @@ class _Decomposer:
                 result = self._expand(decomposition, node)
         except fakes.GuardNeeded as error:
             question = str(error).splitlines()[0]
-            warn(str(decomposition.refusal(node, f"is not used, as no guard can check its sizes ({question})")))
+            self.warn(str(decomposition.refusal(node, f"is not used, as no guard can check its sizes ({question})")))
             result = None
         return self._replace(node, result)
 
@@ -128,12 +140,15 @@ class _Decomposer:
                 result = self._expand(Decomposition(node.target, written_out), node)
         except (DecompositionError, fakes.GuardNeeded) as error:  # Torch cannot trace all that it runs under `vmap`.
             reason = str(error.__cause__ or error).splitlines()[0]
-            message = f"flex_attention at {source_line(node)} runs unfused and stores its scores"
-            if self.strict:
-                raise UnsupportedError(f"under `strict`, no call may be that slow: {message}") from error
-            warn(f"{message}. Tracing it gave: {reason}")
+            self._report_slow(node, f"runs unfused and stores its scores. Tracing it gave: {reason}")
         node.args = args
         return self._replace(node, result)
+
+    def _report_slow(self, node: Node, how: str) -> None:
+        message = f"{call_name(node)} at {source_line(node)} {how}"
+        if self.strict:
+            raise UnsupportedError(f"under `strict`, no call may be that slow: {message}")
+        self.warn(message)
 
     def _expand(self, decomposition: Decomposition, node: Node) -> list[Any] | None:
         """Add the pieces after `node`. Returns a list of their one result, or None if the operator stays."""
@@ -194,7 +209,7 @@ class _Decomposer:
             node.meta["val"] = fakes.as_fake(self.mode, node.meta.get("val", attribute))
         elif isinstance(attribute, GraphModule) and name not in self.attributes:
             # A subgraph runs operator by operator, where stock decompositions would only slow it down.
-            attribute = decompose(attribute, self.user_table, fuses=lambda _: True, strict=self.strict)
+            attribute = decompose(attribute, self.user_table, fuses=lambda _: True, strict=self.strict, warn=self.warn)
         self.attributes.setdefault(name, attribute)
 
     def _spare_name(self) -> str:

@@ -16,7 +16,7 @@ from ..guards.overlap import picker
 from ..refusals import Refusals, Unrepresentable
 from ..source import first_line
 from . import transforms
-from .gradients import Forward, Function, Gradients, Pattern, is_plain
+from .gradients import Function, Gradients, Keeping, Pattern, is_plain
 from .histories import packed_history, undifferentiable, unpacked
 
 _NOTHING = torch.empty(0, device="cpu")
@@ -24,15 +24,15 @@ _calling = threading.local()  # It carries what a call keeps through AOTAutograd
 
 
 def differentiable(
-    function: Function, node_type: Any, forward: Forward, gradients: Gradients, refusals: Refusals
+    function: Function, node_type: Any, keeping: Keeping, gradients: Callable[[], Gradients], refusals: Refusals
 ) -> Function:
     """Wrap AOTAutograd's function, and replace the two methods of its autograd function, `node_type`.
 
     Each call's node keeps the histories of the inputs that it leads to, and the inputs that are Python numbers.
+    A plain backward pass never asks for `gradients`.
     """
     plain_forward, plain_backward = node_type.forward, node_type.backward
-    pick = picker(forward.kept)
-    with_elements = [n for n, position in enumerate(forward.reached) if position >= forward.inherited]
+    pick, with_elements = picker(keeping.positions), keeping.with_elements
 
     def call(*arguments: Any) -> Sequence[Any]:
         kept = _calling.kept = list(pick(arguments))
@@ -48,19 +48,19 @@ def differentiable(
     @never_traced
     def run_backward(node: Any, *given: Any) -> Any:
         if torch.is_grad_enabled() or autograd.may_be_transformed():
-            backward = _Backward(node, autograd.unboxed(node_type, given), forward, gradients)
+            backward = _Backward(node, autograd.unboxed(node_type, given), gradients())
             return backward.run(functools.partial(plain_backward, node, *given), refusals)
         return plain_backward(node, *given)
 
     node_type.forward, node_type.backward = staticmethod(run_forward), staticmethod(run_backward)
-    node_type.mutsafe_forward = forward
     return call
 
 
 class _Backward:
     """One backward pass of one autograd node, which was `given` these gradients."""
 
-    def __init__(self, node: Any, given: Sequence[Any], forward: Forward, gradients: Gradients) -> None:
+    def __init__(self, node: Any, given: Sequence[Any], gradients: Gradients) -> None:
+        forward = gradients.forward
         self._node, self._given, self._forward, self._gradients = node, given, forward, gradients
         self._slots = dict(zip(forward.backward.tangents, forward.sources))
         self._absent = absent_tangents(self._slots)
@@ -108,7 +108,7 @@ class _Backward:
                 "its backward pass gets a sparse or wrapped gradient", first_line(forward.graph.graph)
             )
         arguments: list[Any] = [_NOTHING if isinstance(example, Tensor) else None for example in forward.examples]
-        for position, kept in zip(forward.kept, self._node.kept):
+        for position, kept in zip(forward.keeping.positions, self._node.kept):
             arguments[position] = unpacked(kept)
         pattern = Pattern(slots, tuple(gradient.requires_grad for gradient in given), wanted)
         function = self._gradients.function_for(pattern, tuple(arguments[n] for n in forward.integers))

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import SymInt, Tensor
 from torch.fx import GraphModule
@@ -37,6 +37,13 @@ _TRANSPARENT = ("autograd_function_apply", "tag_activation_checkpoint", "flat_ap
 _ANOMALY_REPORT = r"Error detected in|\s*Previous calculation was induced"
 
 
+class Keeping(NamedTuple):
+    """The inputs that each call keeps for its gradient: a history of each that is reached, and the numbers."""
+
+    positions: Sequence[int]
+    with_elements: Sequence[int]  # The places in that list of the tensors that are no bare histories yet.
+
+
 @dataclass(frozen=True)
 class Forward:
     """What the trace of a graph leaves for the traces of its gradients."""
@@ -60,9 +67,9 @@ class Forward:
         return [position for position, example in enumerate(self.examples) if isinstance(example, SymInt)]
 
     @cached_property
-    def kept(self) -> list[int]:
-        """The inputs that each call keeps for its gradient: a history of each that is reached, and the numbers."""
-        return [*self.reached, *self.integers, *self.floats]
+    def keeping(self) -> Keeping:
+        with_elements = [n for n, position in enumerate(self.reached) if position >= self.inherited]
+        return Keeping([*self.reached, *self.integers, *self.floats], with_elements)
 
     @cached_property
     def backward_examples(self) -> list[Any]:
@@ -98,7 +105,7 @@ class Gradients:
     def __init__(
         self, forward: Forward, compile_graph: Callable[[GraphModule, Sequence[Any], Residuals], Function]
     ) -> None:
-        self._forward, self._compile_graph = forward, compile_graph
+        self.forward, self._compile_graph = forward, compile_graph
         self._variants: dict[tuple[Pattern, tuple[int, ...]], Function | Unrepresentable] = {}
 
     def function_for(self, pattern: Pattern, integers: tuple[int, ...]) -> Function:
@@ -116,30 +123,30 @@ class Gradients:
         if variant := self._variants.get((pattern, integers)):
             return variant
         try:
-            return compiling_apart(self._forward.fake_mode, partial(self._add, pattern, integers))
+            return compiling_apart(self.forward.fake_mode, partial(self._add, pattern, integers))
         except WouldDeadlock:
-            raise Unrepresentable(LOCK_IS_HELD, first_line(self._forward.graph.graph)) from None
+            raise Unrepresentable(LOCK_IS_HELD, first_line(self.forward.graph.graph)) from None
 
     def _add(self, pattern: Pattern, integers: tuple[int, ...]) -> Function | Unrepresentable:
-        key, mode = (pattern, integers), self._forward.fake_mode
+        key, mode = (pattern, integers), self.forward.fake_mode
         if key not in self._variants:  # Another thread may have compiled it while this one waited.
             if len(self._variants) >= MOST_VARIANTS:
                 del self._variants[next(iter(self._variants))]
             try:
                 with (
-                    self._forward.settings(),
+                    self.forward.settings(),
                     guards_allowed(mode, False),
                     without_float_restarts(mode),
                     warnings.catch_warnings(),
                 ):
                     warnings.filterwarnings("ignore", _ANOMALY_REPORT)
-                    self._variants[key] = self._compile(pattern, dict(zip(self._forward.integers, integers)))
+                    self._variants[key] = self._compile(pattern, dict(zip(self.forward.integers, integers)))
             except Unrepresentable as refusal:
                 self._variants[key] = Unrepresentable(refusal.reason, refusal.line)  # Without the frames of the trace.
         return self._variants[key]
 
     def _compile(self, pattern: Pattern, given: Mapping[int, int]) -> Function:
-        forward = self._forward
+        forward = self.forward
         for node in nested_nodes(forward.graph):
             is_opaque = isinstance(node.target, HigherOrderOperator) and call_name(node) not in _TRANSPARENT
             if is_opaque and requires_grad(node):

@@ -3,13 +3,14 @@
 A compiled graph is one node to autograd, which does not see one of its results being computed from another.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from ...compat.aot import GradientSource
 from ...compat.grad_calls import GradCall, frame_notes
 from ...compat.pure_trace import tree_leaves
 from ...errors import UnsupportedError
@@ -34,15 +35,17 @@ def refusal_if_target_is_hidden(graph: GraphModule) -> Unrepresentable | None:
     return None
 
 
+def note_results(node_type: Any, graph: GraphModule, sources: Mapping[int, GradientSource]) -> None:
+    """Tell a graph's autograd function which of the graph's nodes each of its results is."""
+    outputs: Any = graph.graph.output_node().args[0]
+    node_type.mutsafe_results = {slot: outputs[n] for slot, (kind, n) in sources.items() if kind == "result"}
+
+
 def check_earlier_graphs(call: GradCall) -> None:
     """Raise if a call's gradient passes from one result to another of a compiled graph that has already run."""
     for target in (node for node in call.targets or () if node in call.inputs):
         tensor = call.inputs[target]
-        forward = getattr(getattr(tensor.grad_fn, "_forward_cls", None), "mutsafe_forward", None)
-        if forward is None:
-            continue
-        outputs: Any = forward.graph.graph.output_node().args[0]
-        results = {slot: outputs[n] for slot, (kind, n) in forward.sources.items() if kind == "result"}
+        results = getattr(getattr(tensor.grad_fn, "_forward_cls", None), "mutsafe_results", {})
         if (source := results.get(tensor.output_nr)) is None:
             continue
         computed = _descendants(source)

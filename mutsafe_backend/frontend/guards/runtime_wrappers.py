@@ -4,6 +4,7 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.fx import Node
 
 from ...compat.tensor_state import StorageKey, bump_versions, storage_key, untracked
 from ...footprint import Footprint
@@ -19,21 +20,34 @@ def hide_from_autograd(
 ) -> BoxedFunction:
     """Wrap a graph so that autograd sees only what eager shows it. `versioned` is what eager's backward writes."""
     updated = updated_inputs(aot_graph.module)
-    if aot_graph.kind == "forward" or updated:
-        function = _untracked(function)
+    if must_be_untracked(aot_graph):
+        function = run_untracked(function)
     if aot_graph.kind == "backward" and updated:
         examples = [node.meta.get("val") for node in aot_graph.module.graph.find_nodes(op="placeholder")]
         function = _guarded(function, examples, updated, [n for n in updated if storage_key(examples[n]) in versioned])
     return function
 
 
+def must_be_untracked(aot_graph: AOTGraph) -> bool:
+    return aot_graph.kind == "forward" or bool(updated_inputs(aot_graph.module))
+
+
+def dense_tangents(aot_graph: AOTGraph) -> dict[int, Node]:
+    """The gradients that a backward graph was traced to find in memory, by position."""
+    return {n: node for n, node in aot_graph.tangents.items() if storage_key(node.meta.get("val"))}
+
+
+def lacks_memory(gradient: Tensor | None) -> bool:
+    return gradient is not None and not storage_key(gradient)  # An effect's token is None.
+
+
 def unless_batched(aot_graph: AOTGraph, function: BoxedFunction, refusals: Refusals) -> BoxedFunction:
     """Run backward uncompiled when its gradients have no memory for a kernel to read, as under `is_grads_batched`."""
-    tangents = {n: node for n, node in aot_graph.tangents.items() if storage_key(node.meta.get("val"))}
+    tangents = dense_tangents(aot_graph)
 
     def call(inputs: list[Any]) -> Sequence[Any]:
         for n, node in tangents.items():
-            if inputs[n] is not None and not storage_key(inputs[n]):  # An effect's token is None.
+            if lacks_memory(inputs[n]):
                 line = source_line(next(iter(node.users), node))
                 refusals.announce(Unrepresentable("its backward pass gets batched or sparse gradients", line))
                 return aot_graph.module(*inputs)
@@ -42,7 +56,7 @@ def unless_batched(aot_graph: AOTGraph, function: BoxedFunction, refusals: Refus
     return call if tangents else function
 
 
-def _untracked(function: BoxedFunction) -> BoxedFunction:
+def run_untracked(function: BoxedFunction) -> BoxedFunction:
     """Run `function` unseen by autograd, which would bump versions and forbid writes to results made as views."""
 
     def call(inputs: list[Any]) -> Sequence[Any]:

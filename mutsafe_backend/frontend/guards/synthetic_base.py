@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from ...compat.tensor_state import autograd_base, inner_tensors, is_wrapper, only_forwards_gradients, storage_key
 from ...footprint import Footprint
-from ..capture.trace import Effects
+from ..capture.record import Effects
 from ..refusals import Unrepresentable
 from .overlap import Overlap
 

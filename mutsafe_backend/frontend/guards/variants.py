@@ -12,7 +12,8 @@ from ...compat.aot import editable_copy, fake_of, forget_sources, on_own_storage
 from ...compat.compile_lock import WouldDeadlock, compiling_during_a_call
 from ...compat.tensor_state import autograd_base, inner_tensors
 from ...footprint import Footprint
-from ..capture.trace import CompileGraph, Effects
+from ..capture.record import Effects
+from ..capture.trace import CompileGraph
 from ..refusals import LOCK_IS_HELD, Refusals, Unrepresentable
 from .overlap import Overlap
 from .synthetic_base import SyntheticBase, plan_synthetic_bases
