@@ -87,7 +87,8 @@ def _measure(workload: Workload, setting: Setting, arguments: argparse.Namespace
     with tempfile.TemporaryDirectory(prefix="mutsafe-benchmark-") as folder:
         caches = {f"{name}_CACHE_DIR": os.path.join(folder, name) for name in ("MUTSAFE", "TORCHINDUCTOR", "TRITON")}
         caches["TMPDIR"] = folder  # Inductor keeps its precompiled headers there.
-        firsts = [("mutsafe", "cold"), ("mutsafe", "warm"), ("aot_eager", "warm"), ("inductor", "cold")]
+        firsts = [(backend, kind) for backend in ("mutsafe", "inductor") for kind in ("cold", "warm")]
+        firsts.append((measure.DYNAMO, "warm"))
         seconds = [
             _in_new_process(setting, caches, measure.first_call, workload, setting, backend) for backend, _ in firsts
         ]

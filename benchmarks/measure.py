@@ -20,6 +20,7 @@ from .workloads import DECODE, SIMULATION, Case, Setting, Workload
 BACKENDS = ("eager", "inductor", "mutsafe")
 # Inductor at its best, a second peer for decoding. It assumes that no weight ever changes.
 TUNED, _TUNED_OPTIONS = "tuned_inductor", {"freezing": True, "max_autotune": True, "cpp_wrapper": True}
+DYNAMO = "dynamo"  # `backend="eager"`, whose first call is the least that any backend can take.
 NUMBA = "numba"  # Hand-written loops, a second peer for simulations.
 # Imported before any clock starts, for all backends alike.
 LIBRARIES = ("torch._dynamo", "transformers.modeling_utils", "torchvision")
@@ -41,6 +42,7 @@ def compiled(case: Case, backend: str) -> Callable[..., Any]:
     name, _, mode = backend.partition("/")
     if name == "eager":
         return case.function
+    name = "eager" if name == DYNAMO else name
     if name == TUNED:
         return torch.compile(case.function, options=_TUNED_OPTIONS)
     options = {"strict": True} if backend == "mutsafe" else None  # Torch takes no options beside a mode.

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .measure import NUMBA, TUNED
+from .measure import DYNAMO, NUMBA, TUNED
 from .workloads import SIMULATION
 
 Run = Mapping[str, Any]
 Entry = Mapping[str, Any]  # One workload: its group, and the measurements of each backend.
+
+_mean = statistics.geometric_mean
 
 
 def speedup(entry: Entry, over: str = "inductor") -> float:
@@ -18,24 +20,20 @@ def speedup(entry: Entry, over: str = "inductor") -> float:
 
 def markdown(run: Run) -> str:
     entries = run["workloads"]
-    first_calls = all("cold_seconds" in entry["mutsafe"] for entry in entries.values())
     sections = [
         run["machine"],
-        _table(
-            ["Group", "Speed over eager", "Over Inductor", "Worst"]
-            + ["Cold call, sooner than Inductor's", "Worst", "Warm call, time over aot_eager's", "Worst"] * first_calls,
-            _summary_rows(entries, first_calls),
-        ),
+        _table(["Group", "Speed over eager", "Over Inductor", "Worst"], _summary_rows(entries)),
         _table(
             ["Workload", "Eager, ms", "Inductor, ms", "mutsafe, ms", "Over Inductor", "Of the limit"],
             ([name, *_time_cells(entry, run["copy_bandwidth"])] for name, entry in entries.items()),
         ),
         _table(
-            ["Workload", "Peak MB: Inductor", "mutsafe", "Saved MB: Inductor", "mutsafe"]
-            + ["Cold s: Inductor", "mutsafe", "Warm s: aot_eager", "mutsafe"] * first_calls,
-            ([name, *_cost_cells(entry, first_calls)] for name, entry in entries.items()),
+            ["Workload", "Peak MB: Inductor", "mutsafe", "Saved MB: Inductor", "mutsafe"],
+            ([name, *_memory_cells(entry)] for name, entry in entries.items()),
         ),
     ]
+    if timed := {name: entry for name, entry in entries.items() if "cold_seconds" in entry["mutsafe"]}:
+        sections += _first_call_tables(timed)
     if tuned := {name: entry for name, entry in entries.items() if TUNED in entry}:
         header = ["Workload", "Tuned Inductor, ms", "Over it", "Over the better of eager and Inductor", "GB/s read"]
         sections.append(_table(header, ([name, *_decode_cells(entry)] for name, entry in tuned.items())))
@@ -45,17 +43,45 @@ def markdown(run: Run) -> str:
     return "\n\n".join(sections) + "\n"
 
 
-def _summary_rows(entries: Mapping[str, Entry], first_calls: bool) -> Iterator[list[str]]:
-    mean = statistics.geometric_mean
-    for group in dict.fromkeys(entry["group"] for entry in entries.values()):
-        members = [entry for entry in entries.values() if entry["group"] == group]
+def _groups(entries: Mapping[str, Entry]) -> dict[str, list[Entry]]:
+    names = dict.fromkeys(entry["group"] for entry in entries.values())
+    return {name: [entry for entry in entries.values() if entry["group"] == name] for name in names}
+
+
+def _summary_rows(entries: Mapping[str, Entry]) -> Iterator[list[str]]:
+    for group, members in _groups(entries).items():
         speeds = list(map(speedup, members))
-        ratios = [mean(speedup(entry, "eager") for entry in members), mean(speeds), min(speeds)]
-        if first_calls:
-            cold = [entry["inductor"]["cold_seconds"] / entry["mutsafe"]["cold_seconds"] for entry in members]
-            warm = [entry["mutsafe"]["warm_seconds"] / entry["aot_eager"]["warm_seconds"] for entry in members]
-            ratios += [mean(cold), min(cold), mean(warm), max(warm)]
+        ratios = [_mean(speedup(entry, "eager") for entry in members), _mean(speeds), min(speeds)]
         yield [group, *(f"{ratio:.2f}x" for ratio in ratios)]
+
+
+def _first_call_tables(entries: Mapping[str, Entry]) -> list[str]:
+    """The ratios by group, and the seconds. Release 0.1.0 timed aot_eager's warm call, and neither of these others."""
+    rivals = {
+        ("inductor", "cold"): "Cold call, sooner than Inductor's",
+        ("inductor", "warm"): "Warm call, sooner than Inductor's",
+        (DYNAMO, "warm"): 'Warm call, time over backend="eager"',
+        ("aot_eager", "warm"): "Warm call, time over aot_eager's",
+    }
+    timed = [(b, kind) for b, kind in rivals if all(f"{kind}_seconds" in e.get(b, ()) for e in entries.values())]
+
+    def ratios(members: Sequence[Entry]) -> Iterator[str]:
+        for backend, kind in timed:
+            found = [entry[backend][f"{kind}_seconds"] / entry["mutsafe"][f"{kind}_seconds"] for entry in members]
+            power = 1 if backend == "inductor" else -1
+            yield from (f"{ratio**power:.2f}x" for ratio in (_mean(found), min(found)))
+
+    columns = sorted([*timed, ("mutsafe", "cold"), ("mutsafe", "warm")], key=lambda column: column[1])
+    return [
+        _table(
+            ["Group", *(title for rival in timed for title in (rivals[rival], "Worst"))],
+            ([group, *ratios(members)] for group, members in _groups(entries).items()),
+        ),
+        _table(
+            ["Workload", *(f"{kind.title()} s: {backend}" for backend, kind in columns)],
+            ([name, *(f"{e[b][f'{kind}_seconds']:.2f}" for b, kind in columns)] for name, e in entries.items()),
+        ),
+    ]
 
 
 def _time_cell(found: Mapping[str, Any]) -> str:
@@ -72,7 +98,7 @@ def _simulation_rows(entries: Mapping[str, Entry]) -> Iterator[list[str]]:
         loops = [_time_cell(entry[NUMBA]), f"{speedup(entry, NUMBA):.2f}x"] if NUMBA in entry else ["", ""]
         yield [name, f"{_over_the_better(entry):.2f}x", *loops]
     groups = list(map(_over_the_better, entries.values())), [speedup(e, NUMBA) for e in entries.values() if NUMBA in e]
-    better, over_loops = (f"{statistics.geometric_mean(ratios):.2f}x" if ratios else "" for ratios in groups)
+    better, over_loops = (f"{_mean(ratios):.2f}x" if ratios else "" for ratios in groups)
     yield ["Geometric mean", better, "", over_loops]
 
 
@@ -91,12 +117,9 @@ def _time_cells(entry: Entry, bandwidth: float) -> Iterator[str]:
     yield f"{share:.0%}" if share else ""
 
 
-def _cost_cells(entry: Entry, first_calls: bool) -> Iterator[str]:
+def _memory_cells(entry: Entry) -> Iterator[str]:
     for key in ("peak_bytes", "saved_bytes"):
         yield from (f"{entry[backend][key] / 1e6:.1f}" for backend in ("inductor", "mutsafe"))
-    if first_calls:
-        for key, rival in (("cold_seconds", "inductor"), ("warm_seconds", "aot_eager")):
-            yield from (f"{entry[backend][key]:.2f}" for backend in (rival, "mutsafe"))
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -37,6 +37,7 @@ from .ir.plan import Plan
 from .lowering import FUSIBLE, fuses, lower
 from .machine import Machines
 from .options import Options, parse_options
+from .runtime.garbage import without_collection
 
 allow_repeated_registration("mutsafe")
 
@@ -44,11 +45,12 @@ allow_repeated_registration("mutsafe")
 def mutsafe(
     graph: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    if is_compiling_ahead_of_time():
-        return Artifact.compile(graph, inputs, mode, options)
-    compiler = _Compiler(graph, parse_options(mode, options))
-    # Stage 1 hands the graph on to the cache, which has stages 2 and 3 trace and partition it if it is new.
-    return compiler.finish(admit(graph, inputs, compiler.cache.compile, compiler.refusals))
+    with without_collection():
+        if is_compiling_ahead_of_time():
+            return Artifact.compile(graph, inputs, mode, options)
+        compiler = _Compiler(graph, parse_options(mode, options))
+        # Stage 1 hands the graph on to the cache, which has stages 2 and 3 trace and partition it if it is new.
+        return compiler.finish(admit(graph, inputs, compiler.cache.compile, compiler.refusals))
 
 
 trace_autograd_grad(mutsafe, may_trace)
@@ -72,6 +74,7 @@ class _Compiler:
         function = guarded(self._graph, admitted, self.cache.compile, self.refusals)
         return self._verifier.checked(function, admitted.traced.effects if isinstance(admitted, Admitted) else None)
 
+    @without_collection()  # Backward is compiled later.
     def _compile(self, aot_graph: AOTGraph) -> BoxedFunction:
         shortfalls: list[str] = []
         compilation = _compile_aot_graph(self._settings, self._journal, self._compile, aot_graph, shortfalls)

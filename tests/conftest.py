@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 
+from mutsafe_backend.caching.shelves import DiskShelf
 from mutsafe_backend.options import TARGETS
 
 from .support import Compiler
@@ -95,6 +96,12 @@ def private_kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MUTSAFE_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def stored_graphs(monkeypatch):
+    """Graphs are stored but not loaded, since another test may have broken a stage on purpose."""
+    monkeypatch.setattr(DiskShelf, "read", lambda self, name: None)
 
 
 @pytest.fixture(autouse=True)

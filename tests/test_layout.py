@@ -33,7 +33,7 @@ ALLOWED = {
     "caching": {"codegen", "compat", "cudagraphs", "errors", "frontend", "options", "runtime"},
     "diagnostics": {"", "codegen", "compat", "cudagraphs", "errors", "frontend", "ir", "options", "runtime", "fusion"},
     "backend": {"checker", "codegen", "compat", "cudagraphs", "diagnostics", "errors", "frontend", "ir", "lowering"}
-    | {"bufferize", "caching", "fusion", "machine", "options"},
+    | {"bufferize", "caching", "fusion", "machine", "options", "runtime"},
     "": {"errors"},
     "__main__": {"", "diagnostics"},
 }

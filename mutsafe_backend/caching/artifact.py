@@ -27,6 +27,7 @@ from ..frontend.capture.trace import separate_examples
 from ..frontend.refusals import Refusals, Unrepresentable
 from ..frontend.source import source_line
 from ..options import Options, parse_options
+from ..runtime.garbage import without_collection
 from . import environment, pickling
 from .entries import Entry
 from .graph_cache import GraphCache
@@ -108,6 +109,7 @@ class StorableFunction(SerializableCallable):
             self._function = torch.compiler.disable(self._load)()
         return self._function(*arguments)
 
+    @without_collection()
     def _load(self) -> Function:
         assert isinstance(self._contents, dict)
         mode, options, compiled = (self._contents[name] for name in ("mode", "options", "compiled"))

@@ -87,5 +87,7 @@ class GraphCache:
             raise Uncacheable("no key can see the code behind the option `decompositions`")
         options = vars(dataclasses.replace(self._options, verify=0, dump_dir=None))
         settings = environment.global_settings(), environment.modes(), tracing_settings()
-        graph = module, lines_of(module)[1], describe_inputs(inputs, examples), str(knowledge)
-        return digest(graph, options, settings, environment.platform(self._options))
+        graph, given = (module, lines_of(module)[1]), (describe_inputs(inputs, examples), str(knowledge))
+        # In parts, so that the log shows which of them two processes disagree on.
+        parts = map(digest, (graph, given, options, settings, environment.platform(self._options)))
+        return ".".join(part[:24] for part in parts)

@@ -14,6 +14,7 @@ from ..compat.operators import HigherOrderOperator, Operator, OperatorPacket
 from ..compat.tensor_state import FakeTensor
 from ..cudagraphs import Replayer
 from ..frontend.source import SourceLine, source_line
+from ..runtime.garbage import without_collection
 from ..runtime.names import name_of, resolve
 from .graph_data import graph_data, rebuilt
 from .key import Uncacheable
@@ -41,6 +42,7 @@ def dumps(item: Any, lines: Sequence[str] = (), runners: Runners | None = None) 
     return stream.getvalue()
 
 
+@without_collection()
 def loads(data: bytes, lines: Sequence[str] = ()) -> Any:
     """Messages then name `lines` in place of those that `dumps` was given, so a program may move or gain comments."""
 

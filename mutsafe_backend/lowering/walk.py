@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..compat.fakes import storage_key
 from ..compat.operators import HigherOrderOperator, Operator, bind_arguments
@@ -208,7 +209,7 @@ class _Walk:
     def _as_call(self, node: Node) -> Any:
         function: Any = node.target if node.op == "call_function" else call_method
         operand = self._operand
-        if isinstance(function, HigherOrderOperator) and function.name() in CONTROL_FLOW and not node.kwargs:
+        if isinstance(function, HigherOrderOperator) and _has_compiled_bodies(function.name(), node):
             function, operand = CONTROL_FLOW[function.name()], self._compiled_operand
         arguments = with_real_offsets(
             self._b, self._sizes, node, made_safe(node, *map_arg((node.args, node.kwargs), operand))
@@ -258,3 +259,11 @@ def _operator_name(node: Node) -> str:
         return str(node.target)
     wrapped = node.args[0] if node.args else None
     return str(wrapped) if isinstance(wrapped, Operator) else getattr(node.target, "__name__", repr(node.target))
+
+
+def _has_compiled_bodies(name: str, node: Node) -> bool:
+    """Whether a higher-order operator runs as one of our loops or branches. Only torch can stack no rows."""
+    if name not in CONTROL_FLOW or node.kwargs:
+        return False
+    rows = traced(node.args[-2]) if name in ("scan", "map_impl") else None
+    return rows is None or (bool(rows) and statically_known_true(rows[0].shape[0] > 0))

@@ -24,6 +24,20 @@ def while_loop(condition: Body, body: Body, carried: Sequence[Any], captured: Se
     return [item.clone() if state is initial and hasattr(item, "clone") else item for item in state]
 
 
+def scan(body: Body, carried: Sequence[Any], scanned: Sequence[Any], captured: Sequence[Any]) -> Sequence[Any]:
+    """Runs `body` on each row of `scanned`, which has at least one. Its first results are carried, the rest stacked."""
+    rows = []
+    for operands in zip(*(tensor.unbind() for tensor in scanned)):
+        results = body([*carried, *operands, *captured])
+        carried = results[: len(carried)]
+        rows.append(results[len(carried) :])
+    return [*carried, *(None if column[0] is None else torch.stack(column) for column in zip(*rows))]
+
+
+def map_rows(body: Body, mapped: Sequence[Any], captured: Sequence[Any]) -> Sequence[Any]:
+    return scan(body, (), mapped, captured)
+
+
 def invoke_subgraph(body: Body, identifier: str, *operands: Any) -> Sequence[Any]:
     return body(list(operands))
 
@@ -32,6 +46,8 @@ def invoke_subgraph(body: Body, identifier: str, *operands: Any) -> Sequence[Any
 CONTROL_FLOW: dict[str, Callable[..., Any]] = {
     "cond": cond,
     "while_loop": while_loop,
+    "scan": scan,
+    "map_impl": map_rows,
     "invoke_subgraph": invoke_subgraph,
 }
 

@@ -1,6 +1,7 @@
 """Compare many generated programs with eager. The exit status is 0 when none fails.
 
-Program K of seed S is always the same, so `--seed S --first K --count 1` repeats it.
+Program K of seed S is always the same, so `--seed S --first K --count 1` repeats it. A second run with the same
+MUTSAFE_CACHE_DIR is served from the graph cache.
 """
 
 import argparse
@@ -75,6 +76,9 @@ def _summarise(reports, seconds):
         f"{sum(len(p.calls) > 1 for p in programs)} called more than once"
     )
     print("# " + ", ".join(f"{outcome}: {count}" for outcome, count in outcomes.most_common()))
+    notes = (_kind(note.partition(" (key")[0]) for report in reports for note in report.verdict.cache_notes)
+    for note, count in collections.Counter(notes).most_common():
+        print(f"#   {count:5}  {note}")
     for title, overlapping in (("without", False), ("with", True)):
         verdicts = [report.verdict for report in reports if report.overlapping == overlapping]
         if not verdicts:

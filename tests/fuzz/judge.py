@@ -3,11 +3,13 @@
 import traceback
 import warnings
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import torch
 from torch._dynamo.utils import counters
 
 from mutsafe_backend import MutsafeWarning
+from mutsafe_backend.diagnostics.journal import Journal
 from tests.support.devices import default_device, device_fault
 
 from .generate import is_defined
@@ -21,6 +23,7 @@ class Verdict:
     detail: str = ""
     uncompiled_because: tuple[str, ...] = ()
     traceback: str = ""
+    cache_notes: tuple[str, ...] = ()  # What the log says of the graph cache.
 
     @property
     def failed(self):
@@ -65,7 +68,7 @@ def _run(program, backend, options):
     torch._dynamo.reset_code_caches()  # A full reset would also empty the cache of fake kernels, which is slow to fill.
     graphs_before = counters["stats"]["unique_graphs"]
     compiled = torch.compile(f, backend=backend, dynamic=program.dynamic or None, options=options)
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, mock.patch.object(Journal, "note") as note:
         warnings.simplefilter("always")
         for number, call in enumerate(calls, 1):
             expected = observe(f, call, program.order)
@@ -83,7 +86,7 @@ def _run(program, backend, options):
         return Verdict("rejected plan", rejections[0])
     if counters["stats"]["unique_graphs"] == graphs_before and not reasons:
         reasons = ["Dynamo captured no graph"]
-    return Verdict("ok", uncompiled_because=tuple(reasons))
+    return Verdict("ok", uncompiled_because=tuple(reasons), cache_notes=tuple(c.args[0] for c in note.mock_calls))
 
 
 def _summary(error):

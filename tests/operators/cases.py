@@ -78,7 +78,7 @@ def _candidates(entry, dtype, variant, samples, seed, choices):
     if variant == "promotion":
         samples = [_with_keywords(entry, dtype, each) for each in special.promotions(dtype) if operands == 2]
     if variant.endswith("gradient"):
-        if not (entry.supports_autograd and dtype.is_floating_point):
+        if not (entry.supports_autograd and (dtype.is_floating_point or dtype.is_complex)):
             return []
         samples = samples_of(entry, dtype, seed, requires_grad=True)
     samples = choices.sample(samples, len(samples))
@@ -120,7 +120,7 @@ def _varied(case, choices):
     def vary(tensor):
         if tensor is chosen:
             return _at_an_edge(case, tensor, choices)
-        if tensor.layout != torch.strided or tensor.is_complex():
+        if tensor.layout != torch.strided:
             return tensor
         if case.variant == "strided" or (case.variant in ("in_place", "gradient") and choices.random() < 0.5):
             return _non_contiguous(tensor, choices)

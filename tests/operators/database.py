@@ -14,7 +14,8 @@ from mutsafe_backend.frontend.decompose.stock import STOCK
 from mutsafe_backend.lowering.table import COMPLEX_RULES, RULES
 from mutsafe_backend.lowering.use_analysis import VIEW_SCATTERS
 
-DTYPES = {name: getattr(torch, name) for name in ("float32", "float64", "bfloat16", "float16", "int64", "bool")}
+_TYPE_NAMES = ("float32", "float64", "bfloat16", "float16", "int64", "bool", "complex64")
+DTYPES = {name: getattr(torch, name) for name in _TYPE_NAMES}
 _FOREACH = [
     entry
     for kind in ("unary", "binary", "pointwise", "reduce", "other")

@@ -13,6 +13,9 @@ _SCALARS = (0, 1, -1, 2, 3, -2, 70000, 2**40 + 1, 2**63, True, -0.0, 0.1, 0.5, -
 def special_values(dtype):
     if dtype == torch.bool:
         return torch.tensor([False, True])
+    if dtype.is_complex:  # Beyond these, eager's vector code and its scalar code disagree.
+        parts = torch.tensor([0.0, 1.0, -0.5, 1e-3, -3.0, 21.0])
+        return torch.complex(*torch.meshgrid(parts, parts, indexing="ij")).flatten().to(dtype)
     if dtype.is_floating_point:
         limits = torch.finfo(dtype)
         sizes = (0.0, limits.tiny / 4, 1e-3, 0.1, 0.5, 1.0, 1.5, 2.5, 3.0, 6.0, 21.0, 100.0, 1000.0, limits.max)

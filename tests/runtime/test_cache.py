@@ -29,7 +29,7 @@ def test_warm_cache_runs_no_compiler(cc):
 def test_processes_fill_one_cache_together(cc, kernel_cache):
     with fresh_processes(3) as pool:
         assert all(pool.map(run_checked, ["c"] * 3))
-    assert {path.suffix for path in kernel_cache.iterdir()} == {".py", ".so"}
+    assert {path.suffix for path in kernel_cache.iterdir()} == {".graph", ".py", ".so"}
     runs = cc.runs
     assert run_checked()
     assert cc.runs == runs

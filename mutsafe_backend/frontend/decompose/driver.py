@@ -91,6 +91,8 @@ class _Decomposer:
                 return self._apply_users(decomposition, node)
         if node.target in WRITTEN_OUT:
             return self._write_out_attention(node)
+        if call_name(node) == "associative_scan":
+            self._report_slow(node, "runs one operator at a time. `cumsum` and its kin are fused")
         decomposition = self._look_up(STOCK, node.target)
         return node if decomposition is None or self.fuses(node) else self._apply_stock(decomposition, node)
 

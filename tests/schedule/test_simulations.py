@@ -1,0 +1,191 @@
+"""Stencils, short axes, scatters and complex fields: eager's results, from few kernels and with no copies."""
+
+import pytest
+import torch
+from torch._higher_order_ops import map as map_rows
+from torch._higher_order_ops import scan
+from torch.nn import functional as F
+
+from mutsafe_backend.diagnostics.record import recording
+from tests.support import assert_same, mixed
+from tests.support.plans import allocations, copies, kernels, library_calls
+
+
+@pytest.fixture
+def check(compile):
+    """Compares results and final inputs with eager's, requires that nothing goes to ATen, and returns the plans."""
+
+    def run(function, *arguments, tolerance=None, **keywords):
+        theirs, ours = ([each.clone() for each in arguments] for _ in range(2))
+        with recording() as compilations:
+            results = compile(function, fullgraph=True, **keywords)(*ours)
+        assert_same((function(*theirs), theirs), (results, ours), tolerance=tolerance)
+        assert kernels(compilations) and library_calls(compilations) == []
+        return compilations
+
+    return run
+
+
+@pytest.fixture
+def on_threads(target, device):
+    if target not in ("auto", "c") or device != "cpu":
+        pytest.skip("rings and private grids are for a CPU's threads")
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def jacobi(u):
+    u[1:-1, 1:-1] = (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]) / 4
+
+
+def periodic(u):
+    u += 0.1 * (u.roll(2, 0) + u.roll(-1, 0) + u.roll(1, 1) - 3 * u)
+
+
+def shift_down(u):
+    u[1:] = u[:-1].clone()
+
+
+@pytest.mark.parametrize(("stencil", "dynamic"), [(jacobi, True), (periodic, True), (shift_down, False)])
+def test_a_stencil_keeps_a_ring_on_any_number_of_threads(stencil, dynamic, compile, on_threads):
+    compiled = compile(stencil, dynamic=dynamic)
+    for threads, rows in ((1, 301), (2, 5 if dynamic else 50), (3, 517), (7, 1000)):
+        on_threads(threads)
+        theirs, ours = torch.randn(rows, 333), torch.empty(rows, 333)
+        with recording() as compilations:
+            compiled(ours.copy_(theirs))
+        stencil(theirs)
+        assert_same(theirs, ours)
+        assert copies(compilations) == []
+    assert sum(allocations(lambda: compiled(ours))) < 0.05 * ours.nbytes
+
+
+@pytest.mark.parametrize("mode", ["circular", "reflect", "replicate"])
+def test_padding_is_index_arithmetic(mode, check):
+    def blur(x):
+        padded = F.pad(x, (2, 1, 1, 1), mode=mode)
+        return padded[..., :-2, 3:] + padded[..., 2:, :-3] * 2
+
+    assert len(kernels(check(blur, torch.randn(1, 2, 37, 45)))) <= 2
+
+
+def test_slice_updates_of_a_temporary_make_one_pass(check):
+    def curl(e):
+        out = torch.zeros_like(e)
+        out[:, :-1, 0] += e[:, 1:, 2] - e[:, :-1, 2]
+        out[:-1, :, 1] -= e[1:, :, 2] - e[:-1, :, 2]
+        out[:-1, :, 2] += e[1:, :, 1] - e[:-1, :, 1]
+        out[:, :-1, 2] -= e[:, 1:, 0] - e[:, :-1, 0]
+        return out
+
+    assert len(kernels(check(curl, torch.randn(40, 50, 3)))) == 1
+
+
+def test_tiny_products_fuse(check):
+    def spin(rotation, inertia, velocity):
+        momentum = torch.einsum("nij,nj->ni", rotation @ inertia @ rotation.mT, velocity)
+        velocity += 0.1 * torch.linalg.cross(velocity, momentum)
+        return (velocity * momentum).sum(1)
+
+    check(spin, torch.randn(203, 3, 3), torch.randn(203, 3, 3), torch.randn(203, 3), tolerance=1e-4)
+
+
+def test_nearest_centres_in_few_dimensions(check):
+    check(lambda x, centres: (x[:, None] - centres).square().sum(2).argmin(1), torch.randn(301, 8), torch.randn(5, 8))
+
+
+def deposit(grid, position, weight):
+    cell = position.long()
+    share = position - cell
+    grid.index_add_(0, cell, weight * (1 - share))
+    grid.index_add_(0, (cell + 1) % len(grid), weight * share)
+
+
+def test_scatters_share_a_kernel_and_ignore_the_number_of_threads(check, compile, on_threads):
+    position, weight = torch.rand(50_000) * 64, torch.rand(50_000)
+    compilations = check(deposit, torch.zeros(64), position, weight, tolerance=1e-4)
+    assert sum(bool(kernel.partials) for kernel in kernels(compilations)) == 1
+    grids = [torch.zeros(64) for _ in range(3)]
+    for threads, grid in enumerate(grids, 1):
+        on_threads(threads)
+        compile(deposit)(grid, position, weight)
+    assert all(torch.equal(grid, grids[0]) for grid in grids)
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        compile(deposit)(grids[0], position + 1, weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+def test_a_complex_field_is_updated_in_place(dtype, check):
+    def evolve(psi, potential):
+        psi *= torch.exp(-0.1j * (potential + psi.abs() ** 2))
+        psi[1] = psi[0].conj() / (psi[2] + 3)
+        return (psi * psi.conj()).real.sum()
+
+    check(evolve, torch.randn(9, 21, dtype=dtype), torch.randn(9, 21, dtype=dtype.to_real()))
+
+
+def test_one_complex_row_costs_one_row(check):
+    def write(psi):
+        psi[3] *= 1j
+
+    (kernel,) = kernels(compilations := check(write, torch.randn(64, 16, dtype=torch.complex64)))
+    assert copies(compilations) == [] and all(axis.extent <= 32 for axis in kernel.parallel_axes)
+
+
+def test_complex_gradients_through_a_conjugate_view(compile):
+    def gradients(function):
+        z = torch.complex(mixed(5, 3), mixed(5, 3).flip(0)).requires_grad_()
+        return torch.autograd.grad(function(z.conj(), z).abs().sum(), z)
+
+    def f(a, b):
+        return (a * b.exp() + a.real) / (b + 4j)
+
+    with recording() as compilations:
+        assert_same(gradients(f), gradients(compile(f)))
+    assert kernels(compilations, "backward")
+
+
+def test_conversions_of_long_integers_round_as_in_eager(compile):
+    edges = [
+        sign * (2**bits + step) for bits in (0, 24, 31, 32, 52, 53, 62) for step in (-1, 0, 1, 3) for sign in (1, -1)
+    ]
+    integers = torch.tensor([*edges, 2**62 + 2**38 + 1])
+
+    def convert(n, x):
+        return n.float(), n.double(), (x * 0.75).long(), (x * 0.75).float().long()
+
+    with recording() as compilations:
+        results = compile(convert)(integers, integers.double())
+    assert kernels(compilations) and all(map(torch.equal, convert(integers, integers.double()), results))
+
+
+def test_a_tiny_first_call_gives_the_kernels_of_a_large_one(compile):
+    def sources(rows, columns):
+        torch.compiler.reset()
+        with recording() as compilations:
+            compile(lambda x: (x.sum(), x.sum(0), x.softmax(1)), dynamic=True)(torch.randn(rows, columns))
+        return [kernel.name for kernel in kernels(compilations)]
+
+    assert sources(3, 5) == sources(3000, 500)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_the_bodies_of_scan_and_map_are_compiled(trains, compile):
+    def f(rows, weight):
+        def cell(state, row):
+            state = (state * weight + row).tanh()
+            return state, state * 2
+
+        last, outputs = scan(cell, torch.zeros(4), rows)
+        return last.sum() + map_rows(lambda row, weight: (row * weight).sin(), outputs, weight).square().sum()
+
+    def run(function):
+        rows, weight = (mixed(*shape).sin().requires_grad_(trains) for shape in ((5, 4), (4,)))
+        loss = function(rows, weight)
+        return loss.detach(), trains and torch.autograd.grad(loss, (rows, weight))
+
+    expected = run(f)
+    with recording() as compilations:
+        assert_same(expected, run(compile(f, fullgraph=True)))
+    assert len(kernels(compilations, "subgraph")) >= 2
