@@ -51,6 +51,4 @@ expected, eager = simulate(step, steps)
 field, compiled = simulate(torch.compile(step, backend="mutsafe"), steps)
 torch.testing.assert_close(field, expected)
 draw(field, picture)
-print(
-    f"The fields match. A step takes {eager:.0f} us eagerly and {compiled:.0f} us compiled. See {picture}."
-)
+print(f"The fields match. A step takes {eager:.0f} us eagerly and {compiled:.0f} us compiled. See {picture}.")

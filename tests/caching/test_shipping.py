@@ -145,4 +145,4 @@ def test_both_kinds_run_in_a_new_process_without_a_compiler(anew, tmp_path):
     files[1].write_bytes(saved(compile, programs.layer, *programs.operands()))
     variables = {"CC": "no-such-compiler", "MUTSAFE_CACHE_DIR": str(tmp_path / "empty")}
     subprocess.run([sys.executable, "-c", WITHOUT_A_COMPILER, *files], cwd=ROOT, env=os.environ | variables, check=True)
-    torch.testing.assert_close(list(torch.load(files[2])), expected)
+    assert_same(expected, list(torch.load(files[2])))

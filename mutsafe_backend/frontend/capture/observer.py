@@ -24,7 +24,7 @@ from .custom_operators import has_own_rule
 from .fixups import call_with_meta_fixups, check_traceable, with_eager_strides
 from .layouts import with_layout_of
 from .mutation_analysis import Input, MutationAnalysis, writes_reach_base
-from .subgraphs import check_body
+from .subgraphs import check_body, with_dense_carries
 from .writes import tensors_in, write
 
 aten = torch.ops.aten
@@ -120,7 +120,7 @@ class Observer(Interposer):
             args = (quirk.fix(args[0]), *args[1:])
         operands = tensors_in(leaves)
         before = [functional.count_writes(operand) for operand in operands]
-        result = operator(*args, **kwargs)
+        result = operator(*with_dense_carries(operator.name(), args), **kwargs)
         written = [operand for operand, count in zip(operands, before) if functional.count_writes(operand) != count]
         is_kernel = operator is triton_kernel_mutation
         if len({storage_key(target) for target in written}) < len(written):

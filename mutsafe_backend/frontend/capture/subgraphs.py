@@ -4,9 +4,14 @@ No write can be repaired there. A body is refused if it writes a storage that it
 that would have needed repair.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
 from ...compat.calls import call_name, traced_storages
+from ...footprint import Footprint
 from ...quirks import Remedy, find
 from ..refusals import Unrepresentable
 from ..source import source_line
@@ -17,12 +22,25 @@ _COMPOSITES = (
     *("expand_as", "broadcast_to", "broadcast_tensors", "broadcast_arrays", "broadcast_in_dim", "meshgrid"),
     "as_strided_scatter",
 )
+_CARRIES = {"scan": 1, "while_loop": 2, "while_loop_stack_output": 2}  # Their places among the arguments.
 
 
 def check_body(body: GraphModule) -> None:
     for module in body.modules():
         if isinstance(module, GraphModule):
             _check_nodes(list(module.graph.nodes))
+
+
+def with_dense_carries(operator: str, args: Sequence[Any]) -> Sequence[Any]:
+    """A loop's arguments, with a copy for each first carry whose elements overlap, as the gradient of a sum does.
+
+    The body is compiled for the first carry's layout, which must be able to hold the later ones.
+    """
+    if (place := _CARRIES.get(operator)) is None:
+        return args
+    overlaps = (isinstance(each, Tensor) and Footprint.of(each).may_overlap_itself() for each in args[place])
+    carries = type(args[place])(each.clone() if is_copied else each for each, is_copied in zip(args[place], overlaps))
+    return (*args[:place], carries, *args[place + 1 :])
 
 
 def _check_nodes(nodes: list[Node]) -> None:

@@ -140,7 +140,6 @@ _pointwise("rsub", lambda x, y, alpha: y + -alpha * x)
 _pointwise("mul", lambda x, y: x * y)
 _pointwise("div", lambda x, y: x / y)
 _pointwise("addcmul", lambda x, y, z, value: x + value * y * z)
-_pointwise("neg", lambda x: -x)
 _pointwise("reciprocal", lambda x: x.constant(1) / x)
 _pointwise("_conj_physical", lambda x: Complex(x.real, -x.imag))
 _pointwise("exp", _exp)
@@ -173,6 +172,11 @@ def _convert(b: Builder, load: Callable[[Any], Complex], x: Any, *dtype: Any) ->
     return load(x)
 
 
+def _negate(b: Builder, load: Callable[[Any], Complex], x: View) -> Complex:
+    """A CPU's vector code subtracts from zero. That leaves a zero part positive, which matters on a branch cut."""
+    return load(0) + -load(x) if b.device.type == "cpu" else -load(x)
+
+
 def _power(b: Builder, load: Callable[[Any], Complex], x: View, exponent: Any) -> Complex:
     require(isinstance(exponent, int | float) and exponent in (2, 3) and b.device.type == "cpu")
     return load(x) * load(x) if exponent == 2 else load(x) * load(x) * load(x)
@@ -180,6 +184,7 @@ def _power(b: Builder, load: Callable[[Any], Complex], x: View, exponent: Any) -
 
 _complex_rule(aten.clone.default, aten._to_copy.default, prims.convert_element_type.default)(_convert)
 _complex_rule(aten.copy.default)(lambda b, load, target, source, non_blocking: _convert(b, load, source))
+_complex_rule(aten.neg.default)(_negate)
 _complex_rule(aten.pow.Tensor_Scalar)(_power)
 _complex_rule(aten.where.self)(
     lambda b, load, condition, x, y: _choose(b.load(condition, axes(b.out.sizes), torch.bool), load(x), load(y))
