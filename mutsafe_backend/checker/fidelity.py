@@ -13,7 +13,7 @@ from typing import Any
 
 from ..ir.arithmetic import substitute
 from ..ir.expr import TRUE, Expr, Load, Op, as_index
-from ..ir.index import Index, Lookup, Var, hint, stride_along
+from ..ir.index import Index, Lookup, Var, hint, leaves_of, stride_along
 from ..ir.layout import iterations
 from ..ir.plan import Launch, Plan
 from ..ir.statements import Check, Define, Partial, Statement, Store, Update
@@ -73,7 +73,8 @@ def _points_of(original: Statement, fused: Statement) -> list[_Point]:
 
 def _point_at(store: Store, address: int) -> _Point:
     rest, point = address - hint(substitute(store.address, dict.fromkeys(store.loops, 0))), {}
-    strides = {var: max(hint(stride_along(store.address, var) or 0), 1) for var in store.loops}
+    placed = (var for var in store.loops if var in leaves_of(store.address))  # A partial's rows are not.
+    strides = {var: max(hint(stride_along(store.address, var) or 0), 1) for var in placed}
     for var in sorted(strides, key=lambda var: (-strides[var], -hint(var.extent))):
         point[var], rest = divmod(rest, strides[var])
     return point

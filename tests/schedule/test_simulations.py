@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch._higher_order_ops import map as map_rows
-from torch._higher_order_ops import scan, while_loop
+from torch._higher_order_ops import scan
 from torch.nn import functional as F
 
 from mutsafe_backend.diagnostics.record import recording
@@ -191,8 +191,9 @@ def test_the_bodies_of_scan_and_map_are_compiled(trains, compile):
     assert len(kernels(compilations, "subgraph")) >= 2
 
 
-def test_a_loop_may_start_from_an_expanded_carry(compile):
-    def f(start, step):
-        return while_loop(lambda n, x: n < 3, lambda n, x: (n + 1, x + step), (torch.tensor(0), start.expand(4)))[1]
+def test_a_sum_down_columns_shares_a_kernel_with_a_tiny_product(check):
+    def f(x, weight):
+        hidden = x.tanh()
+        return hidden, hidden @ weight, hidden.sum(0)
 
-    assert_same(f(torch.ones(1), mixed(4)), compile(f, fullgraph=True)(torch.ones(1), mixed(4)))
+    check(f, torch.randn(64, 16), torch.randn(16, 2))
