@@ -140,7 +140,7 @@ def _checked_plan(fused: Fused, machines: Machines, show: Show, warn: Callable[[
     show("batch_launches", plan := batch_launches(plan, machines))
     show("place_lifetimes", plan := place_lifetimes(plan))
     if (fault := check_plan(plan)) and not strict:
-        warn(f"copying in place of writing in place, because of this {PlanError(fault)}")
+        warn(f"copying in place of writing in place, because of this PlanError: {fault}")
         plan = place_lifetimes(assign_storage(fused, in_place=False))
         fault = check_plan(plan)
     if fault:

@@ -7,8 +7,11 @@ class MutsafeError(RuntimeError):
     """The base class of all of mutsafe's errors."""
 
     def __str__(self) -> str:
-        # Dynamo re-raises compile errors under its own type, so the name has to travel in the text.
         return f"{type(self).__name__}: {super().__str__()}"
+
+    def __format__(self, spec: str) -> str:
+        # Dynamo quotes a backend's error as f"{type(error).__name__}: {error}", which would repeat the name.
+        return format(super().__str__(), spec)
 
 
 class OptionError(MutsafeError, ValueError):

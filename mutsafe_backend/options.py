@@ -1,15 +1,18 @@
 """The backend's options: their defaults, their environment variables and their validation."""
 
+import difflib
 import functools
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .compat.inductor_config import inductor_option_names
 from .compat.operators import Operator, OperatorPacket
 from .errors import OptionError, warn
+from .inductor_options import counterparts, spelled
 
 TARGETS = ("auto", "triton", "c", "aten")
 MODES: dict[str, dict[str, bool]] = {
@@ -38,14 +41,17 @@ class Options:
 def parse_options(mode: str | None, given: Mapping[str, Any] | None) -> Options:
     """Combines `torch.compile`'s `mode` and `options` with the defaults from the `MUTSAFE_*` variables."""
     given = given or {}
-    for name in given:
-        if name not in _PARSERS:
-            raise OptionError(f"unknown option {name!r}; the options are {', '.join(_PARSERS)}")
+    foreign = {name: value for name, value in given.items() if name not in _PARSERS}
+    for name in foreign:
+        if spelled(name) not in inductor_option_names():
+            nearest = _suggestion(name, [*_PARSERS, *inductor_option_names()])
+            raise OptionError(f"unknown option {name!r}{nearest}; the options are {', '.join(_PARSERS)}")
     if mode is not None and mode not in MODES:
-        raise OptionError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
+        raise OptionError(f"unknown mode {mode!r}{_suggestion(mode, MODES)}; the modes are {', '.join(MODES)}")
     if mode == "lite":
         _warn_of_idle_mode(mode)
-    given = {**MODES[mode or "default"], **given}
+    translated = {name: _PARSERS[name](f"option {alias!r}", value) for name, alias, value in counterparts(foreign)}
+    given = {**MODES[mode or "default"], **translated, **given}
     values = {}
     for name, parse in _PARSERS.items():
         variable = f"MUTSAFE_{name.upper()}"
@@ -54,6 +60,10 @@ def parse_options(mode: str | None, given: Mapping[str, Any] | None) -> Options:
         elif text := os.environ.get(variable):
             values[name] = parse(variable, _from_text(parse, text))
     return Options(**values)
+
+
+def _suggestion(name: object, known: Iterable[str]) -> str:
+    return "".join(f" (did you mean {each!r}?)" for each in difflib.get_close_matches(str(name), list(known), n=1))
 
 
 def _from_text(parse: Callable[[str, Any], Any], text: str) -> Any:

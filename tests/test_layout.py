@@ -23,7 +23,8 @@ ALLOWED = {
     "fusion": {"ir", "machine"},
     "schedule": {"ir"},
     "bufferize": {"fusion", "ir", "machine"},
-    "options": {"compat", "errors"},
+    "inductor_options": {"errors"},
+    "options": {"compat", "errors", "inductor_options"},
     "triton_interpreter": set(),
     "runtime": {"compat", "errors", "triton_interpreter"},
     "lowering": {"compat", "errors", "ir", "machine", "quirks", "runtime"},
@@ -130,9 +131,10 @@ def test_only_the_choice_of_a_device_imports_the_interpreter():
     assert [name for node in at_top for name in imported_names(node, user) if "triton_interpreter" in name] == []
 
 
-def test_nothing_of_inductor_is_imported_but_an_operator_that_dynamo_emits():
+def test_nothing_of_inductor_is_imported_but_an_operator_that_dynamo_emits_and_the_names_of_its_options():
     names = (name for tree in TREES.values() for name in imported_names(tree, PACKAGE))
-    assert [name for name in names if name.startswith("torch._inductor")] == ["torch._inductor.inductor_prims.fma"]
+    found = sorted(name for name in names if name.startswith("torch._inductor"))
+    assert found == ["torch._inductor.inductor_prims.fma", "torch._inductor.list_options"]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import torch
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor import list_mode_options
 
-from mutsafe_backend import MutsafeWarning, OptionError, ToolchainError
+from mutsafe_backend import MutsafeWarning, OptionError, ToolchainError, inductor_options
 from mutsafe_backend import options as options_module
 from mutsafe_backend.codegen import targets
 from mutsafe_backend.diagnostics.record import recording
@@ -151,3 +151,51 @@ def test_a_device_without_kernels_warns_once_and_a_named_target_under_strict_rai
     assert len(caught) == 1 and choice(target="aten", strict=True) is None
     with pytest.raises(ToolchainError, match=f"target='triton' cannot be used.*{device}"):
         choice(target="triton", strict=True)
+
+
+@pytest.mark.parametrize(("name", "nearest"), [("trget", "target"), ("max_autotun", "max_autotune")])
+def test_an_unknown_option_suggests_the_nearest_and_names_its_error_once(name, nearest):
+    with pytest.raises(
+        BackendCompilerFailed, match=rf"unknown option '{name}' \(did you mean '{nearest}'\?\)"
+    ) as caught:
+        kernels_for(options={name: True})
+    assert str(caught.value).count("OptionError") == 1
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"triton.cudagraphs": True}, {"cudagraphs": True}),
+        ({"max-autotune": True, "max_autotune_pointwise": False}, {"autotune": True}),
+        ({"max_autotune": False, "coordinate_descent_tuning": True}, {"autotune": True}),
+        ({"max_autotune": True, "autotune": False}, {}),
+        ({"trace.enabled": True}, {"dump_dir": Path("torch_compile_debug").absolute()}),
+        ({"trace.enabled": True, "trace.debug_dir": "here"}, {"dump_dir": Path("here").absolute()}),
+        ({"trace.enabled": False, "fallback_random": True, "freezing": False}, {}),
+    ],
+)
+def test_inductors_options_set_their_counterparts_without_a_warning(given, expected):
+    assert parse_options(None, given) == Options(**expected)
+
+
+def test_inductors_option_wins_over_a_variable_and_a_wrong_value_has_inductors_name(monkeypatch):
+    monkeypatch.setenv("MUTSAFE_CUDAGRAPHS", "1")
+    assert not parse_options(None, {"triton.cudagraphs": False}).cudagraphs
+    with pytest.raises(OptionError, match="option 'max_autotune' is 'yes'"):
+        parse_options(None, {"max_autotune": "yes", "max_autotune_pointwise": True})
+
+
+def test_inductors_other_options_get_one_warning():
+    inductor_options._warn_of_idle_options.cache_clear()
+    given = {"shape_padding": True, "epilogue_fusion": True, "freezing": True, "max_autotune": True, "strict": True}
+    with pytest.warns(MutsafeWarning, match="in this backend: epilogue_fusion, freezing, shape_padding$") as caught:
+        for _ in range(2):
+            torch.compiler.reset()
+            assert kernels_for(options=given) == 1
+    assert [each.category for each in caught].count(MutsafeWarning) == 1
+
+
+@pytest.mark.filterwarnings("ignore:mutsafe. these options")
+@pytest.mark.parametrize("mode", list_mode_options())
+def test_the_options_of_each_of_inductors_modes_are_taken(mode):
+    assert parse_options(None, list_mode_options(mode)) == Options(**options_module.MODES[mode])
