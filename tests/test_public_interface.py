@@ -56,7 +56,14 @@ KEYS = {
     "unfused": {"producer": str, "consumer": str, "reason": str, "source": str},
     "buffers": {"name": str, "role": str, "bytes": int, "reads": list, "writes": list},
 }
-NEW_KEYS = {"halves": {"cuda_graph": dict | None}}
+NEW_KEYS = {
+    "report": {"profile": list},
+    "halves": {"cuda_graph": dict | None},
+    "steps": {"reason": str},
+    "unfused": {"advice": str, "between": int | None},
+    "profile": {"half": int, "step": int, "runs": int, "seconds": float, "bytes": int, "bandwidth": float | None}
+    | dict.fromkeys(["reads", "writes", "inner_copies"], list),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -82,8 +89,8 @@ def test_the_exported_names():
 
 
 def test_the_signatures():
-    assert parameters_of(audit) == "fn, backend='mutsafe', order=1, **options"
-    assert parameters_of(explain) == "fn, **options"
+    assert parameters_of(audit) == "fn, backend='mutsafe', order=1, dynamic=None, fullgraph=False, **options"
+    assert parameters_of(explain) == "fn, dynamic=None, fullgraph=False, **options"
     assert parameters_of(audit(abs)) == parameters_of(explain(abs)) == "*args, **kwargs"
 
 
@@ -135,12 +142,13 @@ def step(history, weight):
 
 def test_the_report(tmp_path):
     report = explain(step, strict=True)(ramp(8, 4), ramp(4, 2).requires_grad_())
-    assert public_names(report) == {"to_dict", "write_html"} and parameters_of(report.write_html) == "path"
+    assert public_names(report) == {"to_dict", "write_html", "profile"} and parameters_of(report.write_html) == "path"
+    assert report.to_dict()["profile"] is None and public_names(report.profile()) == set()
     data = json.loads(json.dumps(report.to_dict()))
-    entries = {"report": [data], "halves": data["halves"], "uncompiled": data["uncompiled"]}
+    entries = {"report": [data], "halves": data["halves"], "uncompiled": data["uncompiled"], "profile": data["profile"]}
     entries |= {level: [each for half in data["halves"] for each in half[level]] for level in KEYS.keys() - entries}
-    for level, released in KEYS.items():
-        types = released | NEW_KEYS.get(level, {})
+    for level in KEYS | NEW_KEYS:
+        types = KEYS.get(level, {}) | NEW_KEYS.get(level, {})
         assert entries[level], f"the program gives no {level}"
         for entry in entries[level]:
             assert entry.keys() == types.keys() and all(isinstance(entry[key], types[key]) for key in types), level

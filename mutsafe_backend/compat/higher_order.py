@@ -1,6 +1,6 @@
 """How torch's higher-order operators encode their arguments."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,3 +36,12 @@ def take_written_views(op: Operator, kwargs: dict[str, Any]) -> Mapping[str, Any
     """
     names, types = auto_functionalize.get_mutable_args(op)
     return auto_functionalize.read_view_information_from_args(names, types, kwargs, kwargs.pop("_all_bases"))
+
+
+def cloned_arguments(wrapper: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that a functional wrapper clones before it makes its call. Any other function has none."""
+    if wrapper is auto_functionalized:
+        return [kwargs[name] for name in written_parameters(args[0])]
+    if wrapper is triton_kernel_functional:
+        return [kwargs["kwargs"][name] for name in kwargs["tensors_to_clone"]]
+    return list(kwargs.get("_all_bases", ())) if wrapper is auto_functionalized_v2 else []

@@ -3,7 +3,6 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from traceback import FrameSummary
 from typing import Any
 
 import torch
@@ -22,11 +21,6 @@ _VARIABLE = re.compile(r"\b[LG]\['(\w+)'\]")
 def captured_graphs() -> int:
     """How many graphs Dynamo has handed to any backend."""
     return utils.counters["stats"]["unique_graphs"]
-
-
-def graph_breaks() -> list[tuple[str, Sequence[FrameSummary]]]:
-    """The reason and the user's stack of each break since `torch.compiler.reset()`."""
-    return [(each.reason, each.user_stack) for each in utils.graph_break_reasons]
 
 
 def held_tensors(graph: GraphModule) -> dict[str, Tensor]:

@@ -4,14 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from ..compat.inspection import captured_graphs
 from ..errors import OptionError
 from ..options import parse_options
 from .formatting import counted, error_summary
 from .sandbox.comparison import Comparison, compare
-from .sandbox.user_call import UserCall, fresh_dynamo, require_callable
+from .sandbox.lazy_modules import initialized
+from .sandbox.user_call import Compiler, UserCall, eagerly, fresh_dynamo, require_callable
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,12 +28,19 @@ class Verdict:
 
 
 def audit(
-    fn: Callable[..., Any], backend: str | Callable[..., Any] = "mutsafe", *, order: int = 1, **options: Any
+    fn: Callable[..., Any],
+    backend: str | Callable[..., Any] = "mutsafe",
+    *,
+    order: int = 1,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    **options: Any,
 ) -> Callable[..., Verdict]:
     """`audit(fn)(*args)` runs `fn` eagerly and compiled, forward and backward, and compares all that a caller can see.
 
     Both runs work on copies: tensors, module state and random state are left as they were. With `order=2` the
-    gradients are differentiated again, and so on. `options` go to the backend.
+    gradients are differentiated again, and so on. `dynamic` and `fullgraph` go to `torch.compile`, and `options` to
+    the backend.
 
     Like `torch.compiler.reset()`, an audit makes compiled functions compile again on their next call.
     """
@@ -43,10 +49,7 @@ def audit(
         raise OptionError(f"`order` takes a whole number from 1 up, not {order!r}")
     if backend == "mutsafe":
         parse_options(None, options)
-
-    def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-        return torch.compile(function, backend=backend, options=options or None)
-
+    compiled = Compiler(backend, dynamic, fullgraph, options)
     compiled(lambda: None)  # An unknown backend is the caller's mistake, and no finding.
 
     def run(*args: Any, **kwargs: Any) -> Verdict:
@@ -60,27 +63,14 @@ def audit(
             graphs = captured_graphs() - before
             return result
 
-        with fresh_dynamo():
-            comparison = compare(call.through(_eager), counting, call.inputs, order)
+        with initialized(call) as inputs, fresh_dynamo():
+            comparison = compare(call.through(eagerly), counting, inputs, order)
         if comparison.expected.error and not comparison.difference:
             raise comparison.expected.error
         name = backend if isinstance(backend, str) else getattr(backend, "__name__", repr(backend))
         return _verdict(f"{call.name} under {name}", comparison, graphs)
 
     return run
-
-
-def _eager(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a function so that any compiled function that it calls runs on Dynamo's `eager` backend.
-
-    The stance `force_eager` would do the same, but breaks `torch.cond`.
-    """
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with torch.compiler.set_stance(force_backend="eager"):
-            return function(*args, **kwargs)
-
-    return call
 
 
 def _verdict(subject: str, comparison: Comparison, graphs: int) -> Verdict:

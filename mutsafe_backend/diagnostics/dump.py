@@ -11,15 +11,13 @@ from torch.fx import Graph, GraphModule
 from ..codegen.launcher import Launcher
 from ..codegen.targets import Targets
 from ..errors import OptionError
-from ..frontend.aot_graph import AOTGraph
-from ..fusion import Fused
-from ..ir.kernel import Kernel
 from ..ir.loop_printer import format_schedule
 from ..ir.loops import Schedule
 from ..ir.plan import Plan
-from ..ir.printer import format_kernel, format_plan, format_program
+from ..ir.printer import format_plan, format_program
 from ..ir.program import Program
 from ..options import Options
+from .listings import Product, listing, readable
 
 
 class Dump:
@@ -33,33 +31,19 @@ class Dump:
     def of_graph(options: Options, name: str, graph: GraphModule) -> "Dump":
         assert options.dump_dir
         dump = Dump(new_folder(options.dump_dir, name), options)
-        dump._file("01-captured.py", _readable(graph))
+        dump._file("01-captured.py", readable(graph))
         return dump
 
     def within(self, name: str) -> "Dump":
         return Dump(new_folder(self.folder, name), self._options)
 
-    def of_aot_graph(self, aot_graph: AOTGraph) -> "Dump":
-        dump = self.within(aot_graph.kind)
-        dump._file("03-partitioned.py", _readable(aot_graph.module))
-        return dump
-
-    def write(self, product: object) -> None:
-        match product:
-            case GraphModule():
-                self._file("04-decomposed.py", _readable(product))
-            case Program():
-                self._file("06-lowered.txt", format_program(product))
-            case Fused():
-                self._file("07-fused.txt", _format_fused(product))
-            case Plan():
-                self._file("08-plan.txt", format_plan(product))
-            case Launcher():
-                self._file("10-launcher.py", product.source)
-                targets = Targets(self._options)
-                for number, (kernel, source) in enumerate(product.kernel_sources.items()):
-                    suffix = "c" if targets.choose(kernel.device) == "c" else "py"
-                    self._file(f"10-kernel-{number:03}-{kernel.name[:80]}.{suffix}", source)
+    def write(self, product: Product) -> None:
+        self._file(*listing(product))
+        if isinstance(product, Launcher):
+            targets = Targets(self._options)
+            for number, (kernel, source) in enumerate(product.kernel_sources.items()):
+                suffix = "c" if targets.choose(kernel.device) == "c" else "py"
+                self._file(f"10-kernel-{number:03}-{kernel.name[:80]}.{suffix}", source)
 
     def write_pass(self, stage: int, name: str, product: Graph | Program | Plan) -> None:
         self._counts[stage] += 1
@@ -98,16 +82,3 @@ def _writing(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise OptionError(f"option 'dump_dir' cannot be used: writing to {folder} failed ({error.strerror})") from None
-
-
-def _readable(module: GraphModule) -> str:
-    return module.print_readable(print_output=False, include_stride=True, include_device=True)
-
-
-def _format_fused(fused: Fused) -> str:
-    lines = [
-        format_kernel(step) if isinstance(step, Kernel) else f"call {step.origin.operator}" for step in fused.steps
-    ]
-    for producer, consumer, reason in fused.refusals:
-        lines.append(f"not fused: {producer.operator} into {consumer.operator} ({consumer.source}): {reason}")
-    return "\n".join([*lines, ""])

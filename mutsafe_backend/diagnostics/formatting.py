@@ -1,14 +1,29 @@
-"""Formats counts, sizes, source lines, operators and errors for reports and messages."""
+"""Formats counts, times, sizes, source lines, operators and errors for reports and messages."""
 
 import os
 import re
+from collections.abc import Sequence
 
 _SOURCE = re.compile(r"(?P<file>.+?):(?P<line>\d+)(?:: (?P<code>.*))?", re.DOTALL)
 
 
+def plural(noun: str) -> str:
+    return f"{noun[:-1]}ies" if noun.endswith("y") else f"{noun}s"
+
+
 def counted(number: int, noun: str) -> str:
-    plural = f"{noun[:-1]}ies" if noun.endswith("y") else f"{noun}s"
-    return f"{number} {noun if number == 1 else plural}"
+    return f"{number} {noun if number == 1 else plural(noun)}"
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("us", 1e6), ("ms", 1e3)):
+        if seconds * scale < 999.5:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds:.3g} s"
+
+
+def tensor_type(dtype: object, shape: Sequence[int | None]) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
 
 
 def byte_size(size: float) -> str:
@@ -37,4 +52,4 @@ def short_operator(name: str) -> str:
 
 def error_summary(error: Exception) -> str:
     error = getattr(error, "inner_exception", error)  # Dynamo's wrapper says nothing in its first line.
-    return f"{type(error).__name__} ({next(iter(str(error).strip().splitlines()), '')})"
+    return f"{type(error).__name__} ({next(iter(format(error).strip().splitlines()), '')})"

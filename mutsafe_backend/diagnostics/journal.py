@@ -1,29 +1,35 @@
-"""Following one graph through the stages, for the log, for `dump_dir` and for `explain`."""
+"""Following one graph through the stages, for the logs, for `dump_dir` and for `explain`."""
 
+import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from torch.fx import GraphModule
 
 from ..compat.inspection import input_names
-from ..frontend.aot_graph import AOTGraph
+from ..frontend.aot_graph import AOTGraph, BoxedFunction
 from ..ir.plan import Copy, Invoke, Launch
 from ..options import Options
 from .dump import Dump
 from .formatting import counted
+from .listings import Product
 from .record import Captured, Compilation, Refusal, is_recording, publish
+from .torch_logs import TorchLogs, torch_logs_are_on
 
 log = logging.getLogger("mutsafe_backend")
 
 PATIENCE = 2.0  # Seconds after which the stages of an AOT graph are news, and no longer detail.
 _STAGES = {4: "decomposed", 6: "lowered", 7: "fused", 9: "planned and checked", 10: "emitted"}
 _numbers = itertools.count()
-_Product = TypeVar("_Product")
+_Product = TypeVar("_Product", bound=Product)
 Show = Callable[[str, Any], None]  # Gets the name and the result of a pass.
+Interceptor = Callable[[Compilation], BoxedFunction]
+_interceptors: list[Interceptor] = []  # Not thread-local: autograd compiles a backward graph on a thread of its own.
 
 
 class Journal:
@@ -32,6 +38,7 @@ class Journal:
     def __init__(self, graph: GraphModule, options: Options) -> None:
         self.graph = Captured(next(_numbers), input_names(graph))
         self._dump = Dump.of_graph(options, f"graph{self.graph.number}", graph) if options.dump_dir else None
+        self._torch_logs = TorchLogs(self.graph.number)
         log.info("graph %d: tracing %s", self.graph.number, counted(len(graph.graph.nodes), "node"))
         if self._dump:
             log.info("graph %d: writing its stages to %s", self.graph.number, self._dump.folder)
@@ -39,7 +46,7 @@ class Journal:
     @property
     def is_watched(self) -> bool:
         """Whether somebody wants to see the stages, which a graph from the cache would skip."""
-        return bool(self._dump) or is_recording()
+        return bool(self._dump) or is_recording() or torch_logs_are_on()
 
     def note(self, text: str) -> None:
         log.info("graph %d: %s", self.graph.number, text)
@@ -53,21 +60,27 @@ class Journal:
         return _passes(self._dump and self._dump.within("joint"), 3)
 
     def begin(self, aot_graph: AOTGraph) -> "Progress":
-        return Progress(
-            f"graph {self.graph.number} {aot_graph.kind}", self._dump and self._dump.of_aot_graph(aot_graph)
-        )
+        kind = aot_graph.kind
+        dump = self._dump and self._dump.within(kind)
+        progress = Progress(f"graph {self.graph.number} {kind}", dump, partial(self._torch_logs.write, kind))
+        progress.write(aot_graph)
+        return progress
 
 
 class Progress:
     """Writes out each stage of one AOT graph as it ends, so that a failure leaves those before it."""
 
-    def __init__(self, title: str, dump: Dump | None) -> None:
-        self._title, self._dump = title, dump
+    def __init__(self, title: str, dump: Dump | None, log_to_torch: Callable[[Product], None]) -> None:
+        self._title, self._dump, self._log_to_torch = title, dump, log_to_torch
         self._start = self._latest = time.perf_counter()
 
-    def stage(self, number: int, product: _Product) -> _Product:
+    def write(self, product: Product) -> None:
+        self._log_to_torch(product)
         if self._dump:
             self._dump.write(product)
+
+    def stage(self, number: int, product: _Product) -> _Product:
+        self.write(product)
         now = time.perf_counter()
         level = logging.INFO if now - self._start > PATIENCE else logging.DEBUG
         log.log(level, "%s: %s in %.2f s (stage %d of 10)", self._title, _STAGES[number], now - self._latest, number)
@@ -90,7 +103,17 @@ class Progress:
         counts = ", ".join(counted(kinds.count(kind), noun) for kind, noun in nouns.items())
         log.info("%s: compiled in %.2f s to %s", self._title, time.perf_counter() - self._start, counts)
         publish(compilation)
-        return compilation
+        return replace(compilation, intercepted=_interceptors[-1](compilation)) if _interceptors else compilation
+
+
+@contextlib.contextmanager
+def intercepting(interceptor: Interceptor) -> Iterator[None]:
+    """Has each AOT graph that is compiled meanwhile run as what `interceptor` makes of it."""
+    _interceptors.append(interceptor)
+    try:
+        yield
+    finally:
+        _interceptors.remove(interceptor)
 
 
 def _passes(dump: Dump | None, stage: int) -> Show:

@@ -35,10 +35,11 @@ class Compilation:
     launcher: Launcher
     graph: Captured
     replayer: Replayer | None = None  # Under `cudagraphs`.
+    intercepted: BoxedFunction | None = None  # What runs in its place while `explain` times it.
 
     @property
     def run(self) -> BoxedFunction:
-        return self.replayer or self.launcher.run
+        return self.intercepted or self.replayer or self.launcher.run
 
 
 @dataclass(frozen=True)

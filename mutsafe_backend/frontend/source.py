@@ -40,7 +40,11 @@ def _innermost_line(stack_trace: str) -> str:
 
 def _innermost_frame(stack_trace: str) -> re.Match[str] | None:
     frames = list(_FRAME.finditer(stack_trace))[::-1]
-    return next((frame for frame in frames if not frame["file"].startswith(_TORCH_FOLDER)), next(iter(frames), None))
+    return next((frame for frame in frames if not is_in_torch(frame["file"])), next(iter(frames), None))
+
+
+def is_in_torch(file: str) -> bool:
+    return file.startswith(_TORCH_FOLDER)
 
 
 def first_line(graph: Graph) -> str:

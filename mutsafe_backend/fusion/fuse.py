@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -17,7 +17,7 @@ import torch
 from ..ir.kernel import Kernel
 from ..ir.program import Call, Node, Program, defined_by, used_by
 from ..ir.statements import Check, Statement, Store
-from ..ir.values import Host, Origin, Value
+from ..ir.values import Host, Value
 from ..machine import Machines
 from .attention import fuse_attention
 from .hazards import Ordering, order_writes
@@ -28,9 +28,10 @@ from .loops import variables
 from .masked_tiles import skip_masked_tiles
 from .merge_updates import merge_updates
 from .moments import expand_moments
-from .nest import Nest, Refusal, Surroundings
+from .nest import Nest, Surroundings
 from .postpone import postpone_calls
 from .privatize_scatters import privatize_scatters
+from .refusals import Obstacle, Refusal, Refused
 from .reverse_scans import reverse_scans
 from .short_loops import unroll_reductions
 from .simplify import simplify
@@ -57,7 +58,7 @@ _NEARBY_CALLS, _SIBLINGS_TRIED, _PRODUCERS_TRIED = 4, 3, 12
 class Fused:
     program: Program  # After inlining, splitting and reordering.
     steps: tuple[Kernel | Call, ...]
-    refusals: tuple[tuple[Origin, Origin, str], ...]  # A producer, its consumer, and why they stay apart.
+    refusals: tuple[Refused, ...]
     home: Mapping[Value, Value]  # For values that are expected to share memory, the first of them.
 
 
@@ -92,7 +93,7 @@ class _Fuser:
         self._readers: dict[Value, list[Node]] = defaultdict(list)
         self._calls_before = list(itertools.accumulate(isinstance(node, Call) for node in self._program.nodes))
         self._names = (f"k{number}" for number in itertools.count())
-        self._refusals: list[tuple[Origin, Origin, str]] = []
+        self._refusals: list[tuple[Node, Node, Refusal]] = []
 
     def run(self) -> Fused:
         for position, node in enumerate(self._program.nodes):
@@ -105,7 +106,10 @@ class _Fuser:
             if isinstance(node, Statement):
                 self._join_others(node, position)
             self._producer.update(dict.fromkeys(defined_by(node), node))
-        return Fused(self._program, self._steps(), tuple(self._refusals), self._ordering.home)
+        steps = self._steps()
+        followers = {step: [steps[later] for later in group.after] for group, step in steps.items()}
+        order = postpone_calls(list(steps.values()), followers, self._program)
+        return Fused(self._program, tuple(order), tuple(self._refused(steps)), self._ordering.home)
 
     def _device(self, node: Node) -> torch.device:
         if isinstance(node, Store):
@@ -118,7 +122,7 @@ class _Fuser:
         producers.sort(key=lambda node: -self._group_of[node].position)
         for producer in producers[:_PRODUCERS_TRIED]:
             if refusal := self._join(producer, statement):
-                self._refusals.append((producer.origin, statement.origin, refusal))
+                self._refusals.append((producer, statement, refusal))
         for sibling in self._siblings(statement, position):
             distance = self._calls_before[position] - self._calls_before[self._group_of[sibling].position]
             if distance <= _NEARBY_CALLS:
@@ -145,25 +149,27 @@ class _Fuser:
         ]
         return list(dict.fromkeys(found))
 
-    def _join(self, one: Node, other: Node) -> str | None:
+    def _join(self, one: Node, other: Node) -> Refusal | None:
         """Put two statements in one group, or say why not."""
         first, second = sorted((self._group_of[one], self._group_of[other]), key=lambda group: group.position)
         if first is second:
             return None
         assert isinstance(first.content, Nest) and isinstance(second.content, Nest)
         if first.device != second.device:
-            return "they are on different devices"
+            return Refusal(Obstacle.DEVICES)
         if all(earlier.position <= first.position for earlier in second.before):
             position = first.position
         elif all(later.position >= second.position for later in first.after):
             position = second.position
         else:
-            return "another step has to run between them"
+            # Best named is a step that follows the first and precedes the second.
+            between = max(second.before, key=lambda group: (group in first.after, group.position))
+            return Refusal(Obstacle.STEP_BETWEEN, between.members[0])
         facts = self._names, self._ordering.home, self._program.obligations, self._in_memory, self._is_pending
         try:
             nest = first.content.joined(second.content, Surroundings(self._machines(first.device), *facts))
         except Refusal as refusal:
-            return str(refusal)
+            return refusal.with_traceback(None)  # Its frames hold the nests that were tried.
         self._absorb(first, second, nest, position)
         return None
 
@@ -185,15 +191,21 @@ class _Fuser:
         group.before.discard(group)
         group.after.discard(group)
 
-    def _steps(self) -> tuple[Kernel | Call, ...]:
+    def _steps(self) -> dict[_Group, Kernel | Call]:
         groups = sorted(set(self._group_of.values()), key=lambda group: group.position)
         needed: set[Value | Host] = {*self._program.results, *self._program.obligations.values()}
         for group in groups:
             parts = group.content.statements if isinstance(group.content, Nest) else [group.content]
             needed.update(item for part in parts for item in used_by(part))
-        steps = {group: self._step(group, needed) for group in groups}
-        followers = {step: [steps[later] for later in group.after] for group, step in steps.items()}
-        return tuple(postpone_calls(list(steps.values()), followers, self._program))
+        return {group: self._step(group, needed) for group in groups}
+
+    def _refused(self, steps: Mapping[_Group, Kernel | Call]) -> Iterator[Refused]:
+        """The refusals that no later join has overcome."""
+        for producer, consumer, refusal in self._refusals:
+            if self._group_of[producer] is not self._group_of[consumer]:
+                subject = refusal.subject
+                named = steps[self._group_of[subject]] if isinstance(subject, Node) else subject
+                yield Refused(producer.origin, consumer.origin, refusal.obstacle, named)
 
     def _step(self, group: _Group, needed: set[Value | Host]) -> Kernel | Call:
         if isinstance(group.content, Call):

@@ -21,15 +21,12 @@ from ..machine import Machine
 from .accesses import races
 from .lag import with_lag
 from .loops import Unifier, address_order, all_loops, coalescing, outermost_first, substituted, variables
+from .refusals import Obstacle, Refusal
 from .short_loops import as_components, components_between, is_short, obvious_components, unrolled
 
 # From the first sizes on, a kernel is cut where little has to go through memory. From the second, it is cut anywhere.
 _MANY_STREAMS, _MANY_NODES, _NODES_PER_SPILL = 40, 600, 200
 _MOST_STREAMS, _MOST_NODES, _MOST_CHECKS = 100, 3000, 16
-
-
-class Refusal(Exception):
-    """Why two nests stay apart."""
 
 
 @dataclass(frozen=True)
@@ -90,16 +87,16 @@ class Nest:
         """The fusion of both nests."""
         for statement in (*self.statements, *later.statements):
             if statement.attends:
-                raise Refusal("attention has loops of its own")
+                raise Refusal(Obstacle.ATTENTION)
             if statement.scatters:
-                raise Refusal("a scatter has a loop order of its own")
+                raise Refusal(Obstacle.SCATTER)
             if isinstance(statement, Update) and statement.destination in self.stores:
-                raise Refusal(f"{statement.destination} must be complete before it is updated")
+                raise Refusal(Obstacle.INCOMPLETE, statement.destination)
         first, second = self._with_matching_components(later)
         unifier = first._unified(second, around.names)
         first, second = first._substituted(unifier.first), second._substituted(unifier.second)
         if first.rows is not None and second.rows is not None and first.rows != second.rows:
-            raise Refusal("they reduce along different dimensions")
+            raise Refusal(Obstacle.DIMENSIONS)
         rewriter = Rewriter(on_load=first._forwarded)
         statements = (*first.statements, *(first._credited(each).rewritten(rewriter) for each in second.statements))
         nest = Nest(
@@ -167,7 +164,7 @@ class Nest:
         if not our_rest:
             unifier.second.update({var: unifier.fresh(var.extent) for var in their_rest})
         if not unifier.match(ours, theirs) or (our_rest and their_rest and not unifier.match(our_rest, their_rest)):
-            raise Refusal("their loops do not match")
+            raise Refusal(Obstacle.LOOPS)
         return unifier
 
     def _ordered(self, loops: list[Var]) -> list[Var]:
@@ -180,7 +177,7 @@ class Nest:
             return load
         body = self.elements.get((load.value, load.address))
         if body is None or body.dtype != load.dtype:
-            raise Refusal(f"{load.value} is read in other iterations than it is written in")
+            raise Refusal(Obstacle.OTHER_ITERATION, load.value)
         return body
 
     def _credited(self, reader: Statement) -> Statement:
@@ -192,27 +189,27 @@ class Nest:
     def _require_levels(self, *parts: Nest) -> None:
         loops = set(self.loops)
         if any(part.rows is not None and set(part.loops) != loops for part in parts):
-            raise Refusal("a reduction would be repeated")
+            raise Refusal(Obstacle.REPEATED_REDUCTION)
         kinds = {type(node) for node in self.nodes if isinstance(node, Reduce | Scan)}
         is_per_row = all(isinstance(each, Store) and set(each.axes) == self.rows for each in self.statements)
         if Product in kinds and (len(kinds) > 1 or not is_per_row):
-            raise Refusal("a matrix product takes only pointwise work on its result")
+            raise Refusal(Obstacle.PRODUCT_RESULT)
         operands = postorder(node.body for node in self.nodes if isinstance(node, Product))
         if any(isinstance(node, Product) for node in operands):
-            raise Refusal("a matrix product needs its operands complete")
+            raise Refusal(Obstacle.PRODUCT_OPERAND)
         steps = {node.step for node in self.nodes if isinstance(node, Scan)}
         if len(steps) > 1:
-            raise Refusal("their scans run in opposite directions")
+            raise Refusal(Obstacle.SCAN_DIRECTIONS)
         if any(len(variables(step)) > 1 for step in steps):
-            raise Refusal("a scanned dimension would be split")
+            raise Refusal(Obstacle.SCAN_SPLIT)
         levels = (loops, self.rows) if self.reduces else (loops,)
         if any(set(store.axes) not in levels for store in self.stores.values()):
-            raise Refusal("they have different sizes")
+            raise Refusal(Obstacle.SIZES)
         checks = [statement for statement in self.statements if isinstance(statement, Check)]
         if not all(less(0, var.extent) for check in checks for var in loops.difference(check.loops)):
-            raise Refusal("a check would be skipped if a size were 0")
+            raise Refusal(Obstacle.EMPTY_CHECK)
         if len({store.run for store in self.stores.values() if isinstance(store, Partial)}) > 1:
-            raise Refusal("their partial results cover different rows")
+            raise Refusal(Obstacle.PARTIALS)
 
     def _require_moderate_size(self, first: Nest, around: Surroundings) -> None:
         """Refuses a large kernel if cutting it after `first` moves few bytes for its work, and a huge one always."""
@@ -222,22 +219,22 @@ class Nest:
         is_cheap_cut = sum(len(store.instances) for store in live) * _NODES_PER_SPILL <= max(nodes, _MANY_NODES)
         most_streams, most_nodes = (_MANY_STREAMS, _MANY_NODES) if is_cheap_cut else (_MOST_STREAMS, _MOST_NODES)
         if streams > most_streams or nodes > most_nodes or checks > _MOST_CHECKS:
-            raise Refusal("the kernel would be too large")
+            raise Refusal(Obstacle.TOO_LARGE)
 
     def _require_safe_writes(self, around: Surroundings) -> None:
         home = around.home
         in_place = [(home[value], store) for value, store in self.stores.items() if home.get(value, value) is not value]
         if len({owner for owner, _ in in_place}) < len(in_place):
-            raise Refusal("both write to one tensor")
+            raise Refusal(Obstacle.ONE_TENSOR)
         has_check = any(isinstance(statement, Check) for statement in self.statements)
         for owner, _ in in_place:
             if has_check and owner in around.inputs and owner.device.type == "cpu":  # A GPU's failed check is fatal.
-                raise Refusal(f"{owner} must stay unchanged if a check fails")
+                raise Refusal(Obstacle.FAILED_CHECK, owner)
         for owner, store in in_place:
             if any(home.get(load.value) is owner and races(store, load, self.statements) for load in self.loads):
                 if around.machine.has_threads and with_lag(self.kernel(self.stores, owner.device), home):
                     return
-                raise Refusal(f"{owner} would be overwritten while it is read")
+                raise Refusal(Obstacle.OVERWRITTEN, owner)
 
     def kernel(self, needed: Container[Value | Host], device: torch.device) -> Kernel:
         """The kernel that stores those of its values that are `needed` outside."""

@@ -69,6 +69,7 @@ class Call:
     origin: Origin
     ordered: bool = False  # It has an effect beyond its results: it is kept, in order with others like it.
     barrier: bool = False  # It defines or checks sizes, so nothing after it may run before it.
+    reason: str = ""  # Why no kernel does its work.
 
     @functools.cached_property
     def operands(self) -> list[View | Host]:

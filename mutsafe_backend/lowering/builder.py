@@ -34,6 +34,7 @@ from ..ir.values import Host, Origin, Value, View
 from ..runtime.names import name_of
 from .externals import Externals
 from .history import History
+from .reasons import NO_COPY_KERNEL
 from .table import EmitterChoice, aten, require
 
 NUMBER_TYPES: dict[type, torch.dtype] = {float: torch.float64, bool: torch.bool, int: torch.int64}
@@ -89,6 +90,7 @@ class Builder:
     def begin(self, name: str, origin: Origin, results: list[View | None]) -> None:
         self.origin = origin
         self.results = results  # The values that the node is to define, in their traced layouts.
+        self.declined = ""  # Why no rule lowers the node.
         self._name, self._temporaries = name, 0
 
     @property
@@ -105,7 +107,7 @@ class Builder:
 
     def load(self, operand: Any, at: Sequence[Index] = (), dtype: torch.dtype | None = None) -> Expr:
         """A tensor's element at the coordinates `at`, broadcasting it as eager does; or a number."""
-        require(dtype is None or fits(operand, dtype))
+        require(dtype is None or fits(operand, dtype), "a number may be out of the range of the tensor's type")
         return self.converted(operand, at, dtype)
 
     def converted(self, operand: Any, at: Sequence[Index], dtype: torch.dtype | None) -> Expr:
@@ -135,7 +137,7 @@ class Builder:
         if (known := self._constants.get(scalar.value)) and known.dtype == scalar.dtype:
             return known
         host = Host(self.temporary(scalar.dtype, scalar.layout).name)
-        self.call(aten.item.default, (scalar,), returns=(Returned(host, ()),))
+        self.call(aten.item.default, (scalar,), returns=(Returned(host, ()),), reason="a GPU's kernel takes the number")
         return Scalar(host, torch.float64 if scalar.dtype.is_floating_point else torch.int64).to(scalar.dtype)
 
     def define(self, value: Value, body: Expr | Over) -> View:
@@ -166,17 +168,20 @@ class Builder:
         if pair := self.copyable(value.whole(), source):
             return self.define(value, Load.of(pair[1], axes(pair[1].sizes)))
         empty = self.allocate(replace(value, name=f"{value.name}.empty"))
-        self.call(aten.copy_.default, (value.whole(), source), updates={value: empty})
+        self.call(aten.copy_.default, (value.whole(), source), updates={value: empty}, reason=NO_COPY_KERNEL)
         return value.whole()
 
     def allocate(self, value: Value) -> Value:
         """Define `value` with unspecified contents."""
         geometry, kind = (value.layout.sizes, value.layout.strides), {"dtype": value.dtype, "device": value.device}
-        self.call(torch.empty_strided, geometry, kind, returns=(Returned(value.whole(), ()),))
+        self.call(
+            torch.empty_strided, geometry, kind, returns=(Returned(value.whole(), ()),), reason="it only allocates"
+        )
         return value
 
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, **fields: Any) -> None:
         """Append a library call. `fields` are the other fields of `Call`."""
+        fields.setdefault("reason", self.declined)
         args, kwargs = self.externals.as_data((tuple(args), kwargs or {}))
         named = name_of(function) or self.externals.add(function)
         self.nodes.append(Call(function=named, args=args, kwargs=kwargs, origin=self.origin, **fields))

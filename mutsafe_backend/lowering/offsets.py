@@ -29,7 +29,7 @@ def with_real_offsets(b: Builder, sizes: Sizes, node: Node, arguments: Arguments
         if offset is None or not isinstance(tensor, View):
             return offset
         host, start = Host(f"{node.name}.offset{len(b.nodes)}"), sizes.index(traced_tensor.storage_offset())
-        b.call(real_offset, (offset, start, tensor), returns=(Returned(host, ()),))
+        b.call(real_offset, (offset, start, tensor), returns=(Returned(host, ()),), reason="it finds an offset")
         return host
 
     target: Any = node.target

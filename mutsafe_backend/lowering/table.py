@@ -31,12 +31,12 @@ FUSIBLE: set[Any] = {aten.slice_scatter.default, aten.select_scatter.default}
 
 
 class Decline(Exception):
-    """Raised by a rule that cannot take these arguments. The operator becomes a library call."""
+    """Raised by a rule that cannot take these arguments. The operator becomes a library call, for this reason."""
 
 
-def require(condition: Any) -> None:
+def require(condition: Any, otherwise: str = "its lowering rule does not cover these arguments") -> None:
     if not condition:
-        raise Decline
+        raise Decline(otherwise)
 
 
 def rule(*operators: Operator | OperatorPacket, fusible: bool = True) -> Callable[[_Rule], _Rule]:

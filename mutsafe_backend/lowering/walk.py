@@ -23,6 +23,7 @@ from .in_place import lower_in_place
 from .offsets import with_real_offsets
 from .ops.factories import literal
 from .outputs import Boundary
+from .reasons import UNKNOWN_SIZE, why_no_rule
 from .sizes import Sizes, UnknownSize
 from .table import Decline, EmitterChoice, aten, is_view, require, rule_for, tensors_in, traced
 from .transfers import made_safe
@@ -116,7 +117,8 @@ class _Walk:
 
     def _rule_operand(self, node: Node) -> Any:
         item, example = self._operand(node), traced(node)
-        require(not (isinstance(example, torch.SymInt) and self._sizes.may_need_65_bits(example)))
+        is_huge = isinstance(example, torch.SymInt) and self._sizes.may_need_65_bits(example)
+        require(not is_huge, "an integer may not fit in 64 bits")
         if not isinstance(item, Host):
             return item
         require(type(example) in NUMBER_TYPES)
@@ -141,8 +143,10 @@ class _Walk:
             mark = len(self._b.nodes)
             try:
                 return way(node)
-            except (Decline, UnknownSize):
+            except (Decline, UnknownSize) as refusal:
                 del self._b.nodes[mark:]
+                if way == self._by_rule:
+                    self._b.declined = str(refusal) if isinstance(refusal, Decline) else UNKNOWN_SIZE
         return self._as_call(node)
 
     def _as_index(self, node: Node) -> Index:
@@ -161,12 +165,13 @@ class _Walk:
     def _by_rule(self, node: Node) -> Any:
         b, result = self._b, traced(node)
         rule = rule_for(node, b.emitter_for)
-        require(rule or node.target in VIEW_SCATTERS)
+        if not rule and node.target not in VIEW_SCATTERS:
+            raise Decline(why_no_rule(node, b.emitter_for))
         assert isinstance(node.target, Operator)
         examples = list(result) if isinstance(result, list | tuple) else [result]
         names = [node.name] if len(examples) == 1 else [f"{node.name}.{place}" for place in range(len(examples))]
         b.results = [None if each is None else self._fresh(name, each) for name, each in zip(names, examples)]
-        require(b.out.layout.numel != 0)
+        require(b.out.layout.numel != 0, "its result is empty")
         args, kwargs = bind_arguments(node.target, *map_arg((node.args, node.kwargs), self._rule_operand))
         made: Any
         if not rule:
@@ -192,7 +197,8 @@ class _Walk:
         if storage_key(example) in self._observed:
             layout = self._sizes.layout(example)
             size = self._sizes.index(example.untyped_storage().nbytes())
-            require(layout.numel == 0 or (layout.is_dense and size == layout.numel * example.itemsize))
+            is_whole = layout.numel == 0 or (layout.is_dense and size == layout.numel * example.itemsize)
+            require(is_whole, "the storage around its result is read too")
 
     def _finish(self, made: Expr | Over | View, value: Value) -> View:
         if value.layout.numel == 0:

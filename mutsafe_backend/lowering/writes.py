@@ -9,6 +9,7 @@ from ..ir.layout import Layout, axes, loops_of
 from ..ir.statements import Update
 from ..ir.values import Value, View
 from .builder import Builder
+from .reasons import NO_COPY_KERNEL
 from .table import aten
 
 
@@ -74,7 +75,8 @@ def assign(b: Builder, destination: View, region: Layout, source: View) -> View:
         return replace(destination, value=value)
     if not (pair := b.copyable(target, source)):
         result = edited(b, destination)
-        b.call(aten.copy_.default, (replace(result, layout=region), source), updates={result.value: destination.value})
+        arguments = replace(result, layout=region), source
+        b.call(aten.copy_.default, arguments, updates={result.value: destination.value}, reason=NO_COPY_KERNEL)
         return result
     at = axes(pair[0].sizes)
     element = Load.of(pair[1], at)

@@ -18,8 +18,8 @@ from ..support import mixed, ramp
 
 
 def place_of(function, word):
-    lines, first = inspect.getsourcelines(function)
-    return next(f"{__file__}:{first + n}: {line.strip()}" for n, line in enumerate(lines) if word in line)
+    (lines, first), file = inspect.getsourcelines(function), inspect.getsourcefile(function)
+    return next(f"{file}:{first + n}: {line.strip()}" for n, line in enumerate(lines) if word in line)
 
 
 def only(items):
@@ -35,7 +35,7 @@ def layer(x, weight, total):
 
 @pytest.fixture
 def report(options):
-    return explain(layer, **options)(mixed(8, 4), mixed(4, 6).requires_grad_(), torch.zeros(()))
+    return explain(layer, **options)(mixed(40, 36), mixed(36, 38).requires_grad_(), torch.zeros(()))
 
 
 def test_kernels_and_calls_of_forward_and_backward(report):
@@ -53,7 +53,7 @@ def test_writes_saved_tensors_and_buffers(report):
     write = only(forward["in_place"])
     assert (write["target"], write["source"], forward["copies"]) == ("total", place_of(layer, "add_"), [])
     saved = [(each["shape"], each["bytes"], each["is_input"]) for each in forward["saved"]]
-    assert ([8, 6], 192, False) in saved and any(size == 128 and is_input for _, size, is_input in saved)
+    assert ([40, 38], 6080, False) in saved and any(size == 5760 and is_input for _, size, is_input in saved)
     total = only(each for each in forward["buffers"] if each["name"] == "total")
     assert total == {"name": "total", "role": "input", "bytes": 4, "reads": [write["step"]], "writes": [write["step"]]}
 
@@ -71,8 +71,8 @@ def test_the_text(report):
     assert "saved for backward: " in text and "graph 0, backward: " in text
 
 
-def shift(x):
-    x[1:] = x[:-1].clone()
+def mirror(x):
+    x[1:] = x[:-1].flip(0)
 
 
 def edit(x, index):
@@ -90,7 +90,7 @@ def overwritten(x, weight):
 
 
 COPIES = {
-    "staged": (shift, "x[1:]", lambda: [ramp(101)], 400, "reads elements of x that it also overwrites"),
+    "staged": (mirror, "x[1:]", lambda: [ramp(101)], 400, "reads elements of x that it also overwrites"),
     "copy": (edit, "index_put", lambda: [ramp(100), torch.tensor([3])], 400, "x must not change"),
     "copy-back": (tracked, "mul_", lambda: [ramp(100).requires_grad_() * 1], 400, "AOTAutograd copies the whole"),
     "saved": (overwritten, "+ 1", lambda: [ramp(100), ramp(100).requires_grad_()], 400, "may be overwritten"),
@@ -143,7 +143,7 @@ def test_mistakes_of_the_caller_raise():
     with pytest.raises(TypeError, match="explain takes a function or a module, not a str"):
         explain("model")
     with pytest.raises(OptionError, match="option 'target' is 'gpu'"):
-        explain(shift, target="gpu")
+        explain(mirror, target="gpu")
 
 
 MARKUP = "<img src=x onerror='alert(1)'>&amp;"

@@ -16,6 +16,7 @@ class Step:
     operators: list[str]
     sources: list[str]
     code: str  # A kernel's generated source.
+    reason: str  # Why a library call is one.
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,9 @@ class Write:
 
 @dataclass(frozen=True)
 class Copied:
-    """A copy that eager does not make. `step` is None if AOTAutograd makes it after the graph."""
+    """A copy of a tensor's elements. `step` is None if AOTAutograd makes it after the graph."""
 
-    kind: Literal["copy", "staged", "saved", "copy-back"]
+    kind: Literal["copy", "staged", "saved", "copy-back", "clone", "library"]
     tensor: str
     bytes: int
     step: int | None
@@ -54,6 +55,8 @@ class Unfused:
     producer: str
     consumer: str
     reason: str
+    advice: str
+    between: int | None  # The step that has to run between the two, if that is the reason.
     source: str
 
 
@@ -89,9 +92,24 @@ class AOTGraphFindings:
 
 @dataclass(frozen=True)
 class Uncompiled:
-    kind: Literal["graph", "graph break"]
+    kind: Literal["graph", "graph break", "frame"]
     reason: str
     source: str
+
+
+@dataclass(frozen=True)
+class Timing:
+    """What step number `step` of `halves[half]` took. `seconds` and `bytes` are sums over its `runs`."""
+
+    half: int
+    step: int
+    runs: int
+    seconds: float
+    bytes: int
+    bandwidth: float | None  # The bytes that a plain copy moves in a second on the step's device.
+    reads: list[str]  # Such as "float32[8, 64]".
+    writes: list[str]
+    inner_copies: list[list[int]]  # The shapes of the tensors that a library call was seen to copy.
 
 
 @dataclass(frozen=True)
@@ -100,3 +118,4 @@ class Findings:
     halves: list[AOTGraphFindings]
     uncompiled: list[Uncompiled]
     notes: list[str]
+    profile: list[Timing] | None = None  # Slowest first. None until the report is profiled.

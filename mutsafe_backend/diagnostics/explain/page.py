@@ -6,7 +6,11 @@ from html import escape
 
 from ..formatting import byte_size, parse_source
 from . import page_assets, tables
+from .chart import chart
 from .findings import AOTGraphFindings, Findings, Lifetime
+from .folding import repeats_in
+from .layout import Table
+from .profile_table import bars_of
 
 _CONTEXT = 3  # Lines of source around each one that something came from.
 _LANE = 14  # The width of a buffer's bar, in pixels.
@@ -16,6 +20,7 @@ def as_html(findings: Findings) -> str:
     page = _Page()
     main = [f"<p class=note>{escape(note)}</p>" for note in findings.notes]
     main += [page.table(table) for table in [tables.uncompiled_table(findings)] if table.rows]
+    main += [chart(bars, page.link) for bars in [bars_of(findings)] if bars]
     main += map(page.aot_graph, findings.halves)
     title = escape(tables.headline(findings))
     return (
@@ -35,26 +40,34 @@ class _Page:
         bars, width = _lifetimes(aot_graph)
         marks = {each.step: "<b class=inplace>in place</b>" for each in aot_graph.in_place}
         marks |= {each.step: "<b class=copied>copy</b>" for each in aot_graph.copies if each.step is not None}
-        rows = []
+        rows, repeats = [], repeats_in(tables.step_table(aot_graph))
         for number, step in enumerate(aot_graph.steps):
             what = f"{escape(tables.what_runs(step))} {marks.get(number, '')}"
+            what += f" <b class=times>{repeats[number]}x</b>" if repeats.get(number, 1) > 1 else ""
             if step.code:
                 what = f"<details><summary>{what}</summary><pre>{escape(step.code)}</pre></details>"
             rows.append(
-                f"<tr{self._link(step.sources)}><td class=number>{number}<td class={step.kind}>{step.kind}"
+                f"<tr{self.link(step.sources)}{' class=repeat' * (number not in repeats)}>"
+                f"<td class=number>{number}<td class={step.kind}>{step.kind}"
                 f"<td class=what>{what}<td class=where>{escape(tables.places(step.sources))}"
                 f"<td class=lanes style='min-width:{width}px;width:{width}px'>{''.join(bars[number])}</tr>\n"
             )
         notes = "".join(f"<p class=note>{escape(note)}</p>" for note in tables.graph_notes(aot_graph))
+        if hidden := len(rows) - len(repeats):
+            notes += f"<label><input type=checkbox> show the {hidden} steps that repeat an earlier one</label>"
         return (
             f"<section><h2>{escape(tables.graph_title(aot_graph))}</h2>{notes}<table class=steps>"
             f"<tr><th>step<th>kind<th>what<th>where<th>buffers</tr>\n{''.join(rows)}</table>"
             f"{''.join(map(self.table, tables.detail_tables(aot_graph)))}</section>"
         )
 
-    def table(self, table: tables.Table) -> str:
+    def table(self, table: Table) -> str:
         header = "".join(f"<th>{name}" for name in table.header)
-        rows = (f"<tr{self._link(row.sources)}><td>{'<td>'.join(map(escape, row.cells))}</tr>\n" for row in table.rows)
+        rows = (
+            f"<tr{self.link(row.sources)}><td>{'<td>'.join(map(escape, row.cells))}</tr>\n"
+            + f"<tr class=advice><td><td colspan={len(row.cells) - 1}>{escape(row.note)}</tr>\n" * bool(row.note)
+            for row in table.rows
+        )
         return f"<h3>{escape(table.title)}</h3><table><tr>{header}</tr>\n{''.join(rows)}</table>"
 
     def sources(self) -> str:
@@ -70,7 +83,7 @@ class _Page:
                 parts.append(f"<div{attributes}><i>{line}</i>{escape(text[line].rstrip())}</div>\n")
         return "".join(parts)
 
-    def _link(self, sources: Iterable[str]) -> str:
+    def link(self, sources: Iterable[str]) -> str:
         ids = []
         for file, line, code in filter(None, map(parse_source, sources)):
             used = self._lines.setdefault(file, {})

@@ -2,7 +2,7 @@
 
 STYLE = """
 :root { color-scheme: light dark; --rule: #8884; --faint: #888; --picked: #f5c21140;
-  --input: #3b82d6; --output: #2f9e62; --temporary: #999; --copy: #d9482f }
+  --input: #3b82d6; --output: #2f9e62; --temporary: #999; --copy: #d9482f; --call: #d9992f }
 body { margin: 0; height: 100vh; display: grid; grid-template: auto minmax(0, 1fr) / minmax(0, 1fr) minmax(0, 2fr);
   font: 13px/1.5 system-ui, sans-serif }
 header { grid-column: 1 / 3; padding: 10px 16px; border-bottom: 1px solid var(--rule) }
@@ -31,6 +31,19 @@ pre { margin: 4px 0; padding: 8px; max-height: 30em; overflow: auto; background:
 b { padding: 0 5px; border-radius: 3px; font-weight: normal; color: white; white-space: nowrap }
 .inplace { background: var(--output) }
 .copied { background: var(--copy) }
+.times { background: var(--faint) }
+section:not(:has(:checked)) .repeat, section:has(:checked) .times { display: none }
+label, summary { cursor: pointer }
+.advice td { border: 0; color: var(--output) }
+.chart { width: 100%; margin-bottom: 4px }
+.chart td { vertical-align: middle }
+.chart small { display: block; font-size: 11px; line-height: 1.4; color: var(--faint) }
+.chart .label { width: 48%; white-space: normal; overflow-wrap: anywhere }
+.chart .time { width: 26% } .chart .rate { width: 10% }
+.chart .figure { text-align: right; white-space: nowrap }
+.meter div { height: 14px; min-width: 1px; border-radius: 2px; background: currentColor }
+.of-kernel { color: var(--input) } .of-call { color: var(--call) } .of-copy { color: var(--copy) }
+.of-rate { color: var(--output); background: var(--rule); border-radius: 2px } .of-rate div { height: 7px }
 .copy, .note { color: var(--copy) }
 .input { color: var(--input) } .output { color: var(--output) } .temporary { color: var(--temporary) }
 .lanes { position: relative; padding: 0 }

@@ -15,12 +15,14 @@ from ...compat.min_cut import is_tangent
 from ...compat.tensor_state import hint_of, storage_key
 from ...frontend.source import source_line
 from ...ir import plan as ir
+from ...ir.index import hint
 from ...ir.program import Output, flatten, updates_of
 from ...ir.statements import Define
 from ...ir.values import Origin, View
-from ..formatting import short_source
+from ..formatting import short_operator, short_source
 from ..record import Compilation
 from .findings import AOTGraphFindings, Copied, CudaGraph, Lifetime, Role, Saved, Step, Unfused, Write
+from .hidden_copies import copied_by, moved_by
 
 _COPY_BACK = "autograd tracks the write, so AOTAutograd copies the whole tensor back after the graph"
 _SAVED_COPY = "backward reads it, and it may be overwritten before then"
@@ -53,24 +55,30 @@ def summarize_plan(
 class _PlanSummary:
     def __init__(self, compilation: Compilation, names: Mapping[str, str], saved: _SavedNodes) -> None:
         self._compilation, self._plan, self._names, self._saved = compilation, compilation.plan, names, saved
-        self.work = list(_before_batching(compilation))
+        self._inputs = {self._plan.entry[value] for value in self._plan.program.obligations}  # Those that are updated.
+        self.work = list(numbered_work(compilation))
         sources = {origin.source for step in self.work for origin in _origins(step)}
         self._rewording = {source: short_source(source) for source in sources} | dict(names)
         copies = (step for step in self.work if isinstance(step, ir.Copy))
         self._copy_of = {step.target: step.source for step in copies if step.target not in self._plan.entry.values()}
+        self._saved_copies = {
+            self._plan.exit[output.view.value]: (original, node, reader)
+            for node, (position, reader) in saved.items()
+            if (original := _original_of(node)) and isinstance(output := self._plan.program.outputs[position], Output)
+        }
 
     def step(self, step: ir.Work) -> Step:
         operators = list(dict.fromkeys(origin.operator for origin in _origins(step)))
         sources = list(dict.fromkeys(origin.source for origin in _origins(step)))
         if isinstance(step, ir.Launch):
             code = self._compilation.launcher.kernel_sources[step.kernel]
-            return Step("kernel", step.kernel.name, operators, sources, code)
+            return Step("kernel", step.kernel.name, operators, sources, code, "")
         if isinstance(step, ir.Invoke):
-            return Step("call", step.call.origin.operator, operators, sources, "")
-        return Step("copy", f"{self._label(step.source)} to {self._label(step.target)}", [], sources, "")
+            return Step("call", step.call.origin.operator, operators, sources, "", step.call.reason)
+        return Step("copy", f"{self._label(step.source)} to {self._label(step.target)}", [], sources, "", "")
 
     def writes_in_place(self) -> Iterator[Write]:
-        inputs, copies = {self._plan.entry[value] for value in self._plan.program.obligations}, set()
+        copies = set()
         for number, step in enumerate(self.work):
             if isinstance(step, ir.Copy):
                 copies.add((step.value, step.target))
@@ -78,7 +86,7 @@ class _PlanSummary:
             for node in step.kernel.stores if isinstance(step, ir.Launch) else [step.call]:
                 updates = ((old, step.memory[new]) for new, old in updates_of(node).items())
                 targets = [buffer for old, buffer in updates if (old, buffer) not in copies]
-                if isinstance(node, Define) and step.memory[node.result] in inputs:
+                if isinstance(node, Define) and step.memory[node.result] in self._inputs:
                     targets.append(step.memory[node.result])
                 yield from (Write(self._label(target), number, node.origin.source) for target in targets)
 
@@ -89,6 +97,12 @@ class _PlanSummary:
                 yield Copied("copy", tensor, step.value.bytes_hint, number, reason, step.origin.source)
             elif isinstance(step, ir.Launch):
                 yield from self._staged(step, number)
+                yield from self._clones(step, number)
+            else:
+                for view, reason in copied_by(step.call):
+                    size = hint(view.layout.numel) * view.dtype.itemsize
+                    tensor = self._label(step.memory[view.value])
+                    yield Copied("library", tensor, size, number, reason, step.origin.source)
 
     def copies_back(self) -> Iterator[Copied]:
         placeholders = self._compilation.aot_graph.module.graph.find_nodes(op="placeholder")
@@ -107,14 +121,22 @@ class _PlanSummary:
 
     def saved_copies(self) -> Iterator[Copied]:
         steps = {buffer: number for number, step in enumerate(self.work) for buffer in _accesses(step)[1]}
-        for node, (position, reader) in self._saved.items():
-            if (original := _original_of(node)) and isinstance(output := self._plan.program.outputs[position], Output):
-                name, step = self._node_name(original), steps.get(self._plan.exit[output.view.value])
-                yield Copied("saved", name, _bytes(_example(node)), step, _SAVED_COPY, source_line(reader))
+        for buffer, (original, node, reader) in self._saved_copies.items():
+            name, step = self._node_name(original), steps.get(buffer)
+            yield Copied("saved", name, _bytes(_example(node)), step, _SAVED_COPY, source_line(reader))
 
     def unfused(self) -> Iterator[Unfused]:
-        for producer, consumer, reason in self._compilation.fused.refusals:
-            yield Unfused(producer.operator, consumer.operator, self._reworded(reason), consumer.source)
+        numbers: dict[object, int] = {
+            step.kernel if isinstance(step, ir.Launch) else step.call: number
+            for number, step in enumerate(self.work)
+            if not isinstance(step, ir.Copy)
+        }
+        for refused in self._compilation.fused.refusals:
+            producer, consumer, obstacle, subject = refused
+            reason = self._reworded(refused.reason)
+            if (between := numbers.get(subject)) is not None:
+                reason = obstacle.reason.format(self._step_name(between))
+            yield Unfused(producer.operator, consumer.operator, reason, obstacle.advice, between, consumer.source)
 
     def lifetimes(self) -> list[Lifetime]:
         inputs, outputs = set(self._plan.entry.values()), set(self._plan.exit.values())
@@ -141,6 +163,27 @@ class _PlanSummary:
                 reason = self._reworded(store.reason)
                 yield Copied("staged", read, store.result.bytes_hint, number, reason, store.origin.source)
 
+    def _clones(self, step: ir.Launch, number: int) -> Iterator[Copied]:
+        """The stores that only copy, but for those listed as another kind or as writes to an input."""
+        for store in step.kernel.stores:
+            target = step.memory[store.result]
+            is_listed = target in self._saved_copies or target in self._inputs
+            if isinstance(store, Define) and not store.reason and not is_listed and (source := moved_by(store)):
+                tensor, origin = self._label(step.memory[source]), store.origin
+                reason = f"{short_operator(origin.operator)} makes a new tensor, {self._use_of(target, number)}"
+                yield Copied("clone", tensor, store.result.bytes_hint, number, reason, origin.source)
+
+    def _use_of(self, buffer: ir.Buffer, after: int) -> str:
+        """Why a copy is stored, and not read through."""
+        for number, step in enumerate(self.work[after + 1 :], after + 1):
+            if buffer in ir.buffers_of(step):
+                return f"which {self._step_name(number)} needs in memory"
+        return "which the graph returns or saves"
+
+    def _step_name(self, number: int) -> str:
+        origin = self.work[number].origin
+        return f"step {number} ({short_operator(origin.operator)} at {short_source(origin.source) or origin.source})"
+
     def _label(self, buffer: ir.Buffer) -> str:
         original = buffer
         while original in self._copy_of:
@@ -164,8 +207,8 @@ class _PlanSummary:
         return re.sub(pattern, lambda found: self._rewording[found[0]], reason) if known else reason
 
 
-def _before_batching(compilation: Compilation) -> Iterator[ir.Work]:
-    """The plan's work, with each run of launches in the order of fusion, which follows the user's code."""
+def numbered_work(compilation: Compilation) -> Iterator[ir.Work]:
+    """The plan's work as a report numbers it: each run of launches in the order of fusion, which follows the code."""
     place = {step: number for number, step in enumerate(compilation.fused.steps)}
     for _, run in itertools.groupby(compilation.plan.work, type):
         yield from sorted(run, key=lambda work: place[work.kernel] if isinstance(work, ir.Launch) else 0)

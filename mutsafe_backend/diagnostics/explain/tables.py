@@ -1,24 +1,12 @@
-"""Lays out `explain`'s findings as tables, which the printed report and the HTML page share."""
+"""Lays out `explain`'s findings as tables, and prints them."""
 
 import os
 from collections.abc import Iterable
-from typing import NamedTuple
 
-from ..formatting import byte_size, counted, parse_source, short_operator, short_source
+from ..formatting import byte_size, counted, parse_source, short_operator, short_source, tensor_type
 from .findings import AOTGraphFindings, Findings, Step
-
-_WIDEST = 48  # One longer cell does not widen its whole column.
-
-
-class Row(NamedTuple):
-    cells: tuple[str, ...]
-    sources: list[str]
-
-
-class Table(NamedTuple):
-    title: str
-    header: tuple[str, ...]
-    rows: list[Row]
+from .folding import folded, groups_of
+from .layout import Row, Table, aligned
 
 
 def headline(findings: Findings) -> str:
@@ -57,21 +45,39 @@ def detail_tables(aot_graph: AOTGraphFindings) -> list[Table]:
         for c in aot_graph.copies
     ]
     own = [each for each in aot_graph.saved if not each.is_input]
-    saved = [_row(each.source, each.name, f"{each.dtype}{each.shape}", byte_size(each.bytes)) for each in own]
+    saved = [_row(each.source, each.name, tensor_type(each.dtype, each.shape), byte_size(each.bytes)) for each in own]
     if inputs := [each for each in aot_graph.saved if each.is_input]:
         saved.append(_row("", counted(len(inputs), "input"), "", "no new memory"))
-    unfused = [
-        _row(each.source, short_operator(each.producer), short_operator(each.consumer), each.reason)
-        for each in aot_graph.unfused
-    ]
     total = byte_size(sum(each.bytes for each in own))
     tables = [
         Table("written in place", ("where", "step", "tensor"), writes),
         Table("copies", ("where", "step", "kind", "tensor", "size", "reason"), copies),
         Table(f"saved for backward: {total}", ("where", "tensor", "type", "size"), saved),
-        Table("not fused", ("where", "producer", "consumer", "reason"), unfused),
     ]
-    return [table for table in tables if table.rows]
+    return [table for table in (_call_table(aot_graph), *map(folded, tables), _unfused_table(aot_graph)) if table.rows]
+
+
+def _call_table(aot_graph: AOTGraphFindings) -> Table:
+    """One row for each reason why steps are library calls."""
+    rows = []
+    for calls in groups_of((step for step in aot_graph.steps if step.kind == "call"), lambda step: step.reason):
+        operators = ", ".join(dict.fromkeys(map(what_runs, calls)))
+        sources = list(dict.fromkeys(source for call in calls for source in call.sources))
+        rows.append(Row((str(len(calls)), operators, calls[0].reason), sources))
+    return Table("library calls", ("steps", "what", "reason"), rows)
+
+
+def _unfused_table(aot_graph: AOTGraphFindings) -> Table:
+    """The refused fusions, with each piece of advice once, under the rows that it is for."""
+    rows = [
+        _row(each.source, *map(short_operator, (each.producer, each.consumer)), each.reason, note=each.advice)
+        for each in aot_graph.unfused
+    ]
+    table = folded(Table("not fused", ("where", "producer", "consumer", "reason"), rows))
+    rows = []
+    for *others, last in groups_of(table.rows, lambda row: row.note):
+        rows += [*(row._replace(note="") for row in others), last._replace(note=f"to fuse: {last.note}")]
+    return table._replace(rows=rows)
 
 
 def uncompiled_table(findings: Findings) -> Table:
@@ -94,17 +100,17 @@ def as_text(findings: Findings) -> str:
             "",
             graph_title(aot_graph),
             *(f"  {note}" for note in graph_notes(aot_graph)),
-            *_aligned(step_table(aot_graph), "  "),
+            *aligned(folded(step_table(aot_graph)), "  "),
         ]
         for table in detail_tables(aot_graph):
-            lines += [f"  {table.title}", *_aligned(table, "    ")]
+            lines += [f"  {table.title}", *aligned(table, "    ")]
     if (table := uncompiled_table(findings)).rows:
-        lines += ["", table.title, *_aligned(table, "  ")]
+        lines += ["", table.title, *aligned(table, "  ")]
     return "\n".join(lines)
 
 
-def _row(source: str, *cells: str) -> Row:
-    return Row((short_source(source), *cells), [source])
+def _row(source: str, *cells: str, note: str = "") -> Row:
+    return Row((short_source(source), *cells), [source], note)
 
 
 def _totals(aot_graphs: list[AOTGraphFindings]) -> str:
@@ -112,9 +118,3 @@ def _totals(aot_graphs: list[AOTGraphFindings]) -> str:
     copies = [copy.bytes for aot_graph in aot_graphs for copy in aot_graph.copies]
     counts = [counted(kinds.count(kind), kind) for kind in ("kernel", "call")]
     return ", ".join([*counts, counted(len(copies), "copy") + f" ({byte_size(sum(copies))})" * bool(copies)])
-
-
-def _aligned(table: Table, indent: str) -> list[str]:
-    rows = [table.header, *(row.cells for row in table.rows)] if table.rows else []
-    widths = [min(max(map(len, column)), _WIDEST) for column in zip(*rows)]
-    return [indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]

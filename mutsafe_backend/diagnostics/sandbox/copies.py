@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.nn.parameter import is_lazy
 
 from ...compat.inspection import rewrapped, with_type_and_bits_of
 from ...compat.tensor_state import StorageKey, autograd_base, inner_tensors, is_wrapper, storage_key
@@ -38,6 +39,9 @@ class Copies:
 
     def of(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._made:
+            if is_lazy(tensor):
+                self._made[id(tensor)] = tensor, _uninitialized_like(tensor)
+                return self.of(tensor)
             with torch.inference_mode(tensor.is_inference()), torch.enable_grad():
                 copy = self._view(tensor) if _is_view(tensor) else self._root(tensor)
             vars(copy).update({name: value for name, value in vars(tensor).items() if name not in vars(copy)})
@@ -85,6 +89,10 @@ class _Computed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Tensor:
         return gradients[0]
+
+
+def _uninitialized_like(lazy: Any) -> Tensor:
+    return type(lazy)(lazy.requires_grad, lazy.device, lazy.dtype)
 
 
 def _is_view(tensor: Tensor) -> bool:

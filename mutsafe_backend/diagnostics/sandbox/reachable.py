@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
 
 from ...compat.tensor_state import FakeTensor
 
@@ -27,12 +29,20 @@ def leaves_in(roots: Mapping[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
 
     def note(name: str, leaf: Any) -> Any:
+        if is_lazy(leaf):  # It has no shape and no elements yet.
+            return leaf
         while name in found:  # Two functions may each have a variable of this name.
             name += "'"
         return found.setdefault(name, leaf)
 
     _Walk(note, contextlib.ExitStack()).roots(roots)
     return found
+
+
+def modules_in(roots: Mapping[str, Any]) -> list[torch.nn.Module]:
+    walk = _Walk(lambda _, leaf: leaf, contextlib.ExitStack())
+    walk.roots(roots)
+    return [item for item in walk.entered.values() if isinstance(item, torch.nn.Module)]
 
 
 @contextlib.contextmanager
@@ -45,7 +55,7 @@ def substituted(roots: Mapping[str, Any], replace: Callable[[Any], Any]) -> Iter
 class _Walk:
     def __init__(self, visit: Callable[[str, Any], Any], undo: contextlib.ExitStack) -> None:
         self._visit, self._undo = visit, undo
-        self._entered: dict[Any, Any] = {}  # Holding the objects keeps their ids from being reused.
+        self.entered: dict[Any, Any] = {}  # Holding the objects keeps their ids from being reused.
 
     def roots(self, roots: Mapping[str, Any]) -> dict[str, Any]:
         return {name: self._item(name, item) for name, item in roots.items()}
@@ -64,8 +74,8 @@ class _Walk:
         return item
 
     def _is_new(self, key: Any, item: Any) -> bool:
-        is_new = key not in self._entered
-        self._entered[key] = item
+        is_new = key not in self.entered
+        self.entered[key] = item
         return is_new
 
     def _enter(self, name: str, item: Any) -> None:
@@ -94,6 +104,8 @@ class _Walk:
         _refill(table, after)
 
     def _object(self, name: str, item: Any) -> None:
+        if isinstance(item, LazyModuleMixin):  # Its first call changes its class.
+            self._undo.callback(setattr, item, "__class__", type(item))
         attributes = getattr(item, "__dict__", {})
         inner = [attributes[each] for each in _MODULE_TABLES] if isinstance(item, torch.nn.Module) else []
         for table in (*inner, attributes):

@@ -3,9 +3,12 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+from ...errors import OptionError
 
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -29,6 +32,40 @@ class UserCall:
             return wrap(values[-1])(*values[:positional], **dict(zip(self._keywords, values[positional:])))
 
         return call
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """`torch.compile` with these arguments."""
+
+    backend: str | Callable[..., Any]
+    dynamic: bool | None
+    fullgraph: bool
+    options: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.dynamic, bool | None):
+            raise OptionError(f"`dynamic` takes True, False or None, not {self.dynamic!r}")
+        if not isinstance(self.fullgraph, bool):
+            raise OptionError(f"`fullgraph` takes True or False, not {self.fullgraph!r}")
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(
+            function, backend=self.backend, dynamic=self.dynamic, fullgraph=self.fullgraph, options=self.options or None
+        )
+
+
+def eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a function so that any compiled function that it calls runs on Dynamo's `eager` backend.
+
+    The stance `force_eager` would do the same, but breaks `torch.cond`.
+    """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.compiler.set_stance(force_backend="eager"):
+            return function(*args, **kwargs)
+
+    return call
 
 
 def require_callable(function: Any, user: str) -> None:

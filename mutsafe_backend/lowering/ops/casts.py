@@ -16,7 +16,7 @@ from ..table import aten, prims, require, rule
 
 @rule(aten.clone, aten._to_copy, aten.lift_fresh_copy)
 def _convert(b: Builder, x: Any, *dtype: Any, **options: Any) -> Expr:
-    require(not options.get("pin_memory"))
+    require(not options.get("pin_memory"), "its result is pinned")
     if not isinstance(x, View):  # Under `vmap`, a Python number is converted as if it were a tensor.
         return cast(b, b.load(x, (), NUMBER_TYPES.get(type(x))), b.out.dtype)
     b.history.note_copy(b.out.value, x)

@@ -11,6 +11,7 @@ from ...ir.layout import Layout, axes
 from ...ir.program import Returned
 from ...ir.values import View
 from ..builder import Builder, Over, partition_loops
+from ..reasons import TUNED
 from ..table import aten, require, rule
 from ..writes import is_same_order
 from .matmul import matrix_product
@@ -22,7 +23,7 @@ def _convolution(b: Builder, x: View, weight: View, bias: View | None, *geometry
     if _is_product(weight, *geometry):
         return _product(b, b.out, _pixels(x), _transposed(_filters(weight)), bias)
     arguments = (x, _channels_last(b, weight), bias, *geometry)
-    b.call(aten.convolution.default, arguments, returns=(Returned(b.out, ()),))
+    b.call(aten.convolution.default, arguments, returns=(Returned(b.out, ()),), reason=TUNED)
     return b.out
 
 
@@ -31,7 +32,7 @@ def _convolution_backward(b: Builder, grad: View, x: View, weight: View, bias_si
     *geometry, wanted = rest
     of_x, of_weight, of_bias = results = [view if is_wanted else None for view, is_wanted in zip(b.results, wanted)]
     _require_channels_last(b, grad, x, *filter(None, (of_x, of_weight)))
-    require(results == b.results)
+    require(results == b.results, TUNED)
     if _is_product(weight, *geometry):
         others, channel = partition_loops(at := axes(grad.sizes), [1])
         return [
@@ -41,13 +42,13 @@ def _convolution_backward(b: Builder, grad: View, x: View, weight: View, bias_si
         ]
     arguments = (grad, x, _channels_last(b, weight), bias_sizes, *rest)
     returns = tuple(Returned(view, (place,)) for place, view in enumerate(results) if view)
-    b.call(aten.convolution_backward.default, arguments, returns=returns)
+    b.call(aten.convolution_backward.default, arguments, returns=returns, reason=TUNED)
     return results
 
 
 def _require_channels_last(b: Builder, *tensors: View) -> None:
-    require(b.emitter_for(b.device) == "c" and all(x.ndim == 4 and x.layout.numel != 0 for x in tensors))
-    require(all(is_same_order(replace(x.layout, offset=0), _channels_last_layout(x.sizes)) for x in tensors))
+    require(b.emitter_for(b.device) == "c" and all(x.ndim == 4 and x.layout.numel != 0 for x in tensors), TUNED)
+    require(all(is_same_order(replace(x.layout, offset=0), _channels_last_layout(x.sizes)) for x in tensors), TUNED)
 
 
 def _channels_last_layout(sizes: Sequence[Index]) -> Layout:
@@ -58,7 +59,7 @@ def _channels_last_layout(sizes: Sequence[Index]) -> Layout:
 def _channels_last(b: Builder, weight: View) -> View:
     """A kernel's channels-last copy of the weight, which ATen would otherwise make element by element."""
     layout = _channels_last_layout(weight.sizes)
-    require(not is_same_order(replace(weight.layout, offset=0), layout))
+    require(not is_same_order(replace(weight.layout, offset=0), layout), TUNED)
     return b.copy(weight, b.temporary(weight.dtype, layout))
 
 

@@ -17,7 +17,8 @@ from ..table import aten, require, rule
 def indexed_shape(x: View, indices: Sequence[View | None]) -> tuple[list[Index], slice]:
     """The sizes of `x[indices]`, and which of them are the index tensors' broadcast sizes."""
     tensors = [index for index in indices if index]
-    require(tensors and all(index.dtype in (torch.int32, torch.int64) for index in tensors))
+    are_integers = all(index.dtype in (torch.int32, torch.int64) for index in tensors)
+    require(tensors and are_integers, "a mask picks a number of elements that depends on data")
     shared: list[Index] = [1] * max(index.ndim for index in tensors)
     for index in tensors:
         for dim in range(-index.ndim, 0):

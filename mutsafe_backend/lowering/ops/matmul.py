@@ -18,6 +18,7 @@ PRODUCT_TYPES = (torch.float32, *HALF_TYPES)
 PRODUCT_DEVICES = {"cpu"}  # CUDA keeps cuBLAS until a GPU has timed the alternative, as `tests.gpu` does.
 _SMALL_OPERAND = 1 << 17  # Elements that stay in the cache while the large operand streams past.
 _TINY_SIDE, _TINY_MATRIX = 27, 81
+_LIBRARY_PRODUCT = "only tiny products, and on a CPU those with few rows in float32 or half precision, are generated"
 
 
 def _has_few_rows(b: Builder, rows: Index, columns: Index, depth: Index, step: Index, *operands: View) -> bool:
@@ -77,7 +78,7 @@ def _generated(b: Builder, left: View, right: View, *others: View) -> Expr | Non
 
 @rule(aten.mm, aten.bmm, aten.mv, fusible=False)
 def _mm(b: Builder, left: View, right: View) -> Expr | None:
-    require(element := _generated(b, left, right))
+    require(element := _generated(b, left, right), _LIBRARY_PRODUCT)
     return element
 
 
@@ -90,22 +91,22 @@ def _dot(b: Builder, left: View, right: View) -> Expr:
 
 @rule(aten.addmm, aten.baddbmm, fusible=False)
 def _addmm(b: Builder, bias: View, left: View, right: View, *, beta: Any, alpha: Any) -> Expr:
-    require(beta == alpha == 1)
+    require(beta == alpha == 1, "`alpha` or `beta` is not 1")
     # The fake kernel broadcasts the product to a larger bias, for which eager raises.
     require(b.out.sizes == (*left.sizes[:-1], right.sizes[-1]))
     at = axes(b.out.sizes)
     if element := _generated(b, left, right, bias):
         return element + b.widened(bias, at)
     # The CPU's library makes a pass of its own for the bias. In half precision, though, it rounds only once.
-    require(b.is_read_by_kernels and b.emitter_for(b.device) == "c" and left.ndim == 2)
-    require(b.out.dtype in (torch.float32, torch.float64) and bias.dtype == left.dtype == right.dtype)
+    require(b.is_read_by_kernels and b.emitter_for(b.device) == "c" and left.ndim == 2, _LIBRARY_PRODUCT)
+    require(b.out.dtype in (torch.float32, torch.float64) and bias.dtype == left.dtype == right.dtype, _LIBRARY_PRODUCT)
     return b.load(matrix_product(b, left, right), at) + b.load(bias, at)
 
 
 @rule(aten._weight_int8pack_mm, fusible=False)
 def _int8_linear(b: Builder, x: View, weight: View, scales: View) -> Expr:
-    require(_has_few_rows(b, x.sizes[0], weight.sizes[0], x.sizes[1], 1, x, scales) and weight.dtype == torch.int8)
-    require(x.layout.strides[1] == 1 and weight.layout.is_contiguous)
+    require(_has_few_rows(b, x.sizes[0], weight.sizes[0], x.sizes[1], 1, x, scales), _LIBRARY_PRODUCT)
+    require(weight.dtype == torch.int8 and x.layout.strides[1] == 1 and weight.layout.is_contiguous)
     require(scales.layout.strides == (1,))  # Eager ignores that stride.
     (row, column), k = axes(b.out.sizes), Var("k", x.sizes[1])
     return product(b, b.load(x, (row, k)), b.load(weight, (column, k)), (row, column), k) * b.widened(scales, [column])
@@ -131,5 +132,5 @@ def _int4_linear(b: Builder, x: View, weight: View, group: int, affine: View) ->
 def matrix_product(b: Builder, left: View, right: View, bias: View | None = None) -> View:
     matrix = b.temporary(left.dtype, Layout.contiguous((left.sizes[0], right.sizes[1]))).whole()
     function, arguments = (aten.addmm.default, (bias, left, right)) if bias else (aten.mm.default, (left, right))
-    b.call(function, arguments, returns=(Returned(matrix, ()),))
+    b.call(function, arguments, returns=(Returned(matrix, ()),), reason=_LIBRARY_PRODUCT)
     return matrix

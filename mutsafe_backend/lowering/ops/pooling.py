@@ -50,7 +50,8 @@ class _Axis:
 def _plane(x: View, window: Pair, stride: Pair, padding: Pair, dilation: Pair = (1,)) -> list[_Axis]:
     pairs = [[numbers[0], numbers[-1]] for numbers in (window, stride or window, padding)]
     require(all(isinstance(number, int) for pair in pairs for number in pair) and set(dilation) == {1})
-    require(math.prod(pairs[0]) <= _LARGEST_WINDOW and x.dtype.is_floating_point)
+    require(math.prod(pairs[0]) <= _LARGEST_WINDOW, "its window is too large to unroll")
+    require(x.dtype.is_floating_point)
     require(all(less(0, size) for size in x.sizes[-2:]))
     return [_Axis(*numbers) for numbers in zip(*pairs, x.sizes[-2:])]
 
@@ -99,7 +100,8 @@ def _max_pool(b: Builder, x: View, window: Pair, stride: Pair, padding: Pair, di
 def _max_pool_backward(
     b: Builder, grad: View, x: View, window: Pair, stride: Pair, padding: Pair, dilation: Pair, _: bool, found: View
 ) -> Expr:
-    require(grad.sizes == found.sizes and (b.emitter_for(b.device) == "triton" or _has_channels_innermost(b.out)))
+    require(grad.sizes == found.sizes)
+    require(b.emitter_for(b.device) == "triton" or _has_channels_innermost(b.out), "it is not channels-last")
     at = axes(b.out.sizes)
     own = _number(at[-2:], x)
 
@@ -127,7 +129,7 @@ def _average_pool(b: Builder, x: View, window: Pair, stride: Pair, padding: Pair
 def _average_pool_backward(
     b: Builder, grad: View, x: View, window: Pair, stride: Pair, padding: Pair, _: bool, *options: Index
 ) -> Expr:
-    require(b.emitter_for(b.device) == "triton" or _has_channels_innermost(b.out))
+    require(b.emitter_for(b.device) == "triton" or _has_channels_innermost(b.out), "it is not channels-last")
     at, plane = axes(b.out.sizes), _plane(x, window, stride, padding)
 
     def share(pooled: Sequence[Index]) -> Expr:

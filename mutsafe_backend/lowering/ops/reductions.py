@@ -35,7 +35,8 @@ def _total(combiner: Combiner) -> Rule:
         require(b.out.dtype != torch.bool)
         element, keep, over = _loops(b, x, dims)
         # The order of the factors decides whether a product of floats overflows on its way, so ATen takes it.
-        require(combiner == "add" or not b.out.dtype.is_floating_point or less(iterations(over), 3))
+        is_order_free = combiner == "add" or not b.out.dtype.is_floating_point or less(iterations(over), 3)
+        require(is_order_free, "the order of its factors decides whether it overflows")
         return Over(keep, b.reduce(combiner, _accumulated(b, element, b.out.dtype), keep, over))
 
     return lower
@@ -72,7 +73,7 @@ rule(aten.all.default, aten.all.dim, aten.all.dims)(_truth("minimum"))
 def _extremum(combiner: Combiner, *, value: bool, index: bool) -> Rule:
     def lower(b: Builder, x: View, dims: Dims = None, keepdim: bool = False) -> list[Over]:
         element, keep, over = _loops(b, x, dims)
-        require(less(0, iterations(over)))  # Eager raises where there is nothing to choose from.
+        require(less(0, iterations(over)), "the dimension may be empty, for which eager raises")
         element = _accumulated(b, element, x.dtype)
         best = b.reduce(combiner, element, keep, over)
         results = [best] if value else []

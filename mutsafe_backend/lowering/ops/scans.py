@@ -21,7 +21,7 @@ def _along(b: Builder, x: View, dim: int) -> tuple[tuple[Index, ...], Index]:
     if b.device.type == "cuda" and isinstance(step, Var):
         # One program scans a row, so a few long rows would leave a GPU idle. ATen's scan divides them.
         length = hint(step.extent)
-        require(length < GPU.long_row or hint(x.layout.numel) >= length * GPU.busy_rows)
+        require(length < GPU.long_row or hint(x.layout.numel) >= length * GPU.busy_rows, "it has few, long rows")
     return at, step
 
 

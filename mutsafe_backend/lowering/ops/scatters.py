@@ -78,8 +78,8 @@ def _put(
         body, combiner, mask = const(sets, torch.bool), None, mask & (body if sets else ~body)
     if b.emitter_for(b.device) == "triton":
         # Triton's writes race, and it has atomics for few types. C writes in order.
-        require(not torch.are_deterministic_algorithms_enabled())
-        require(not combiner or (combiner != "mul" and x.dtype.itemsize >= 4))
+        require(not torch.are_deterministic_algorithms_enabled(), "a GPU's scatter kernel is not deterministic")
+        require(not combiner or (combiner != "mul" and x.dtype.itemsize >= 4), "it has no atomic form")
     destination = destination_for(b, x, b.out)
     return update(b, destination, at, destination.layout.address(coordinates), body, mask=mask, combiner=combiner)
 
@@ -115,7 +115,7 @@ def _slices(b: Builder, x: View, dim: int, index: View, source: View, at: Sequen
 
 def _require_full_precision(x: View) -> None:
     """Decline half precision, which eager may accumulate in float32, where a kernel would round after every term."""
-    require(x.dtype not in HALF_TYPES)
+    require(x.dtype not in HALF_TYPES, "eager may accumulate half precision in float32")
 
 
 @rule(aten.index_copy, fusible=False)
@@ -161,13 +161,13 @@ def _scatter_add(b: Builder, x: View, dim: int, index: View, source: View) -> Vi
 
 @rule(aten.scatter_reduce.two, fusible=False)
 def _scatter_reduce(b: Builder, x: View, dim: int, index: View, source: View, reduce: str, include_self: bool) -> View:
-    require(include_self)
+    require(include_self, "`include_self` is false")
     return _scatter(b, x, dim, index, source, reduce)
 
 
 @rule(aten.embedding_dense_backward, fusible=False)
 def _embedding_backward(b: Builder, grad: View, ids: View, rows: Index, padding: Index, by_frequency: bool) -> View:
-    require(not by_frequency)
+    require(not by_frequency, "`scale_grad_by_freq` is set")
     at = axes(grad.sizes)
     row = b.load(ids, at[:-1], torch.int64)
     zeros = b.define(b.temporary(b.out.dtype, b.out.layout), const(0, b.out.dtype))

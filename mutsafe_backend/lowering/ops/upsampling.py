@@ -27,7 +27,8 @@ def _factors(small: View, large: View, scales: Sequence[Any]) -> list[int]:
     factors = []
     for old, new, scale in zip(small.sizes[2:], large.sizes[2:], scales):
         factor = exact_quotient(new, old)
-        require(isinstance(factor, int) and factor.bit_count() == 1 and scale in (None, factor))
+        require(isinstance(factor, int) and factor.bit_count() == 1, "its scale is no power of two")
+        require(scale in (None, factor))
         assert isinstance(factor, int)
         factors.append(factor)
     return factors

@@ -1,0 +1,86 @@
+"""Compiles and runs one call for `explain`, and gathers the findings."""
+
+import collections
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ...compat.dynamo_frames import watching_frames
+from ...cudagraphs import trial_captures
+from ...errors import MutsafeWarning
+from ...options import parse_options
+from ..formatting import error_summary
+from ..journal import intercepting
+from ..record import Compilation, Refusal, recording
+from ..sandbox.lazy_modules import initialized
+from ..sandbox.observation import observe
+from ..sandbox.user_call import Compiler, UserCall, fresh_dynamo
+from .findings import AOTGraphFindings, Findings, Uncompiled
+from .plan_summary import summarize_plan
+from .profile import Profiler
+from .uncompiled import left_by_dynamo
+
+_ENTRIES = ("inference", "forward")
+
+
+def examine(call: UserCall, compiler: Compiler) -> Findings:
+    return _run(call, compiler)[0]
+
+
+def examine_and_time(call: UserCall, compiler: Compiler) -> Findings:
+    # The dry runs of `verify` would be timed too, and the first compilation has been dumped.
+    compiler = replace(compiler, options={**compiler.options, "verify": False, "dump_dir": None})
+    profiler = Profiler(parse_options(None, compiler.options))
+    with intercepting(profiler.intercept):
+        findings, halves = _run(call, compiler)
+    return replace(findings, profile=profiler.timings(halves))
+
+
+def _run(call: UserCall, compiler: Compiler) -> tuple[Findings, list[Compilation]]:
+    """The findings, and the compilation behind each of their `halves`."""
+    with (
+        initialized(call) as inputs,
+        fresh_dynamo(),
+        recording() as compilations,
+        recording(Refusal) as refusals,
+        watching_frames() as incidents,
+        trial_captures(),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "mutsafe: a graph runs uncompiled", MutsafeWarning)  # The report says so.
+        seen = observe(call.through(compiler), inputs)
+    if seen.error:
+        raise seen.error
+    uncompiled = [Uncompiled("graph", each.reason, each.source) for each in refusals]
+    uncompiled += dict.fromkeys(left_by_dynamo(incidents, has_graphs=bool(compilations or refusals)))
+    pairs = list(_summaries(compilations))
+    summaries = [summary for _, summary in pairs]
+    notes = list(_notes(summaries, uncompiled, seen.backward_error))
+    return Findings(call.name, summaries, uncompiled, notes), [compilation for compilation, _ in pairs]
+
+
+def _summaries(compilations: Sequence[Compilation]) -> Iterator[tuple[Compilation, AOTGraphFindings]]:
+    for number, graph in enumerate(dict.fromkeys(each.graph for each in compilations)):
+        own = [each for each in compilations if each.graph is graph]
+        entries = [each for each in own if each.aot_graph.kind in _ENTRIES]
+        backward = next((each for each in own if each.aot_graph.kind == "backward"), None)
+        placeholders = entries[-1].aot_graph.module.graph.find_nodes(op="placeholder")
+        is_as_captured = len(entries) == 1 and len(placeholders) == len(graph.input_names)
+        names = {node.name: name for node, name in zip(placeholders, graph.input_names) if is_as_captured}
+        for each in sorted(own, key=lambda each: each.aot_graph.kind == "subgraph"):
+            if each.aot_graph.kind == "subgraph":
+                yield each, summarize_plan(each, number, {}, None)
+            else:
+                yield each, summarize_plan(each, number, names, backward if each is entries[-1] else None)
+
+
+def _notes(
+    summaries: Sequence[AOTGraphFindings], uncompiled: Sequence[Uncompiled], backward_error: Exception | None
+) -> Iterator[str]:
+    if not summaries and not uncompiled:
+        yield "Dynamo captured no tensor operation: the call has none, or compilation is disabled for it"
+    entries = collections.Counter(each.graph for each in summaries if each.kind in _ENTRIES)
+    for graph in (graph for graph, count in entries.items() if count > 1):
+        yield f"Graph {graph} is listed first for separate inputs, then as it was compiled for inputs that overlap"
+    if backward_error:
+        yield f"Backward raised {error_summary(backward_error)}"

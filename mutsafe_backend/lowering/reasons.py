@@ -1,0 +1,50 @@
+"""Why a node is a library call, in words for `explain`. A rule that declines a node gives its own reason."""
+
+import torch
+from torch.fx import Node
+
+from ..compat.higher_order import auto_functionalized, auto_functionalized_v2
+from ..compat.operators import HigherOrderOperator, Operator
+from .table import COMPLEX_RULES, RULES, EmitterChoice, fits_kernel, tensors_in, traced
+
+NO_COPY_KERNEL = "no kernel can access both the source and the target of this copy"
+RANDOM = "ATen draws the random numbers, so that they are eager's"
+TUNED = "the library's kernel is tuned for this work"
+UNKNOWN_SIZE = "kernels cannot compute one of its sizes"
+
+_LIBRARY_WORK = ("attention", "conv", "fft", "linalg", "_mm", "rnn", "lstm", "sort", "topk")  # Parts of names.
+_BY_TAG = {
+    torch.Tag.dynamic_output_shape: "the size of its result depends on data",
+    torch.Tag.data_dependent_output: "it reads a tensor's value into Python",
+    torch.Tag.nondeterministic_seeded: RANDOM,
+}
+
+
+def why_no_rule(node: Node, emitter_for: EmitterChoice) -> str:
+    target, tensors = node.target, tensors_in(traced([node, *node.all_input_nodes]))
+    is_custom = isinstance(target, Operator) and target.namespace not in ("aten", "prims")
+    if is_custom or target in (auto_functionalized, auto_functionalized_v2):
+        return "it is not one of ATen's operators; it would fuse if it had an entry in `decompositions`"
+    if isinstance(target, HigherOrderOperator):
+        return "it runs a subgraph or a kernel of the program's own"
+    if not tensors or not isinstance(target, Operator):
+        return "it computes or checks a Python value"
+    if target in RULES or target in COMPLEX_RULES:
+        return _why_no_kernel(tensors, emitter_for)
+    if any(word in target.__name__ for word in _LIBRARY_WORK):
+        return TUNED
+    return next((_BY_TAG[tag] for tag in _BY_TAG if tag in target.tags), "mutsafe has no lowering rule for it")
+
+
+def _why_no_kernel(tensors: list[torch.Tensor], emitter_for: EmitterChoice) -> str:
+    """Why an operator's rule cannot be used on these tensors, of which the first is a result."""
+    device = tensors[0].device
+    if any(each.device != device and (each.ndim or not each.is_cpu) for each in tensors):
+        return "its tensors are on different devices"
+    if not emitter_for(device):
+        return f"this target generates no kernels for {device.type} tensors"
+    if not all(map(fits_kernel, tensors)):
+        return "kernels cannot access the type or the layout of one of its tensors"
+    if any(each.is_complex() for each in tensors):
+        return "mutsafe has no lowering rule for it on complex tensors"
+    return "eager refuses operands of these types, and the call raises as eager does"

@@ -1,0 +1,144 @@
+"""Why `explain` says that something is a library call, a copy, a separate kernel or uncompiled, and how it folds."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from mutsafe_backend import explain
+
+from ..support import mixed, ramp
+from .test_explain import only, place_of
+
+
+@torch.library.custom_op("reasons::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+twice.register_fake(torch.empty_like)
+
+
+def graph_of(function, options, *args):
+    report = explain(function, **options)(*args)
+    graph = only(report.to_dict()["halves"])
+    assert any(step["kind"] == "kernel" for step in graph["steps"])
+    return graph, str(report)
+
+
+def test_each_library_call_has_its_reason(options):
+    def calls(x):
+        heads = x.view(1, 1, 40, 40)
+        library = x @ x, x.sort()[0], F.scaled_dot_product_attention(heads, heads, heads)
+        return *library, x.prod(1), torch.rand_like(x), twice(x), x.histc(), x.to(torch.float8_e5m2), x.sin()
+
+    graph, text = graph_of(calls, options, mixed(40, 40))
+    reasons = {step["name"].split(".")[1]: step["reason"] for step in graph["steps"] if step["kind"] == "call"}
+    expected = {
+        "mm": "few rows",
+        "sort": "tuned",
+        "_scaled_dot_product_flash_attention_for_cpu": "up to 4 queries",
+        "prod": "overflows",
+        "rand_like": "random numbers",
+        "twice": "`decompositions`",
+        "histc": "no lowering rule",
+        "_to_copy": "cannot access the type",
+    }
+    assert reasons.keys() == expected.keys()
+    assert all(words in reasons[name] and reasons[name] in text for name, words in expected.items()), reasons
+    assert {step["reason"] for step in graph["steps"] if step["kind"] == "kernel"} == {""}
+
+
+def test_a_target_without_kernels_is_the_reason():
+    (graph,) = explain(torch.sin, target="aten", strict=True)(ramp(3)).to_dict()["halves"]
+    assert only(graph["steps"])["reason"] == "this target generates no kernels for cpu tensors"
+
+
+def test_a_refused_fusion_names_the_step_between_and_gives_advice(options):
+    def around(x):
+        before = x.exp()
+        middle = twice(before)
+        return before + middle
+
+    graph, text = graph_of(around, options, ramp(8))
+    refused = only(graph["unfused"])
+    assert graph["steps"][refused["between"]]["name"] == "reasons.twice.default"
+    line = place_of(around, "twice").split(":")[1]
+    assert refused["reason"] == f"step 1 (reasons.twice at test_reasons.py:{line}) has to run between them"
+    assert "decomposition" in refused["advice"] and f"{refused['reason']}\n        to fuse: {refused['advice']}" in text
+
+
+def test_a_clone_is_a_copy_if_it_is_stored(options):
+    def clones(x, y):
+        needed = twice(x.T.contiguous())
+        returned = y.clone()
+        return needed, returned, x.clone().sin()
+
+    graph, text = graph_of(clones, options, mixed(4, 6), ramp(5))
+    needed, returned = sorted(graph["copies"], key=lambda copy: copy["tensor"])
+    assert (needed["kind"], needed["bytes"], needed["source"]) == ("clone", 96, place_of(clones, "contiguous"))
+    assert re.search(r"step \d \(reasons.twice .*\) needs in memory", needed["reason"])
+    assert (returned["tensor"], returned["bytes"]) == ("y", 20) and "returns" in returned["reason"]
+    assert "2 copies (116 B)" in text
+
+
+IN_CALLS = {
+    "clone": lambda x: x.view(torch.uint16).clone(),
+    "copy_": lambda x: x.view(torch.uint16).slice_scatter(torch.ones(2, dtype=torch.uint16), 0, 0, 2),
+    "as_strided_scatter": lambda x: x.as_strided_scatter(torch.ones(2, 2), (2, 2), (1, 1)),
+    "uniform": lambda x: x.uniform_(),
+}
+
+
+@pytest.mark.parametrize("operator", IN_CALLS)
+def test_a_copy_inside_a_library_call(options, operator):
+    graph, _ = graph_of(lambda x: (IN_CALLS[operator](x), x.sin()), options, ramp(10))
+    copies = [copy for copy in graph["copies"] if copy["kind"] == "library"]
+    assert copies and all(graph["steps"][copy["step"]]["kind"] == "call" for copy in copies)
+    assert ("x", 40) in [(copy["tensor"], copy["bytes"]) for copy in copies]
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.history = nn.Linear(16, 16, bias=False), nn.Buffer(torch.zeros(40))
+
+    def forward(self, x):
+        x = self.up(x).softmax(0)
+        self.history.copy_(x.detach().sum(1))
+        return x
+
+
+def test_repeated_layers_are_folded(options, tmp_path):
+    reports = [explain(nn.Sequential(*(Layer() for _ in range(n))), **options)(mixed(40, 16)) for n in (3, 6)]
+    few, many = map(str, reports)
+    assert len(few.splitlines()) == len(many.splitlines())
+    assert re.search(r"6x +0, \d, \.\.\. +call +mm", many) and re.search(r"6x .*0\.history, \.\.\.", many)
+    assert len(reports[1].to_dict()["halves"][0]["in_place"]) == 6
+    reports[1].write_html(tmp_path / "page.html")
+    assert re.search(r"show the \d+ steps that repeat", (tmp_path / "page.html").read_text("utf-8"))
+
+
+def test_a_frame_that_dynamo_gives_up_has_its_reason_and_line(options):
+    def noisy(x, generator):
+        for _ in range(2):
+            x = x + torch.rand(3, generator=generator)
+        return x
+
+    report = explain(noisy, **options)(ramp(3), torch.Generator())
+    skipped = only(report.to_dict()["uncompiled"])
+    assert (skipped["kind"], skipped["source"]) == ("frame", place_of(noisy, "torch.rand"))
+    assert re.match(r"Dynamo skipped noisy: .*(Generator|generator|proxy).*loop", skipped["reason"]), skipped
+    assert "0 compiled graphs" in str(report) and skipped["reason"] in str(report)
+
+
+def test_a_call_that_dynamo_does_not_trace_says_so(options, caplog):
+    def plain(x):
+        return x.sin()
+
+    with torch._dynamo.config.patch(disable=True):
+        assert re.search("Dynamo skipped plain: .*disable", str(report := explain(plain, **options)(ramp(3))))
+    assert str(report.profile()).startswith("plain: ") and not caplog.text
+    assert re.search("No ops traced|no tensor operation|No tensor", str(explain(lambda n: n + 1, **options)(3)))
