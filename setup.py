@@ -38,6 +38,7 @@ setup(
         # Unpinned, so that the version torch asks for always wins.
         "triton": ["triton"],
         "test": ["pytest", "pytest-xdist", "hypothesis", "accelerate", "timm", *MODEL_LIBRARIES],
+        "libraries": ["diffusers", "lightning", "peft"],
         "benchmark": ["matplotlib", "numba", *MODEL_LIBRARIES],
         "lint": ["ruff", "mypy"],
     },

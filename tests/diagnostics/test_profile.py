@@ -82,8 +82,17 @@ def test_a_graph_that_runs_several_times_adds_up(options):
 def test_repeated_layers_are_one_row(options):
     model = nn.Sequential(*(each for _ in range(3) for each in (nn.Linear(16, 16, bias=False), nn.Tanh())))
     with torch.no_grad():
-        text, timings = profiled(explain(model, **options)(mixed(64, 16)))
+        report = explain(model, **options)(mixed(64, 16))
+    text, timings = profiled(report)
     assert len(timings) == 6 and re.search(r" 3 +27 KiB .* inference 0, 2, \.\.\. +call +mm", text)
+
+
+def test_the_call_is_repeated_in_the_modes_in_which_it_was_explained(options):
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        report = explain(nn.Linear(40, 40), **options)(mixed(40, 40))
+    before, timings = report.to_dict()["halves"], profiled(report)[1]
+    assert report.to_dict()["halves"] == before and only(before)["kind"] == "inference"
+    assert ["bfloat16[40, 40]"] in [each["writes"] for each in timings if each["kind"] == "call"]
 
 
 def test_a_copy_inside_a_library_call_is_seen(options):

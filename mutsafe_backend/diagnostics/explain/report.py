@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...options import parse_options
+from ..sandbox.modes import Modes
 from ..sandbox.user_call import Compiler, UserCall, require_callable
 from .findings import Findings
 from .inquiry import examine, examine_and_time
@@ -29,7 +30,7 @@ class Report:
     """The findings of `explain`. Print the report, read it with `to_dict()`, or browse it after `write_html(path)`."""
 
     def __init__(self, call: UserCall, compiler: Compiler) -> None:
-        self._call, self._compiler = call, compiler
+        self._call, self._compiler, self._modes = call, compiler, Modes()
         self._findings = examine(call, compiler)
 
     def __repr__(self) -> str:
@@ -40,7 +41,8 @@ class Report:
 
         From then on `to_dict()` has the times under `"profile"`, and the HTML page has a chart.
         """
-        self._findings = examine_and_time(self._call, self._compiler)
+        with self._modes.restored():
+            self._findings = examine_and_time(self._call, self._compiler)
         return Profile(self._findings)
 
     def to_dict(self) -> dict[str, Any]:

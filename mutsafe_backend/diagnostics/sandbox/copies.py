@@ -38,10 +38,9 @@ class Copies:
         self._leaves: dict[int, Tensor] = {}
 
     def of(self, tensor: Tensor) -> Tensor:
+        if is_lazy(tensor):
+            return self._made.setdefault(id(tensor), (tensor, _uninitialized_like(tensor)))[1]
         if id(tensor) not in self._made:
-            if is_lazy(tensor):
-                self._made[id(tensor)] = tensor, _uninitialized_like(tensor)
-                return self.of(tensor)
             with torch.inference_mode(tensor.is_inference()), torch.enable_grad():
                 copy = self._view(tensor) if _is_view(tensor) else self._root(tensor)
             vars(copy).update({name: value for name, value in vars(tensor).items() if name not in vars(copy)})
