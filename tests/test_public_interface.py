@@ -134,14 +134,14 @@ def test_the_variable_of_the_compiler(monkeypatch):
 
 
 def step(history, weight):
-    history[1:] = history[:-1].clone()
+    history[1:] = history[:-1].flip(0)
     loss = (history @ weight).tanh().mean()
     torch._dynamo.graph_break()
     return loss
 
 
 def test_the_report(tmp_path):
-    report = explain(step, strict=True)(ramp(8, 4), ramp(4, 2).requires_grad_())
+    report = explain(step, strict=True)(ramp(40, 36), ramp(36, 38).requires_grad_())
     assert public_names(report) == {"to_dict", "write_html", "profile"} and parameters_of(report.write_html) == "path"
     assert report.to_dict()["profile"] is None and public_names(report.profile()) == set()
     data = json.loads(json.dumps(report.to_dict()))
@@ -157,7 +157,7 @@ def test_the_report(tmp_path):
     assert {each["role"] for each in entries["buffers"]} == {"input", "output", "temporary"}
     assert re.fullmatch(rf"{re.escape(__file__)}:\d+: history\[1:\] = .*", entries["in_place"][0]["source"])
     report.write_html(tmp_path / "report.html")
-    assert "history[1:] = history[:-1].clone()" in (tmp_path / "report.html").read_text("utf-8")
+    assert "history[1:] = history[:-1].flip(0)" in (tmp_path / "report.html").read_text("utf-8")
 
 
 def test_the_verdict():

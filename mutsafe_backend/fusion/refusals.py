@@ -10,7 +10,7 @@ from ..ir.values import Origin, Value
 _RECOMPUTE = "give the consumer the producer's shape, or slice, index or broadcast the producer's inputs instead"
 _SAME_DIMENSION = "reduce and scan along the same dimension in both, if the program allows it"
 _VALID_INDICES = "compute the indices from `arange` or use slices, which need no bounds check"
-_NEW_TENSOR = "write the result to another tensor, and swap the two between calls"
+_ONE_OPERATOR = "these are passes of one operator, which only another dimension, layout or size could avoid"
 
 
 class Obstacle(Enum):
@@ -53,7 +53,7 @@ class Obstacle(Enum):
         "stack the tensors that get the same work into one",
     )
     ONE_TENSOR = "both write to one tensor", "merge the writes into one assignment"
-    OVERWRITTEN = "{} would be overwritten while it is read", _NEW_TENSOR
+    OVERWRITTEN = "{} would be overwritten while it is read", "write to a second tensor, and swap the two between calls"
 
     def __init__(self, reason: str, advice: str) -> None:
         self.reason, self.advice = reason, advice
@@ -78,3 +78,8 @@ class Refused(NamedTuple):
     def reason(self) -> str:
         name = self.subject.origin if isinstance(self.subject, Call) else getattr(self.subject, "name", None)
         return self.obstacle.reason.format(name)
+
+    @property
+    def advice(self) -> str:
+        is_one_operator = self.producer is self.consumer and self.obstacle is not Obstacle.OVERWRITTEN
+        return _ONE_OPERATOR if is_one_operator else self.obstacle.advice

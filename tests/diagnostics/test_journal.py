@@ -14,7 +14,7 @@ from ..support import mixed
 
 
 def run(options, **more):
-    x = mixed(4, 3).requires_grad_()
+    x = mixed(40, 36).requires_grad_()
     torch.compile(lambda x: (x @ x.T).sin(), backend="mutsafe", options=options | more)(x).sum().backward()
 
 
@@ -30,16 +30,22 @@ def test_every_stage_of_forward_and_backward_is_written(options, tmp_path):
         assert files[-2].suffix == (".py" if options["target"] == "triton" else ".c")
 
 
+def in_order(path):
+    return path.parent.name, *map(int, path.name.split("-")[:2])
+
+
 def test_every_pass_and_every_rewrite_is_written(options, tmp_path):
     x = torch.randn(300, 40, requires_grad=True)
     compiled = torch.compile(
         lambda x: x.cumsum(1).softmax(1), backend="mutsafe", options=options | {"dump_dir": tmp_path}
     )
     compiled(x).sum().backward()
-    passes = {path.stem.split("-")[2]: path.read_text() for path in sorted(tmp_path.glob("*/[bj]*/0?-?-*"))}
+    files = (path for path in tmp_path.glob("*/[bj]*/0*") if re.match(r"\d+-\d", path.name))
+    passes = {path.stem.split("-")[2]: path.read_text() for path in sorted(files, key=in_order)}
     assert list(passes) == [
-        "fuse_attention",
-        *("inline", "reverse_scans", "expand_moments", "hoist_invariants", "split_reductions", "order_writes"),
+        *("fuse_attention", "inline", "merge_updates", "privatize_scatters", "simplify", "skip_masked_tiles"),
+        *("reverse_scans", "expand_moments", "unroll_reductions", "hoist_invariants", "split_reductions"),
+        "order_writes",
         *("assign_storage", "batch_launches", "place_lifetimes"),
         *("traced", "merge_common_subexpressions", "prefer_channels_last", "expose_rematerialization"),
     ]
@@ -72,7 +78,7 @@ def test_a_file_is_no_directory(options, tmp_path):
 
 
 @pytest.mark.parametrize(("patience", "stages"), [(1e9, []), (0, ["4", "6", "7", "9", "10"] * 2)])
-def test_only_a_long_compilation_reports_its_stages(options, caplog, monkeypatch, patience, stages):
+def test_only_a_long_compilation_reports_its_stages(options, caplog, monkeypatch, kernels_run, patience, stages):
     monkeypatch.setattr(journal, "PATIENCE", patience)
     with caplog.at_level(logging.INFO, "mutsafe_backend"):
         run(options)

@@ -70,6 +70,11 @@ def test_a_refused_fusion_names_the_step_between_and_gives_advice(options):
     assert "decomposition" in refused["advice"] and f"{refused['reason']}\n        to fuse: {refused['advice']}" in text
 
 
+def test_the_passes_of_one_operator_are_not_blamed_on_the_program(options):
+    graph, _ = graph_of(lambda x: x.softmax(0), options, mixed(4096, 64))
+    assert "passes of one operator" in only({each["advice"] for each in graph["unfused"]})
+
+
 def test_a_clone_is_a_copy_if_it_is_stored(options):
     def clones(x, y):
         needed = twice(x.T.contiguous())

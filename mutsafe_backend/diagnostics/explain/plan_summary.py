@@ -136,7 +136,7 @@ class _PlanSummary:
             reason = self._reworded(refused.reason)
             if (between := numbers.get(subject)) is not None:
                 reason = obstacle.reason.format(self._step_name(between))
-            yield Unfused(producer.operator, consumer.operator, reason, obstacle.advice, between, consumer.source)
+            yield Unfused(producer.operator, consumer.operator, reason, refused.advice, between, consumer.source)
 
     def lifetimes(self) -> list[Lifetime]:
         inputs, outputs = set(self._plan.entry.values()), set(self._plan.exit.values())
