@@ -5,7 +5,8 @@ from torch.fx import Node
 
 from ..compat.higher_order import auto_functionalized, auto_functionalized_v2
 from ..compat.operators import HigherOrderOperator, Operator
-from .table import COMPLEX_RULES, RULES, EmitterChoice, fits_kernel, tensors_in, traced
+from ..quirks import eager_refuses_types
+from .table import COMPLEX_RULES, RULES, fits_kernel, kernel_device, tensors_in, traced
 
 NO_COPY_KERNEL = "no kernel can access both the source and the target of this copy"
 RANDOM = "ATen draws the random numbers, so that they are eager's"
@@ -20,7 +21,7 @@ _BY_TAG = {
 }
 
 
-def why_no_rule(node: Node, emitter_for: EmitterChoice) -> str:
+def why_no_rule(node: Node) -> str:
     target, tensors = node.target, tensors_in(traced([node, *node.all_input_nodes]))
     is_custom = isinstance(target, Operator) and target.namespace not in ("aten", "prims")
     if is_custom or target in (auto_functionalized, auto_functionalized_v2):
@@ -30,21 +31,21 @@ def why_no_rule(node: Node, emitter_for: EmitterChoice) -> str:
     if not tensors or not isinstance(target, Operator):
         return "it computes or checks a Python value"
     if target in RULES or target in COMPLEX_RULES:
-        return _why_no_kernel(tensors, emitter_for)
+        return _why_no_kernel(node, tensors)
     if any(word in target.__name__ for word in _LIBRARY_WORK):
         return TUNED
     return next((_BY_TAG[tag] for tag in _BY_TAG if tag in target.tags), "mutsafe has no lowering rule for it")
 
 
-def _why_no_kernel(tensors: list[torch.Tensor], emitter_for: EmitterChoice) -> str:
-    """Why an operator's rule cannot be used on these tensors, of which the first is a result."""
-    device = tensors[0].device
-    if any(each.device != device and (each.ndim or not each.is_cpu) for each in tensors):
-        return "its tensors are on different devices"
-    if not emitter_for(device):
-        return f"this target generates no kernels for {device.type} tensors"
+def _why_no_kernel(node: Node, tensors: list[torch.Tensor]) -> str:
+    """Why an operator's rule cannot be used on a node's operands and results."""
     if not all(map(fits_kernel, tensors)):
         return "kernels cannot access the type or the layout of one of its tensors"
-    if any(each.is_complex() for each in tensors):
-        return "mutsafe has no lowering rule for it on complex tensors"
-    return "eager refuses operands of these types, and the call raises as eager does"
+    if eager_refuses_types(node):
+        return "eager refuses operands of these types, and the call raises as eager does"
+    if not (device := kernel_device(node)):
+        return "its tensors are on different devices"
+    is_complex = any(each.is_complex() for each in tensors)
+    if node.target not in (COMPLEX_RULES if is_complex else RULES):
+        return f"mutsafe has no lowering rule for it on {'complex' if is_complex else 'real'} tensors"
+    return f"this target generates no kernels for {device.type} tensors"

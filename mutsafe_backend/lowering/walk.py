@@ -166,7 +166,7 @@ class _Walk:
         b, result = self._b, traced(node)
         rule = rule_for(node, b.emitter_for)
         if not rule and node.target not in VIEW_SCATTERS:
-            raise Decline(why_no_rule(node, b.emitter_for))
+            raise Decline(why_no_rule(node))
         assert isinstance(node.target, Operator)
         examples = list(result) if isinstance(result, list | tuple) else [result]
         names = [node.name] if len(examples) == 1 else [f"{node.name}.{place}" for place in range(len(examples))]

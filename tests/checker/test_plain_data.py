@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from mutsafe_backend import backend
+from mutsafe_backend.frontend.source import SourceLine
 from mutsafe_backend.ir.expr import Load
 from mutsafe_backend.ir.index import Var
 from mutsafe_backend.ir.plan import Launch
@@ -39,7 +40,7 @@ def is_ir(item):
 
 
 def live_objects(plan):
-    plain = (*_LEAVES, list, tuple, frozenset, dict)
+    plain = (*_LEAVES, SourceLine, list, tuple, frozenset, dict)
     return [item for item in contents(plan, {}) if type(item) not in plain and not is_ir(item)]
 
 
