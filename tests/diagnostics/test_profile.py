@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from mutsafe_backend import explain
+from mutsafe_backend.diagnostics import journal
 from mutsafe_backend.diagnostics.explain import clock, stopwatch
 
 from ..support import mixed, ramp
@@ -122,3 +123,13 @@ def test_the_page_has_a_chart_once_the_report_is_profiled(options, tmp_path):
     assert bars() == []
     report.profile()
     assert sorted(bars()) == ["meter of-call", "meter of-kernel", "meter of-rate", "meter of-rate"]
+
+
+def test_the_graph_cache_keeps_no_stopwatch(options, monkeypatch):
+    def function(x):
+        return x.sinh()
+
+    explain(function, **options)(ramp(3)).profile()
+    monkeypatch.setattr(stopwatch.Stopwatch, "__call__", lambda *_: pytest.fail("a plain call was timed"))
+    monkeypatch.setattr(journal, "is_recording", lambda: False)  # Or nothing would be loaded.
+    torch.testing.assert_close(torch.compile(function, backend="mutsafe", options=options)(ramp(3)), ramp(3).sinh())
