@@ -88,7 +88,7 @@ def _measure(workload: Workload, setting: Setting, arguments: argparse.Namespace
         caches = {f"{name}_CACHE_DIR": os.path.join(folder, name) for name in ("MUTSAFE", "TORCHINDUCTOR", "TRITON")}
         caches["TMPDIR"] = folder  # Inductor keeps its precompiled headers there.
         firsts = [(backend, kind) for backend in ("mutsafe", "inductor") for kind in ("cold", "warm")]
-        firsts.append((measure.DYNAMO, "warm"))
+        firsts += [(measure.DYNAMO, "warm"), ("aot_eager", "warm")]  # The last is part of the released format.
         seconds = [
             _in_new_process(setting, caches, measure.first_call, workload, setting, backend) for backend, _ in firsts
         ]

@@ -15,6 +15,8 @@ import torch._inductor.config
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
+from mutsafe_backend.diagnostics.explain import clock
+
 from .workloads import DECODE, SIMULATION, Case, Setting, Workload
 
 BACKENDS = ("eager", "inductor", "mutsafe")
@@ -133,8 +135,7 @@ def saved_bytes(case: Case, function: Callable[..., Any], setting: Setting) -> i
 
 def copy_bandwidth(setting: Setting) -> float:
     """Bytes read and written in a second, by the quickest of some copies that no cache holds."""
-    source, target = (torch.ones(1 << 26, device=setting.device) for _ in range(2))
-    return 2 * source.nbytes / min(_seconds(lambda: target.copy_(source), setting, 1) for _ in range(9))
+    return clock.copy_bandwidth(torch.device(setting.device), torch.get_num_threads())
 
 
 def _seconds(step: Callable[[], Any], setting: Setting, repeats: int) -> float:

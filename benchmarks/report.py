@@ -56,14 +56,14 @@ def _summary_rows(entries: Mapping[str, Entry]) -> Iterator[list[str]]:
 
 
 def _first_call_tables(entries: Mapping[str, Entry]) -> list[str]:
-    """The ratios by group, and the seconds. Release 0.1.0 timed aot_eager's warm call, and neither of these others."""
+    """The ratios by group, and the seconds. aot_eager's are shown for a run of release 0.1.0, which lacks others."""
     rivals = {
         ("inductor", "cold"): "Cold call, sooner than Inductor's",
         ("inductor", "warm"): "Warm call, sooner than Inductor's",
         (DYNAMO, "warm"): 'Warm call, time over backend="eager"',
         ("aot_eager", "warm"): "Warm call, time over aot_eager's",
     }
-    timed = [(b, kind) for b, kind in rivals if all(f"{kind}_seconds" in e.get(b, ()) for e in entries.values())]
+    timed = [(b, kind) for b, kind in rivals if all(f"{kind}_seconds" in e.get(b, ()) for e in entries.values())][:3]
 
     def ratios(members: Sequence[Entry]) -> Iterator[str]:
         for backend, kind in timed:

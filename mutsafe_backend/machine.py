@@ -23,6 +23,7 @@ class Machine:
     multiplies_halves: bool  # Whether that kernel has instructions for half-precision scores, as the library has.
     short_inner_loop: int  # Iterations up to which an innermost loop is written out, to vectorise the next one.
     has_threads: bool  # Whether a few threads take long ranges in order, so each can keep a ring or a private grid.
+    prefers_onednn: bool = False  # Whether oneDNN multiplies float32 matrices sooner than `torch.mm`.
 
 
 Machines = Callable[[torch.device], Machine]

@@ -217,7 +217,7 @@ def test_the_benchmark_reads_and_writes_a_released_results_file(monkeypatch, tmp
     assert benchmark.main() == (slowdown > 1)
     assert ("eager's speed, was" in capsys.readouterr().out) == (slowdown > 1)
     assert json.loads((tmp_path / "results.json").read_text()) | {"machine": released["machine"]} == now
-    assert benchmark_report.markdown(released).count("| stencil |") == 2
+    assert benchmark_report.markdown(released).count("| stencil |") == 3  # Time, memory and first calls.
 
 
 def test_the_benchmark_measures_all_that_a_released_results_file_holds(monkeypatch):

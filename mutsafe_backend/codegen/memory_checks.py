@@ -8,7 +8,7 @@ operator allocates first, is left alone as it is in eager.
 from dataclasses import dataclass
 
 from ..ir.plan import Buffer, Invoke, Launch, Plan, Step, Work, buffers_of, work_in
-from ..ir.program import EMPTY, Call
+from ..ir.program import EMPTY, ONEDNN_PRODUCT, Call
 from ..ir.values import Origin, Value, View
 from ..runtime.memory import Use
 
@@ -61,7 +61,7 @@ def _reached_by(work: Work) -> list[Buffer]:
 
 
 def _is_custom(call: Call) -> bool:
-    return not str(call.function).startswith(("aten.", "prims.", EMPTY))
+    return not str(call.function).startswith(("aten.", "prims.", EMPTY, ONEDNN_PRODUCT))
 
 
 def _takes_only_shapes(call: Call) -> bool:

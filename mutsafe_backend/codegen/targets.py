@@ -1,7 +1,8 @@
 """Which emitter and which machine model serve which device."""
 
+import dataclasses
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -9,10 +10,12 @@ from ..errors import ToolchainError, warn
 from ..machine import CPU, GPU, Machine
 from ..options import Options
 from ..runtime import triton_devices
-from ..runtime.toolchain import toolchain
+from ..runtime.toolchain import processor, toolchain
 from ..schedule.rewriting import Trace
 from . import c
 from .emitter import Emitter
+
+_WITH_ONEDNN = dataclasses.replace(CPU, prefers_onednn=True)
 
 
 class Targets:
@@ -21,7 +24,7 @@ class Targets:
     def __init__(self, options: Options, trace: Trace | None = None) -> None:
         self._options, self._trace = options, trace
         self.problems: list[str] = []  # Why a device that was asked about has no emitter.
-        self.choose = functools.cache(self._choose)
+        self.choose, self.machine = functools.cache(self._choose), functools.cache(self._machine)
 
     def _choose(self, device: torch.device) -> Literal["c", "triton"] | None:
         """The device's emitter, or None to leave its tensors to ATen."""
@@ -42,8 +45,9 @@ class Targets:
             _warn_once(problem)
         return not problem
 
-    def machine(self, device: torch.device) -> Machine:
-        return GPU if self.choose(device) == "triton" else CPU
+    def _machine(self, device: torch.device) -> Machine:
+        emitter = self.choose(device)
+        return GPU if emitter == "triton" else _WITH_ONEDNN if emitter == "c" and _prefers_onednn() else CPU
 
     def emitter(self, device: torch.device) -> Emitter:
         if self.choose(device) == "c":
@@ -51,6 +55,13 @@ class Targets:
         from . import triton  # Importing Triton takes a while, and it may not be installed.
 
         return functools.partial(triton.emit, autotune=self._options.autotune, trace=self._trace)
+
+
+def _prefers_onednn() -> bool:
+    """MKL does not use AVX-512 on AMD's processors, and oneDNN does."""
+    mkldnn: Any = torch.backends.mkldnn
+    is_allowed = mkldnn.is_available() and mkldnn.enabled and mkldnn.matmul.fp32_precision in ("none", "ieee")
+    return is_allowed and torch.backends.cpu.get_cpu_capability() == "AVX512" and "AMD" in str(processor())
 
 
 def _missing_compiler() -> str | None:

@@ -29,6 +29,7 @@ from .masked_tiles import skip_masked_tiles
 from .merge_updates import merge_updates
 from .moments import expand_moments
 from .nest import Nest, Surroundings
+from .onednn_products import choose_onednn
 from .postpone import postpone_calls
 from .privatize_scatters import privatize_scatters
 from .refusals import Obstacle, Refusal, Refused
@@ -39,6 +40,7 @@ from .split_reductions import split_reductions
 
 _PASSES = (
     fuse_attention,
+    choose_onednn,
     inline,
     merge_updates,
     privatize_scatters,

@@ -11,7 +11,7 @@ import torch
 
 from ..ir.arithmetic import less
 from ..ir.expr import Expr, Load, Product, Reduce, Scan
-from ..ir.index import Component, Index, Var, hint
+from ..ir.index import Component, Index, Var, hint, stride_along
 from ..ir.kernel import Kernel
 from ..ir.layout import iterations
 from ..ir.statements import Check, Define, Partial, Statement, Store, Update, roots_of
@@ -27,6 +27,7 @@ from .short_loops import as_components, components_between, is_short, obvious_co
 # From the first sizes on, a kernel is cut where little has to go through memory. From the second, it is cut anywhere.
 _MANY_STREAMS, _MANY_NODES, _NODES_PER_SPILL = 40, 600, 200
 _MOST_STREAMS, _MOST_NODES, _MOST_CHECKS = 100, 3000, 16
+_TILED_SIDE = 256
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ class Nest:
         )
         nest._require_levels(first, second)
         nest._require_moderate_size(first, around)
+        nest._require_stores_along_rows(around)
         try:
             nest._require_safe_writes(around)
         except Refusal:
@@ -220,6 +222,21 @@ class Nest:
         most_streams, most_nodes = (_MANY_STREAMS, _MANY_NODES) if is_cheap_cut else (_MOST_STREAMS, _MOST_NODES)
         if streams > most_streams or nodes > most_nodes or checks > _MOST_CHECKS:
             raise Refusal(Obstacle.TOO_LARGE)
+
+    def _require_stores_along_rows(self, around: Surroundings) -> None:
+        """Refuses a large transposed store beside a row's reduction. Alone, it goes through the cache in tiles."""
+        rows = self.rows or frozenset()
+        columns = [var for var in self.loops if var not in rows]
+        if not around.machine.has_threads or min(hint(iterations([*rows])), hint(iterations(columns))) < _TILED_SIDE:
+            return
+
+        def runs_down(address: Index) -> bool:
+            return any(stride_along(address, var) == 1 for var in rows) and not {*variables(address)} <= rows
+
+        for value, store in self.stores.items():
+            is_stored = value in around.in_memory and not isinstance(store, Partial)
+            if is_stored and runs_down(store.address) and not any(runs_down(load.address) for load in self.loads):
+                raise Refusal(Obstacle.TRANSPOSED, value)
 
     def _require_safe_writes(self, around: Surroundings) -> None:
         home = around.home

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from ..ir.kernel import Kernel
-from ..ir.program import Call, Node, Program, defined_by, used_by
+from ..ir.program import ONEDNN_PRODUCT, Call, Node, Program, defined_by, used_by
 from ..ir.values import Value
 
 Work = Kernel | Call
 
 _MOST_MOVES, _PLACES_TRIED, _LEAST_GAIN = 3, 4, 0.02
-_NEVER_FAILING = ("aten.mm.default", "aten.bmm.default", "aten.convolution_backward.default")
+_NEVER_FAILING = ("aten.mm.default", "aten.bmm.default", "aten.convolution_backward.default", ONEDNN_PRODUCT)
 
 
 def postpone_calls(steps: Sequence[Work], followers: Mapping[Work, Sequence[Work]], program: Program) -> list[Work]:

@@ -48,6 +48,7 @@ class Obstacle(Enum):
     )
     EMPTY_CHECK = "a check would be skipped if a size were 0", "rule that size out with `torch._check(size > 0)`"
     FAILED_CHECK = "{} must stay unchanged if a check fails", _VALID_INDICES
+    TRANSPOSED = "{} would be stored across the rows that are reduced", "keep the layout in which it is reduced"
     TOO_LARGE = (
         "the kernel would be too large",
         "stack the tensors that get the same work into one",

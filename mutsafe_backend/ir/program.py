@@ -19,6 +19,7 @@ from .values import Host, Origin, Value, View
 Path: TypeAlias = tuple[int | str | tuple[Any, ...], ...]
 
 EMPTY = "torch.empty_strided"  # The function of a call that defines a value with unspecified contents.
+ONEDNN_PRODUCT = "mutsafe_backend.runtime.intrinsics.onednn_product"
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,12 @@ CONTROL_FLOW: dict[str, Callable[..., Any]] = {
 }
 
 
+def onednn_product(*operands: torch.Tensor) -> torch.Tensor:
+    """`mm` of two dense float32 matrices on a CPU, or `addmm` with a row before them. Nothing is kept packed."""
+    *bias, left, right = operands
+    return torch.ops.mkldnn._linear_pointwise.default(left, right.t(), bias[0] if bias else None, "none", [], "")
+
+
 def call_method(name: str, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(receiver, name)(*args, **kwargs)
 

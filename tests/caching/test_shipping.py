@@ -113,7 +113,9 @@ def test_an_artifact_of_format_1(anew):
         results = function(history, weight)
         return results, history, torch.autograd.grad(results[0], weight)
 
-    actual, log = anew(case, loaded((RELEASED / "artifact.bin").read_bytes()))
+    function = loaded((RELEASED / "artifact.bin").read_bytes())
+    function.disable_guard_check()  # Torch guards the number of threads.
+    actual, log = anew(case, function)
     assert "compiled again" in log and "kernel" in log
     assert_same(case(step), actual)
 

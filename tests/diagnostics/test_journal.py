@@ -43,7 +43,8 @@ def test_every_pass_and_every_rewrite_is_written(options, tmp_path):
     files = (path for path in tmp_path.glob("*/[bj]*/0*") if re.match(r"\d+-\d", path.name))
     passes = {path.stem.split("-")[2]: path.read_text() for path in sorted(files, key=in_order)}
     assert list(passes) == [
-        *("fuse_attention", "inline", "merge_updates", "privatize_scatters", "simplify", "skip_masked_tiles"),
+        "fuse_attention",
+        *("choose_onednn", "inline", "merge_updates", "privatize_scatters", "simplify", "skip_masked_tiles"),
         *("reverse_scans", "expand_moments", "unroll_reductions", "hoist_invariants", "split_reductions"),
         "order_writes",
         *("assign_storage", "batch_launches", "place_lifetimes"),

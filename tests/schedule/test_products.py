@@ -205,3 +205,24 @@ def test_columns_and_terms_may_be_dynamic(compile, run):
             x, keys = whole_numbers(1, width), whole_numbers(length, width)
             assert_same((x @ keys.t()) @ keys, compiled(x, keys))
     assert len(compilations) == 1 and not library_calls(compilations)
+
+
+def test_large_products_can_go_to_onednn(compile, target, device, monkeypatch):
+    if target not in ("auto", "c") or device != "cpu" or not torch.backends.mkldnn.is_available():
+        pytest.skip("needs C kernels and oneDNN")
+    monkeypatch.setattr("mutsafe_backend.codegen.targets._prefers_onednn", lambda: True)
+
+    def run(wrap):
+        torch.manual_seed(0)
+        x, first, second = (
+            torch.randn(160, 200, requires_grad=True),
+            torch.nn.Linear(200, 144),
+            torch.nn.Linear(144, 190),
+        )
+        result = wrap(lambda x: second(first(x).tanh()))(x)
+        return result, torch.autograd.grad(result, (x, first.weight, second.weight), result.detach())
+
+    with recording() as compilations:
+        assert_same(run(lambda function: function), run(compile))
+    calls = [work.call.function for each in compilations for work in each.plan.work if hasattr(work, "call")]
+    assert len(calls) == 6 and all(name.endswith("onednn_product") for name in calls)

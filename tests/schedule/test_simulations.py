@@ -197,3 +197,11 @@ def test_a_sum_down_columns_shares_a_kernel_with_a_tiny_product(check):
         return hidden, hidden @ weight, hidden.sum(0)
 
     check(f, torch.randn(64, 16), torch.randn(16, 2))
+
+
+def test_a_large_transposed_store_leaves_the_reducing_kernel(check, on_threads):
+    def f(x):
+        hidden = x.sin()
+        return hidden.sum(1), hidden.T.contiguous()
+
+    assert sorted(len(kernel.reduction_axes) for kernel in kernels(check(f, torch.randn(300, 260)))) == [0, 1]
