@@ -72,11 +72,14 @@ def _points_of(original: Statement, fused: Statement) -> list[_Point]:
 
 
 def _point_at(store: Store, address: int) -> _Point:
-    rest, point = address - hint(substitute(store.address, dict.fromkeys(store.loops, 0))), {}
-    placed = (var for var in store.loops if var in leaves_of(store.address))  # A partial's rows are not.
-    strides = {var: max(hint(stride_along(store.address, var) or 0), 1) for var in placed}
-    for var in sorted(strides, key=lambda var: (-strides[var], -hint(var.extent))):
-        point[var], rest = divmod(rest, strides[var])
+    """The iteration of a store that writes this address. A loop that the address ignores stays at its end."""
+    steps = {var: hint(stride_along(store.address, var) or 1) or 1 for var in store.loops}
+    steps = {var: step for var, step in steps.items() if var in leaves_of(store.address)}
+    point = {var: 0 if step > 0 else hint(var.extent) - 1 for var, step in steps.items()}  # The lowest address.
+    rest = address - hint(substitute(store.address, point))
+    for var in sorted(steps, key=lambda var: (-abs(steps[var]), -hint(var.extent))):
+        count, rest = divmod(rest, abs(steps[var]))
+        point[var] += count if steps[var] > 0 else -count
     return point
 
 

@@ -61,10 +61,12 @@ def observed_storages(graph: Graph) -> set[Hashable]:
     tensors = tensors_in(traced([readers, graph.output_node().args]))
     observed: set[Hashable] = {storage_key(tensor) for tensor in tensors if is_strided(tensor)}
     for node in reversed(graph.nodes):
-        if node.target in COPYING_STORAGE:
-            seen = [result.shape for result in tensors_in(traced(node)) if storage_key(result) in observed]
-            sources = tensors_in(traced(node.all_input_nodes if node.target in _WRAPPERS else node.args[0]))
-            observed.update(storage_key(each) for each in sources if any(_is_same(each.shape, shape) for shape in seen))
+        results = tensors_in(traced(node)) if node.op == "call_function" and not is_view(node) else ()
+        seen = [result for result in results if is_strided(result) and storage_key(result) in observed]
+        # A new tensor with an offset has inherited that, as from the pure form of `_foreach_copy_`.
+        if node.target in COPYING_STORAGE or not all(statically_known_true(x.storage_offset() == 0) for x in seen):
+            sources = tensors_in(traced(node.all_input_nodes if node.target in _WRAPPERS else node.args[:1]))
+            observed.update(storage_key(each) for each in sources if any(_is_same(each.shape, x.shape) for x in seen))
     return observed
 
 

@@ -180,3 +180,13 @@ def test_operators_whose_fake_results_ignore_channels_last(compile):
     x = torch.randn(2, 3, 5, 4).contiguous(memory_format=torch.channels_last).requires_grad_()
     results = compile(f)(x)
     return results, torch.autograd.grad(results[0].square().sum(), x)[0].contiguous()
+
+
+@conformance
+def test_a_foreach_copy_into_a_scatters_result_keeps_its_offset(compile):
+    def f(x, y):
+        result = y.slice_scatter(y[:, :-1], 1, 1)
+        torch._foreach_copy_([x, result], [x, y])
+        return result
+
+    return compile(f)(ramp(4, 4), ramp(28)[4:].view(4, 6)[:, 1:-1])

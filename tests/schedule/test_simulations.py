@@ -205,3 +205,12 @@ def test_a_large_transposed_store_leaves_the_reducing_kernel(check, on_threads):
         return hidden.sum(1), hidden.T.contiguous()
 
     assert sorted(len(kernel.reduction_axes) for kernel in kernels(check(f, torch.randn(300, 260)))) == [0, 1]
+
+
+def test_the_gradient_of_a_scan_with_complex_work_after_it(compile):
+    def gradient(wrap):
+        x = mixed(4, 6).requires_grad_()
+        result = wrap(lambda x: (z := x.cumsum(1) * (1 - 2j)) * z.conj())(x)
+        return torch.autograd.grad(result.real.sum(), x)
+
+    assert_same(gradient(lambda function: function), gradient(compile))
