@@ -2,21 +2,19 @@
 
 import argparse
 import json
-import multiprocessing
 import os
 import platform
 import re
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from . import measure, report
+from .processes import in_new_process
 from .workloads import WORKLOADS, Setting, Workload
 
 
@@ -29,7 +27,7 @@ def main() -> int:
     earlier = json.loads(arguments.compare.read_text()) if arguments.compare else None
     arguments.out.mkdir(parents=True, exist_ok=True)
 
-    bandwidth = _in_new_process(setting, {}, measure.copy_bandwidth, setting)
+    bandwidth = in_new_process(setting, {}, measure.copy_bandwidth, setting)
     run = {"machine": _describe(setting, bandwidth), "copy_bandwidth": bandwidth, "workloads": {}}
     for number, workload in enumerate(chosen, 1):
         print(f"[{number}/{len(chosen)}] {workload.name:26}", end=" ", file=sys.stderr, flush=True)
@@ -82,7 +80,7 @@ def _measure(workload: Workload, setting: Setting, arguments: argparse.Namespace
     if not arguments.first_calls:
         return {
             "group": workload.group,
-            **_in_new_process(setting, {}, measure.steady_state, workload, setting, arguments.rounds),
+            **in_new_process(setting, {}, measure.steady_state, workload, setting, arguments.rounds),
         }
     with tempfile.TemporaryDirectory(prefix="mutsafe-benchmark-") as folder:
         caches = {f"{name}_CACHE_DIR": os.path.join(folder, name) for name in ("MUTSAFE", "TORCHINDUCTOR", "TRITON")}
@@ -90,22 +88,12 @@ def _measure(workload: Workload, setting: Setting, arguments: argparse.Namespace
         firsts = [(backend, kind) for backend in ("mutsafe", "inductor") for kind in ("cold", "warm")]
         firsts += [(measure.DYNAMO, "warm"), ("aot_eager", "warm")]  # The last is part of the released format.
         seconds = [
-            _in_new_process(setting, caches, measure.first_call, workload, setting, backend) for backend, _ in firsts
+            in_new_process(setting, caches, measure.first_call, workload, setting, backend) for backend, _ in firsts
         ]
-        entry = _in_new_process(setting, caches, measure.steady_state, workload, setting, arguments.rounds)
+        entry = in_new_process(setting, caches, measure.steady_state, workload, setting, arguments.rounds)
     for (backend, kind), taken in zip(firsts, seconds):
         entry.setdefault(backend, {})[f"{kind}_seconds"] = taken
     return {"group": workload.group, **entry}
-
-
-def _in_new_process(setting: Setting, environment: dict[str, str], function: Callable[..., Any], *args: Any) -> Any:
-    """So that no measurement inherits another's heap or compiled code."""
-    # A child that first imports `forks` after the fork distrusts torch's thread pool, and its kernels run slowly.
-    multiprocessing.set_forkserver_preload([measure.__name__, *measure.LIBRARIES, "mutsafe_backend.runtime.forks"])
-    # A forked process cannot use CUDA once a library has counted the GPUs in its parent.
-    context = multiprocessing.get_context("forkserver" if setting.device == "cpu" else "spawn")
-    with ProcessPoolExecutor(1, context, measure.enter_environment, (environment,)) as pool:
-        return pool.submit(function, *args).result()
 
 
 def _describe(setting: Setting, bandwidth: float) -> str:

@@ -21,7 +21,7 @@ def test_a_workload_that_raises_costs_only_itself(monkeypatch, tmp_path, capsys)
         return released[workload.name]
 
     monkeypatch.setattr(command, "_measure", measured)
-    monkeypatch.setattr(command, "_in_new_process", lambda *_: 1e10)
+    monkeypatch.setattr(command, "in_new_process", lambda *_: 1e10)
     monkeypatch.setattr(report, "draw_chart", lambda *_: None)
     monkeypatch.setattr(sys, "argv", ["benchmarks", "--only", "^(ema|stencil)$", "--out", str(tmp_path)])
     assert command.main() == 1
@@ -45,8 +45,8 @@ def distrusts_the_pool():
 
 def test_kernels_are_timed_on_the_threads_that_a_user_has():
     script = (
-        "from benchmarks.__main__ import Setting, _in_new_process\n"
+        "from benchmarks.processes import Setting, in_new_process\n"
         f"from {__name__} import distrusts_the_pool\n"
-        "raise SystemExit(_in_new_process(Setting(), {}, distrusts_the_pool))"
+        "raise SystemExit(in_new_process(Setting(), {}, distrusts_the_pool))"
     )
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=True)

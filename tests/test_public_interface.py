@@ -210,7 +210,7 @@ def test_the_benchmark_reads_and_writes_a_released_results_file(monkeypatch, tmp
     released, now = (json.loads((RELEASED / "results.json").read_text()) for _ in range(2))
     now["workloads"]["stencil"]["eager"]["time_over_mutsafe"] /= slowdown
     monkeypatch.setattr(benchmark, "_measure", lambda workload, *_: now["workloads"][workload.name])
-    monkeypatch.setattr(benchmark, "_in_new_process", lambda *_: released["copy_bandwidth"])
+    monkeypatch.setattr(benchmark, "in_new_process", lambda *_: released["copy_bandwidth"])
     monkeypatch.setattr(benchmark_report, "draw_chart", lambda *_: None)  # Matplotlib is no requirement of the tests.
     flags = ["--only", "^stencil$", "--out", str(tmp_path), "--compare", str(RELEASED / "results.json")]
     monkeypatch.setattr(sys, "argv", ["benchmarks", *flags])
@@ -228,7 +228,7 @@ def test_the_benchmark_measures_all_that_a_released_results_file_holds(monkeypat
         benchmark.measure, "compiled", lambda case, name: compiled(case, name.replace("inductor", "eager"))
     )
     monkeypatch.setattr(benchmark.measure, "_LEAST_SECONDS", 0)
-    monkeypatch.setattr(benchmark, "_in_new_process", lambda setting, environment, function, *args: function(*args))
+    monkeypatch.setattr(benchmark, "in_new_process", lambda setting, environment, function, *args: function(*args))
     monkeypatch.setattr(sys, "argv", ["benchmarks", "--rounds", "2"])
     setting = benchmark.Setting("cpu", torch.float32, "tiny")
     entry = benchmark._measure(benchmark.WORKLOADS["stencil"], setting, benchmark._parse_arguments())

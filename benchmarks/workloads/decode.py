@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from .case import Case, Setting
 from .models import llama
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def _one_token(network: nn.Module, tokens: Tensor) -> Case:
     """The step after these tokens, with a static key-value cache of twice their length."""
@@ -32,16 +34,18 @@ def _one_token(network: nn.Module, tokens: Tensor) -> Case:
     return Case(decode, [tokens[:, :1].clone()], updated=caches, least_bytes=sum(each.nbytes for each in read))
 
 
-def _grouped_llama(setting: Setting, width: int, sequences: int = 1, dtype: torch.dtype | None = None) -> Case:
+def grouped_llama(
+    setting: Setting, width: int, sequences: int = 1, dtype: torch.dtype | None = None, layers: int | None = None
+) -> Case:
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    layers, vocabulary, length = setting.pick(tiny=(1, 128, 8), cpu=(6, 4096, 128), gpu=(12, 32_000, 512))
+    depth, vocabulary, length = setting.pick(tiny=(1, 128, 8), cpu=(6, 4096, 128), gpu=(12, 32_000, 512))
     width = 192 if setting.scale == "tiny" else width
     config = LlamaConfig(
         vocab_size=vocabulary,
         hidden_size=width,
         intermediate_size=width * 11 // 4,
-        num_hidden_layers=layers,
+        num_hidden_layers=layers or depth,
         num_attention_heads=width // 64,
         num_key_value_heads=width // 192,
     )
@@ -55,19 +59,19 @@ def llama_decode(setting: Setting) -> Case:
 
 
 def decode_narrow(setting: Setting) -> Case:
-    return _grouped_llama(setting, 192)
+    return grouped_llama(setting, 192)
 
 
 def decode_wide(setting: Setting) -> Case:
-    return _grouped_llama(setting, 768)
+    return grouped_llama(setting, 768)
 
 
 def decode_batch_of_8(setting: Setting) -> Case:
-    return _grouped_llama(setting, 768, sequences=8)
+    return grouped_llama(setting, 768, sequences=8)
 
 
 def decode_bfloat16(setting: Setting) -> Case:
-    return _grouped_llama(setting, 768, dtype=torch.bfloat16)
+    return grouped_llama(setting, 768, dtype=torch.bfloat16)
 
 
 def int8_layers(setting: Setting) -> Case:
@@ -119,9 +123,8 @@ def smollm2_generate(setting: Setting) -> Case:
         network, tokens = llama(setting)
         prompt = tokens[:1]
     else:
-        name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-        network = AutoModelForCausalLM.from_pretrained(name)
-        prompt = AutoTokenizer.from_pretrained(name)("The three laws of motion are", return_tensors="pt").input_ids
+        network = AutoModelForCausalLM.from_pretrained(SMOLLM2)
+        prompt = AutoTokenizer.from_pretrained(SMOLLM2)("The three laws of motion are", return_tensors="pt").input_ids
     network = network.to(setting.device, setting.dtype).eval()
     return _Generation(network.forward, [prompt.to(setting.device)], network=network)
 
