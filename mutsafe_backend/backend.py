@@ -87,7 +87,7 @@ class _Compiler:
 class Artifact(StorableFunction):
     """What `aot_compile` gets from this backend. Saved artifacts name this class, so it stays here."""
 
-    backend, new_compiler = staticmethod(mutsafe), _Compiler
+    new_compiler = _Compiler
 
 
 def _compile_aot_graph(

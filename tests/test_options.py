@@ -122,6 +122,7 @@ import torch
 def use():
     from torch._dynamo.utils import counters
     torch.compiler.reset()
+    torch.compiler.config.force_disable_caches = True
     before = counters["aot_autograd"]["total"]
     compiled = torch.compile(lambda x: x.add_(1), backend="mutsafe", options={"strict": True, "target": "aten"})
     assert compiled(torch.zeros(2)).tolist() == [1, 1] and counters["aot_autograd"]["total"] == before + 1

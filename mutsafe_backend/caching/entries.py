@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from ..compat.aot import fake_mode_for
-from ..compat.caches import dump_examples
 from ..compat.shape_guards import Condition, Knowledge
 from ..errors import ToolchainError
 from ..frontend.capture.lazy_backward import BackwardVariant
@@ -27,6 +26,7 @@ class Entry(NamedTuple):
     """A stored graph. Its parts are pickled apart, so that each is read only if it is needed."""
 
     conditions: Sequence[Condition]  # What compiling has assumed of the dynamic sizes.
+    sizes: Sequence[Condition]  # Those of the first call, if the trace has looked at them. They get no guards.
     examples: bytes  # The inputs as traced, from which a graph with a backward pass can be traced again.
     record: bytes
 
@@ -58,13 +58,18 @@ class StoredGraph:
         shape_env = fake_mode_for(*examples).shape_env
         before, tracing = Knowledge(shape_env), Tracing(self._stages, refusals, self)
         may_train = any(isinstance(each, Tensor) and each.requires_grad for each in examples)
-        as_traced = dump_examples(examples, shape_env) if may_train or ahead else b""
+        try:
+            as_traced = pickling.dumps_examples(examples) if may_train or ahead else b""
+        except Uncacheable as reason:
+            self._note(f"it is not cached, because {reason}")
+            return trace(Tracing(self._stages, refusals), self._module, inputs, examples)
         traced = trace(tracing, self._module, inputs, examples)
         if ahead and tracing.backward:
             tracing.backward.compile_ahead()
         record, conditions = tracing.record(traced.effects), before.learnt_since()
-        name = entry_name(self._key, conditions)
-        if self._write(name, "it", lambda: pickle.dumps((conditions, as_traced, self._dumps(record)))):
+        sizes = before.present_sizes() if tracing.analysis.has_read_hints else []
+        name = name_under(self._key, [*conditions, *sizes])
+        if self._write(name, "it", lambda: pickle.dumps((conditions, sizes, as_traced, self._dumps(record)))):
             self._open(name, record)
             self._at_storing = Knowledge(shape_env)
             while self._waiting:
@@ -73,7 +78,7 @@ class StoredGraph:
 
     def load(self, entry: Entry, examples: Sequence[Any], refusals: Refusals, discard: Callable[[], None]) -> Traced:
         record = pickling.loads(entry.record, self._lines)
-        self._open(entry_name(self._key, entry.conditions), record)
+        self._open(name_under(self._key, [*entry.conditions, *entry.sizes]), record)
         retrace = Retrace(record, self._module, entry.examples, self._stages, refusals, self, discard)
         return Traced(replay(record, self._module, retrace), examples, record.effects)
 
@@ -100,7 +105,7 @@ class StoredGraph:
         self.name, self._cut = name, record.backward.cut if record.backward else ""
 
     def _variant_name(self, absent: Tangents | None) -> str:
-        return entry_name(digest(self.name, self._cut, absent, global_settings()), ())
+        return name_under(digest(self.name, self._cut, absent, global_settings()), ())
 
     def _dumps(self, item: Any) -> bytes:
         return pickling.dumps(item, self._lines, self._runners)
@@ -114,5 +119,5 @@ class StoredGraph:
         return True
 
 
-def entry_name(key: str, conditions: Sequence[Condition]) -> str:
+def name_under(key: str, conditions: Sequence[Condition]) -> str:
     return f"{key}-{digest(*map(str, conditions))[:16]}"

@@ -18,8 +18,8 @@ from ..frontend.capture.trace import Stages, Tracing, separate_examples, trace
 from ..frontend.refusals import Refusals
 from ..options import Options
 from . import environment
-from .entries import Entry, StoredGraph, entry_name
-from .key import Uncacheable, describe_inputs, digest
+from .entries import Entry, StoredGraph, name_under
+from .key import Uncacheable, describe_inputs, digest, without_held_tensors
 from .pickling import lines_of
 from .shelves import DiskShelf, Shelf
 
@@ -49,11 +49,11 @@ class GraphCache:
             self._note(f"it is not cached, because {reason}")
             return self.compile_only(module, inputs, refusals)
         self._graphs.append(stored := self.stored(key, module, self._shelf))
-        names = self._shelf.names_under(key) if knowledge.has_symbols else [entry_name(key, ())]
+        names = self._shelf.names_under(key) if knowledge.has_symbols else [name_under(key, ())]
         for name in names if self._may_load else ():
             try:
                 entry = (contents := self._shelf.read(name)) and Entry.of(contents)
-                if not entry or not knowledge.holds(entry.conditions):
+                if not entry or not knowledge.holds([*entry.conditions, *entry.sizes]):
                     continue
                 traced = stored.load(entry, examples, refusals, self.discard)
             except Exception as error:  # Whatever is wrong with it, compiling mends that.
@@ -87,7 +87,8 @@ class GraphCache:
             raise Uncacheable("no key can see the code behind the option `decompositions`")
         options = vars(dataclasses.replace(self._options, verify=0, dump_dir=None))
         settings = environment.global_settings(), environment.modes(), tracing_settings()
-        graph, given = (module, lines_of(module)[1]), (describe_inputs(inputs, examples), str(knowledge))
+        bare, held = without_held_tensors(module, inputs)
+        graph, given = (bare, lines_of(module)[1]), (held, describe_inputs(inputs, examples), str(knowledge))
         # In parts, so that the log shows which of them two processes disagree on.
         parts = map(digest, (graph, given, options, settings, environment.platform(self._options)))
         return ".".join(part[:24] for part in parts)

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import types
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,8 +13,10 @@ import numpy
 import torch
 from torch.fx import GraphModule, Node
 
+from ..compat.aot import editable_copy
 from ..compat.caches import fake_state, is_static
 from ..compat.dynamo import is_python_float
+from ..compat.inspection import held_tensors
 from ..compat.operators import HigherOrderOperator, Operator, OperatorPacket
 from ..compat.tensor_state import FakeTensor, storage_key
 from ..frontend.source import source_line
@@ -58,6 +61,28 @@ def describe_inputs(inputs: Sequence[Any], examples: Sequence[Any]) -> list[Any]
     return [sharing, *(_describe_input(*each) for each in enumerate(zip(inputs, examples, strict=True)))]
 
 
+def without_held_tensors(module: GraphModule, inputs: Sequence[Any]) -> tuple[GraphModule, list[str]]:
+    """A graph that only numbers the tensors which it holds, as an optimizer's does, and their descriptions.
+
+    AOTAutograd makes them inputs, so their elements are no part of what is compiled.
+    """
+    if not held_tensors(module):
+        return module, []
+    held = held_tensors(bare := editable_copy(module))
+    numbers = {name: number for number, name in enumerate(held)}
+    for node in bare.graph.find_nodes(op="get_attr"):
+        if node.target in numbers:
+            with bare.graph.inserting_before(node):
+                node.replace_all_uses_with(bare.graph.call_method("held tensor", (numbers[node.target],)))
+            bare.graph.erase_node(node)
+    sharing = Counter(map(storage_key, [*held.values(), *inputs]))
+    for name, tensor in held.items():
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (tensor.is_nested or tensor.is_quantized)
+        if not is_plain or storage_key(tensor) is None or sharing[storage_key(tensor)] > 1:
+            raise Uncacheable(f"it holds {name}, which is no plain tensor with a storage of its own")
+    return bare, [repr((_form(each), _kind(each))) for each in held.values()]
+
+
 def _describe_input(position: int, pair: tuple[Any, Any]) -> Any:
     given, fake = pair
     if fake is None or isinstance(fake, (int, float, *_SYMBOLIC)):
@@ -65,10 +90,18 @@ def _describe_input(position: int, pair: tuple[Any, Any]) -> Any:
     is_plain = type(given) in (torch.Tensor, torch.nn.Parameter, FakeTensor) and type(fake) is FakeTensor
     if not is_plain or fake.is_nested or fake.is_quantized:
         raise Uncacheable(f"its input {position} is a {type(given).__name__}, and no plain tensor or number")
-    layout = (*fake.shape,), fake.stride(), fake.storage_offset(), fake.untyped_storage().nbytes()
-    flags = fake.requires_grad, fake.is_leaf, fake.is_conj(), fake.is_neg(), fake.is_inference(), given.is_inference()
-    gradient = given.grad_dtype if given.is_leaf else None
-    return repr((type(given), fake.dtype, fake.device, layout, flags, gradient, fake_state(fake)))
+    return repr((_form(fake), _kind(given), fake_state(fake)))
+
+
+def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
+    layout = (*tensor.shape,), tensor.stride(), tensor.storage_offset(), tensor.untyped_storage().nbytes()
+    flags = tensor.requires_grad, tensor.is_leaf, tensor.is_conj(), tensor.is_neg(), tensor.is_inference()
+    return tensor.dtype, tensor.device, layout, flags
+
+
+def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """What a fake tensor does not show of the real one."""
+    return type(tensor), tensor.is_inference(), tensor.grad_dtype if tensor.is_leaf else None
 
 
 def describe(item: Any, enclosing: tuple[Any, ...] = ()) -> Any:
@@ -98,7 +131,7 @@ def describe(item: Any, enclosing: tuple[Any, ...] = ()) -> Any:
             return _require(item.name() in SELF_CONTAINED, f"the higher-order operator {item.name()}")
         case types.FunctionType():
             code, cells = item.__code__, [cell.cell_contents for cell in item.__closure__ or ()]
-            is_known = code.co_filename.startswith(_FOLDERS) and not str(item.__module__).startswith(_WITH_TABLES)
+            is_known = _is_in_known_file(item) and not str(item.__module__).startswith(_WITH_TABLES)
             return [_require(is_known, f"the function {_name(item)}"), code.co_name, code.co_firstlineno, inner(cells)]
         case types.MethodType():
             return [inner(item.__func__), inner(item.__self__)]
@@ -120,12 +153,25 @@ def _describe_node(module: GraphModule, node: Node, arguments: Any) -> Any:
         subject = is_static(node), is_python_float(node)
     elif node.op in ("get_attr", "call_module"):
         subject = functools.reduce(getattr, subject.split("."), module)
-    elif node.op == "call_method" and isinstance(method := getattr(torch.Tensor, subject, None), types.FunctionType):
-        subject = subject, method  # A user may have replaced it.
+    else:
+        subject = subject, *_replaced_methods(subject)
     try:
         return node.op, describe((subject, arguments, _notes(node.meta)))
     except Uncacheable as reason:
         raise Uncacheable(f"{reason}, at {source_line(node)}" if ", at " not in str(reason) else reason) from None
+
+
+def _replaced_methods(target: Any) -> list[Any]:
+    """The methods of tensors that a call by name or an operator may reach, if they are no longer torch's."""
+    names = [target] if isinstance(target, str) else []
+    if getattr(target, "__module__", None) == "_operator":
+        names = [f"__{side}{target.__name__.strip('_')}__" for side in ("", "r")]
+    methods = (getattr(torch.Tensor, name, None) for name in names)
+    return [each for each in methods if isinstance(each, types.FunctionType) and not _is_in_known_file(each)]
+
+
+def _is_in_known_file(function: types.FunctionType) -> bool:
+    return function.__code__.co_filename.startswith(_FOLDERS)
 
 
 def _notes(meta: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,8 @@ import torch
 from torch.fx import GraphModule
 
 from ..codegen.launcher import Launcher
+from ..compat.aot import fake_mode_for
+from ..compat.caches import dump_examples
 from ..compat.calls import nested_nodes
 from ..compat.operators import HigherOrderOperator, Operator, OperatorPacket
 from ..compat.tensor_state import FakeTensor
@@ -22,6 +24,7 @@ from .key import Uncacheable
 # What stands for each compiled function, by the function's id: its launcher or replayer, or why it may not be stored.
 Runners = Mapping[int, Launcher | Replayer | str]
 
+_UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, RecursionError)
 _OF_THIS_PROCESS = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Generator, torch.ScriptObject)
 
 
@@ -37,9 +40,17 @@ def dumps(item: Any, lines: Sequence[str] = (), runners: Runners | None = None) 
     stream = io.BytesIO()
     try:
         _Pickler(stream, lines, runners or {}).dump(item)
-    except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
+    except _UNPICKLABLE as error:
         raise Uncacheable(f"a part of it cannot be pickled ({error})") from error
     return stream.getvalue()
+
+
+def dumps_examples(examples: Sequence[Any]) -> bytes:
+    """Fake inputs, with all that is known of their sizes by now. Raises Uncacheable if torch cannot pickle them."""
+    try:
+        return dump_examples(examples, fake_mode_for(*examples).shape_env)
+    except (*_UNPICKLABLE, AssertionError) as error:
+        raise Uncacheable(f"its inputs cannot be pickled ({error})") from error
 
 
 @without_collection()

@@ -1,17 +1,21 @@
 """Torch's interfaces for storing what a backend has compiled, and its private settings that a cache's key needs."""
 
+import copy
+import dataclasses
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.aot_compile_types import SerializableCallable
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch import config as aot_config
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.meta_utils import MetaTensorDesc
 from torch.compiler._cache import CacheArtifactManager
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Interpreter, Node
 from torch.fx._graph_pickler import GraphPickler
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -88,15 +92,22 @@ def declare_inputs(module: GraphModule, kinds: Sequence[tuple[bool, bool]]) -> N
         node.meta["grapharg"] = SimpleNamespace(pass_arg_as_tensor=is_float, is_tensor=not is_float)
 
 
+class _ExamplePickler(GraphPickler):
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, MetaTensorDesc) and item.grad is not None:  # Torch would pickle its fake mode too.
+            return copy.copy, (dataclasses.replace(item, grad=None),)
+        return super().reducer_override(item)
+
+
 def dump_examples(examples: Sequence[Any], shape_env: Any) -> bytes:
-    """Fake inputs with their shape environment, as they are now."""
+    """Fake inputs with their shape environment, as they are now, and without their gradients."""
     memos = (getattr(each, "item_memo", None) for each in examples)
     floats = {n: (memo.node.expr, memo.node.hint) for n, memo in enumerate(memos) if isinstance(memo, torch.SymFloat)}
-    return GraphPickler.dumps((shape_env if shape_env.var_to_range else None, list(examples), floats))
+    return _ExamplePickler.dumps((shape_env if shape_env.var_to_range else None, list(examples), floats))
 
 
-def new_fake_mode() -> FakeTensorMode:
-    return FakeTensorMode(shape_env=ShapeEnv())
+def new_fake_mode(*, is_static: bool = False) -> FakeTensorMode:
+    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=is_static)
 
 
 def load_examples(data: bytes, mode: FakeTensorMode) -> list[Any]:
@@ -106,3 +117,16 @@ def load_examples(data: bytes, mode: FakeTensorMode) -> list[Any]:
     for position, (symbol, value) in floats.items():
         examples[position].item_memo = shape_env.create_symfloatnode(symbol, hint=value)
     return examples
+
+
+def note_example_values(module: GraphModule, examples: Sequence[Any], mode: FakeTensorMode) -> None:
+    """Give each node of a rebuilt graph the fake value that Dynamo noted on it. This may change the examples."""
+
+    class Noting(Interpreter):
+        def run_node(self, node: Node) -> Any:
+            value = node.meta["example_value"] = super().run_node(node)
+            return value
+
+    mode.allow_non_fake_inputs = True
+    with mode, enable_python_dispatcher(), torch.set_grad_enabled(torch.is_grad_enabled()):
+        Noting(module).run(*examples)

@@ -30,9 +30,9 @@ def compiling_later() -> Callable[[], contextlib.AbstractContextManager[None]]:
     return lambda: _compiling(context)
 
 
-def compiling_during_a_call() -> contextlib.AbstractContextManager[None]:
-    """A new tracing context with static shapes, under the lock. Entry may raise WouldDeadlock."""
-    return _compiling(TracingContext(FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)))
+def compiling_during_a_call(mode: FakeTensorMode | None = None) -> contextlib.AbstractContextManager[None]:
+    """A new tracing context under the lock, by default with static shapes. Entry may raise WouldDeadlock."""
+    return _compiling(TracingContext(mode or FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)))
 
 
 def compiling_apart(mode: FakeTensorMode, work: Callable[[], _Result]) -> _Result:

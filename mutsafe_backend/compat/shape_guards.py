@@ -34,6 +34,13 @@ class Knowledge:
                 conditions.append(sympy.Eq(symbol, equal))
         return conditions
 
+    def present_sizes(self) -> list[Condition]:
+        """What holds only for a call with the present one's integers."""
+        values = _values(self._env)
+        return [
+            sympy.Eq(each, values[each], evaluate=False) for each in self._ranges if each.is_integer and each in values
+        ]
+
     @property
     def has_symbols(self) -> bool:
         return bool(self._ranges)

@@ -68,6 +68,64 @@ def nested_bodies(compile):
     return torch.autograd.grad(compile(f)(x).sum(), x)
 
 
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 3 * ctx.saved_tensors[0] ** 2
+
+
+def cube(x):
+    return Cube.apply(x) + x * x
+
+
+def checkpointed_dropout(x):
+    return checkpoint(lambda x: F.dropout(x.sin(), 0.4) * x, x, use_reentrant=False)
+
+
+def branches(x):
+    return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x * 2, (x,))
+
+
+def _twice(function):
+    x = mixed(5).requires_grad_()
+    (slope,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+    return torch.autograd.grad(slope.square().sum(), x)
+
+
+def autograd_function_twice(compile):
+    return _twice(compile(cube))
+
+
+def checkpoint_twice(compile):
+    return _twice(compile(checkpointed_dropout))
+
+
+def control_flow(compile):
+    return compile(branches)(mixed(5))
+
+
+def accumulated_gradient(compile):
+    x, weight, count = operands()
+    (x @ weight).sum().backward()
+    compile(layer)(x[1:], weight, count)[1].backward()
+    return x.grad, weight.grad
+
+
+def optimizer(compile):
+    weights = [torch.randn(4, 3, requires_grad=True), torch.randn(4, 3, requires_grad=True)]
+    adam = torch.optim.AdamW(weights, lr=0.1)
+    step = compile(adam.step)
+    for _ in range(2):
+        (weights[0] * weights[1].exp()).sum().backward()
+        step()
+    return weights, [list(state.values()) for state in adam.state.values()]
+
+
 def effect(compile):
     return compile(lambda x: torch.linalg.cholesky(x @ x.T + torch.eye(4)) * 2)(mixed(4, 4))
 

@@ -18,7 +18,15 @@ from tests.support.devices import turn_off_tf32
 from . import programs
 from .programs import is_served
 
-CASES = ["writes_and_views", "overlapping_inputs", "training", "unused_result", "nested_bodies", "effect"]
+CASES = [
+    "writes_and_views",
+    "overlapping_inputs",
+    "training",
+    "unused_result",
+    "nested_bodies",
+    "effect",
+    "accumulated_gradient",
+]
 
 
 def eager(function, **_):
@@ -187,3 +195,44 @@ def test_the_profiler_names_the_kernels_of_a_stored_graph(compile, anew):
     with torch.profiler.profile() as profiler:
         assert is_served(anew(programs.writes_and_views, compile)[1])
     assert any(event.name.startswith("fused_") for event in profiler.events())
+
+
+def test_a_checkpoint_with_dropout_is_traced_again(compile, anew):
+    anew(programs.checkpoint_twice, compile)
+    actual, log = anew(programs.checkpoint_twice, compile)
+    assert "it is loaded" in log
+    assert_same(anew(programs.checkpoint_twice, eager)[0], actual)
+
+
+def test_inputs_that_cannot_be_pickled_are_compiled_and_not_stored(compile, anew):
+    def case(compile):
+        x = mixed(5).requires_grad_()
+        torch._dynamo.mark_dynamic(x, 0, specialize_on=[lambda size: size == 8])
+        return torch.autograd.grad(compile(programs.cube)(x).sum(), x)
+
+    assert_same(case(eager), anew(case, compile)[0])
+
+
+def test_an_optimizer_is_served_and_updates_its_own_tensors(compile, anew):
+    anew(programs.optimizer, compile)
+
+    def case(compile):
+        torch.manual_seed(1)
+        return programs.optimizer(compile)
+
+    actual, log = anew(case, compile)
+    assert is_served(log)
+    assert_same(case(eager), actual)
+
+
+def test_operands_that_overlap_only_at_other_sizes_are_not_served(compile, anew):
+    def add_left_to_right(x, y):
+        x[:, 2 : 2 + len(y)] += x[:, : len(y)]
+
+    def call(columns):
+        compile(add_left_to_right, dynamic=True)(ramp(3, 12), ramp(columns))
+
+    anew(call, 2)
+    assert is_served(anew(call, 2)[1])
+    with pytest.raises(Exception, match="overlaps another of its operands"):
+        anew(call, 7)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.two_tensor import TwoTensor
-from torch.utils.checkpoint import checkpoint, noop_context_fn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from mutsafe_backend.caching import environment
 from tests.support import assert_same, mixed
@@ -31,7 +31,7 @@ def setting(change, value, before):
 
 
 def set_precision(name):
-    torch.backends.mkldnn.matmul.fp32_precision = name
+    torch._C._set_fp32_precision_setter("mkldnn", "matmul", name)  # Importing torch's samples freezes the public flags.
 
 
 CALLS = {
@@ -51,7 +51,7 @@ SURROUNDINGS = {
     "autocast": lambda: torch.autocast("cpu"),
     "attention": lambda: sdpa_kernel(SDPBackend.MATH),
     "determinism": lambda: setting(torch.use_deterministic_algorithms, True, False),
-    "library": lambda: setting(lambda flag: setattr(torch.backends.mkldnn, "enabled", flag), False, True),
+    "library": lambda: setting(torch._C._set_mkldnn_enabled, False, True),
     "matmul precision": lambda: setting(set_precision, "bf16", torch.backends.mkldnn.matmul.fp32_precision),
     "memory budget": lambda: torch._functorch.config.patch(activation_memory_budget=0.5),
     "torch": lambda: mock.patch.object(torch.version, "git_version", "another"),
@@ -105,7 +105,7 @@ def opaque(x):
 
 
 def policy():
-    return noop_context_fn()
+    return create_selective_checkpoint_contexts([torch.ops.aten.sin.default])
 
 
 def selective(x):
@@ -134,3 +134,12 @@ def test_torchs_switch_turns_the_cache_off(compile, anew):
     anew(add, compile)
     with torch.compiler.config.patch(force_disable_caches=True):
         assert "force_disable_caches" in anew(add, compile)[1]
+
+
+def test_a_replaced_operator_of_tensors_is_not_served(compile, anew, monkeypatch):
+    def product(x):
+        return (x @ x).sin()
+
+    anew(compile(product), mixed(3, 3))
+    monkeypatch.setattr(torch.Tensor, "__matmul__", lambda a, b: torch.matmul(a, b) * 2, raising=False)
+    assert "not cached, because it depends on the function" in anew(compile(product), mixed(3, 3))[1]

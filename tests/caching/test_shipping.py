@@ -48,7 +48,17 @@ def through_an_artifact(compile, before_loading=lambda: None):
     return shipping
 
 
-@pytest.mark.parametrize("name", ["writes_and_views", "overlapping_inputs", "training", "unused_result", "effect"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "writes_and_views",
+        "overlapping_inputs",
+        "training",
+        "unused_result",
+        "effect",
+        "control_flow",
+    ],
+)
 @pytest.mark.parametrize("is_same_platform", [True, False], ids=["here", "elsewhere"])
 def test_an_artifact_gives_eagers_results(name, is_same_platform, compile, anew, caplog, monkeypatch):
     def move():
@@ -63,9 +73,14 @@ def test_an_artifact_gives_eagers_results(name, is_same_platform, compile, anew,
     assert_same(anew(case, lambda function: function)[0], actual)
 
 
-def test_an_artifact_can_be_differentiated_twice(compile, anew):
-    actual, _ = anew(programs.second_derivative, through_an_artifact(compile))
-    assert_same(anew(programs.second_derivative, lambda function: function)[0], actual)
+@pytest.mark.parametrize("name", ["second_derivative", "autograd_function_twice", "checkpoint_twice"])
+@pytest.mark.parametrize("processor", [environment.processor, lambda: ["another"]], ids=["here", "elsewhere"])
+def test_an_artifact_can_be_differentiated_twice(name, processor, compile, anew, monkeypatch):
+    case = getattr(programs, name)
+    actual, _ = anew(
+        case, through_an_artifact(compile, lambda: monkeypatch.setattr(environment, "processor", processor))
+    )
+    assert_same(anew(case, lambda function: function)[0], actual)
 
 
 @torch.library.custom_op("shipping::double_", mutates_args=("x",))
@@ -87,6 +102,23 @@ def test_dynamic_shapes_and_a_custom_operator(is_same_release, compile, anew, mo
     results, log = anew(lambda: [function(ramp(rows, 7)) for rows in (9, 30)])
     assert log.count("inference: compiled") == (0 if is_same_release else 1)
     assert_same([scale(ramp(rows, 7)) for rows in (9, 30)], results)
+
+
+def decay(x, rate):
+    x.mul_(rate)
+    return x.view(-1, 2)[1:], x.sum()
+
+
+@pytest.mark.parametrize("is_same_release", [True, False])
+def test_a_float_that_changes_and_a_returned_view(is_same_release, compile, anew, monkeypatch):
+    data = saved(compile, decay, ramp(6, 4), 0.5, dynamic=True)
+    if not is_same_release:
+        monkeypatch.setattr(environment, "source_digest", lambda: "a later one")
+
+    def case(function):
+        return [(x := ramp(rows, 10), function(x, rate)) for rows, rate in ((8, 0.25), (30, 0.75))]
+
+    assert_same(case(decay), anew(case, loaded(data, decay))[0])
 
 
 def test_what_cannot_be_saved_says_why(compile):

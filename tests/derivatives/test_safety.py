@@ -120,3 +120,9 @@ def test_what_is_impossible_raises_only_when_it_is_asked_for(cause, compile):
     assert torch.allclose(gradient, grad(function(x).sum(), x)[0], atol=1e-5)
     with pytest.raises(UnsupportedError, match=cause):
         grad((gradient + x).sum(), x)
+
+
+@conformance
+def test_a_product_with_a_complex_number(compile):
+    x = leaf(3)
+    return derivatives(compile(lambda x: (1j * x).exp().real)(x), [x])

@@ -9,7 +9,7 @@ import torch
 from hypothesis import HealthCheck, Phase, given, settings
 
 from .generate import programs
-from .judge import Verdict, judge
+from .judge import judge
 from .program import Call, Program
 from .undefined import RefuseUndefined, UndefinedResult
 from .workers import numbered_program
@@ -81,7 +81,7 @@ def test_script_stands_alone(tmp_path):
 def test_second_derivatives_match_eager(number, target):
     program = numbered_program(0, number, order=2)
     verdict = judge(program, "mutsafe", {"target": target})
-    assert verdict == Verdict("ok"), program.script("mutsafe", {"target": target})
+    assert (verdict.outcome, verdict.uncompiled_because) == ("ok", ()), program.script("mutsafe", {"target": target})
 
 
 def test_judge_notices_a_dropped_second_derivative():

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from mutsafe_backend import MutsafeWarning, ToolchainError
+from mutsafe_backend.caching.shelves import DiskShelf
 from mutsafe_backend.runtime import cache, toolchain
 
 from .processes import fresh_processes, in_fresh_process
@@ -70,7 +71,7 @@ def test_damaged_entries_are_built_again(cc, kernel_cache, tmp_path, monkeypatch
     assert run_checked()
     # In a copy, since the originals are mapped into this process.
     copy = shutil.copytree(kernel_cache, tmp_path / "copy" / kernel_cache.name)
-    damaged = {path: damage(path.read_bytes()) for path in copy.iterdir()}
+    damaged = {path: damage(path.read_bytes()) for path in copy.iterdir() if path.suffix != ".graph"}
     for path, data in damaged.items():
         path.write_bytes(data)
     monkeypatch.setenv("MUTSAFE_CACHE_DIR", str(copy.parent))
@@ -137,6 +138,7 @@ def test_unwritable_cache_warns_once_and_still_compiles(cc, kernel_cache, monkey
 
 
 def test_read_only_cache_serves_what_it_has(cc, kernel_cache, monkeypatch):
+    monkeypatch.setattr(DiskShelf, "write", lambda *_: None)  # The workload compiles afresh, and would store again.
     assert run_checked()
     runs = cc.runs
     _break_writes(monkeypatch, "read-only", lambda folder: folder == kernel_cache)

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from mutsafe_backend import MutsafeWarning, ToolchainError
-from mutsafe_backend.runtime.toolchain import has_vector_form, toolchain
+from mutsafe_backend.runtime.libraries import has_vector_form
+from mutsafe_backend.runtime.toolchain import toolchain
 
 from ..support import assert_matches_eager, mixed, outcome
 from .emulation import emulated

@@ -15,7 +15,7 @@ def shift(x):
 
 
 def flip_of_a_part(x):
-    x[:6] = x[:6].flip(0)
+    x[:, :24] = x[:, :24].flip(1)  # One iteration would load all of a short axis, and need no copy.
 
 
 def transpose_of_a_corner(x):
@@ -52,7 +52,7 @@ def interleaved_columns(x):
     ("program", "elements", "reason"),
     [
         (shift, 13 * 32, "that it also overwrites"),
-        (flip_of_a_part, 6 * 32, "that it also overwrites"),
+        (flip_of_a_part, 16 * 24, "that it also overwrites"),
         (transpose_of_a_corner, 8 * 8, "that it also overwrites"),
         (swap_of_rows, 32, "needs elements of"),
         (old_row_needed_after_its_successor, 32, "needs elements of"),

@@ -66,6 +66,7 @@ class MutationAnalysis:
         self.versioned: list[int] = []  # The inputs whose version counters the eager forward moves.
         self.reached: list[int] = []  # The inputs that autograd's graph leads to, from the results and written inputs.
         self.in_forward = False
+        self.has_read_hints = False  # Operands were compared at the present call's sizes, which no guard records.
         self.last_write: str | None = None
 
     def begin_forward(self, arguments: Sequence[Any]) -> None:

@@ -1,6 +1,7 @@
 """What a trace finds out, as data from which its function can be built again."""
 
 import hashlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -65,8 +66,12 @@ def digest_of_cut(forward: GraphModule) -> str:
     """A digest that is equal for two forward graphs only if they save the same values in the same layouts."""
     numbers = {node: number for number, node in enumerate(forward.graph.nodes)}
     calls = [(str(_name(n.target)), map_arg((n.args, n.kwargs), lambda each: [numbers[each]])) for n in numbers]
-    values = (node.meta.get("val") for node in forward.graph.output_node().all_input_nodes)
-    layouts = [(each.dtype, each.shape, each.stride()) for each in values if isinstance(each, Tensor)]
+    ends = [*forward.graph.find_nodes(op="placeholder"), *forward.graph.output_node().all_input_nodes]
+    values = (node.meta.get("val") for node in ends)
+    layouts = repr([(each.dtype, each.shape, each.stride()) for each in values if isinstance(each, Tensor)])
+    # A symbol that the trace makes, as for the size of a generator's state, has another name in each trace.
+    symbols: dict[str, int] = {}
+    layouts = re.sub(r"\b[su]\d+\b", lambda name: f"s{symbols.setdefault(name[0], len(symbols))}", layouts)
     return hashlib.sha256(repr((calls, layouts)).encode()).hexdigest()
 
 

@@ -6,15 +6,18 @@ is traced again from the inputs that it had then, and so is cut in the same plac
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
+from ...compat.aot import editable_copy
 from ...compat.autograd import ambient_settings
 from ...compat.caches import load_examples, new_fake_mode
 from ...compat.compile_lock import WouldDeadlock, compiling_apart
 from ...compat.dynamo import without_float_restarts
+from ...compat.inspection import held_tensors
 from ...errors import MutsafeError
 from ..aot_graph import AOTGraph, BoxedFunction
 from ..guards.runtime_wrappers import lacks_memory, run_untracked
@@ -30,6 +33,8 @@ def replay(record: Record, graph: GraphModule, retrace: "Retrace") -> Callable[.
     forward = run_untracked(record.forward) if record.is_untracked else record.forward
     backward = record.backward and _stored_backward(record.backward, retrace)
     function = record.wrappers.around(forward, backward, lambda: retrace().gradients.forward.backward.module)
+    if held_tensors(graph):
+        function = partial(function, *held_tensors(editable_copy(graph)).values())  # A copy has only those in use.
     if record.backward is None:
         return function
     sources, keeping = record.backward.sources, record.backward.keeping

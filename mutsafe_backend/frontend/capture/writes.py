@@ -53,7 +53,7 @@ def write(analysis: MutationAnalysis, operator: Operator, args: Sequence[Any], k
         for n in range(len(args[0])):
             write(analysis, operator, [each[n : n + 1] if isinstance(each, list) else each for each in args], kwargs)
         return None
-    _check_operands(operator, targets, operands)
+    _check_operands(analysis, operator, targets, operands)
     # A composite operator hands such tensors on for the results that it does not need.
     targets = [each for each in targets if analysis.is_known(each) or not statically_known_true(each.numel() == 0)]
     _record(analysis, operator, targets, operands)
@@ -174,13 +174,16 @@ def _scatter(root: Tensor, view: Tensor, contents: Tensor) -> Tensor:
     return value_of(aten.as_strided(aten.as_strided_scatter(flat, contents, *place), root.shape, root.stride(), 0))
 
 
-def _check_operands(operator: Operator, targets: Sequence[Tensor], operands: Sequence[Tensor]) -> None:
+def _check_operands(
+    analysis: MutationAnalysis, operator: Operator, targets: Sequence[Tensor], operands: Sequence[Tensor]
+) -> None:
     """Refuse a write that overlaps another operand. Eager raises then, or its result depends on its loop's order."""
     uses = Counter(storage_key(operand) for operand in operands)
     for key in {key for target in targets if uses[key := storage_key(target)] > 1}:
         places = [place for place, operand in enumerate(operands) if storage_key(operand) == key]
         sharing = [operands[place] for place in places]
         footprints = [Footprint.of(operand).in_this_call() for operand in sharing]
+        analysis.has_read_hints = True
         written = {n for n, operand in enumerate(sharing) if any(operand is target for target in targets)}
         for first, second in collisions(footprints, written):
             accumulates = operator in _ADDED_PRODUCTS and {places[first], places[second]} == {0, len(operands) - 1}

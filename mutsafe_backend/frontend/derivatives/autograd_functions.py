@@ -27,7 +27,8 @@ def free_backward_bodies(graph: GraphModule) -> None:
             if call_name(call) == "autograd_function_apply":
                 body = getattr(module, call.args[1].target)
                 switches = body.graph.find_nodes(op="call_function", target=set_grad_enabled)
-                if len(switches) > 2 or _may_use_grad_mode(body, call):
+                is_refused = body.graph.find_nodes(op="call_function", target=_without_history)
+                if not is_refused and (len(switches) > 2 or _may_use_grad_mode(body, call)):
                     _refuse_history(body, source_line(call))
                 for switch in switches:
                     body.graph.erase_node(switch)
@@ -55,6 +56,7 @@ def _refuse_history(body: GraphModule, line: str) -> None:
 
 
 def _without_history(gradients: Sequence[Any], sources: Sequence[Any], line: str) -> tuple[Any, ...]:
+    """Saved artifacts name this function, so it stays here."""
     if not torch.is_grad_enabled():
         return tuple(gradients)
     reason = f"the backward of an autograd function is `once_differentiable` or sets the grad mode, at {line}"

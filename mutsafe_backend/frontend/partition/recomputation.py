@@ -17,7 +17,8 @@ from ..decompose.stock import STOCK
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
-    return isinstance(node.target, Operator) and schemas.is_view(node.target)
+    has_source = bool(node.all_input_nodes)  # Backward may take `_conj` of a Python number.
+    return has_source and isinstance(node.target, Operator) and schemas.is_view(node.target)
 
 
 @dataclass(frozen=True)
