@@ -24,12 +24,13 @@ def decode(network: Any, token: Tensor, cache: Any) -> Tensor:
     return network(token, past_key_values=cache, use_cache=True).logits
 
 
-def _compiled(function: Callable[..., Any]) -> Any:
-    return torch.compile(function, backend="mutsafe", fullgraph=True, options={"strict": True})
+def _compiled(function: Callable[..., Any], **options: Any) -> Any:
+    return torch.compile(function, backend="mutsafe", fullgraph=True, options={"strict": True, **options})
 
 
 def _save(path: Path, *inputs: Any) -> Tensor:
-    function = _compiled(decode).aot_compile((inputs, {}))
+    # Torch cannot pickle some guards on the modules of transformers.
+    function = _compiled(decode, guard_filter_fn=torch.compiler.keep_portable_guards_unsafe).aot_compile((inputs, {}))
     function.save_compiled_function(path)
     return function(*inputs)
 

@@ -15,7 +15,7 @@ def shift(x):
 
 
 def flip_of_a_part(x):
-    x[:, :24] = x[:, :24].flip(1)  # One iteration would load all of a short axis, and need no copy.
+    x[:, :24] = x[:, :24].flip(0)
 
 
 def transpose_of_a_corner(x):
