@@ -236,3 +236,20 @@ def test_operands_that_overlap_only_at_other_sizes_are_not_served(compile, anew)
     assert is_served(anew(call, 2)[1])
     with pytest.raises(Exception, match="overlaps another of its operands"):
         anew(call, 7)
+
+
+def test_a_trace_with_fewer_copies_cuts_in_the_same_place(compile, anew):
+    def shifted(x):
+        y = x.sin()
+        y[1:] = y[:-1].clone()
+        return y * x
+
+    def case(compile):
+        x = mixed(4, 6).requires_grad_()
+        (slope,) = torch.autograd.grad(compile(shifted, dynamic=True)(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)
+
+    anew(case, compile)
+    actual, log = anew(case, compile)
+    assert "it is loaded" in log
+    assert_same(case(eager), actual)

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.fx import GraphModule, map_arg
+from torch.fx import GraphModule, Node, map_arg
 
 from ...compat.aot import GradientSource
 from ...compat.aot_wrappers import Wrappers
@@ -64,15 +65,30 @@ class Record:
 
 def digest_of_cut(forward: GraphModule) -> str:
     """A digest that is equal for two forward graphs only if they save the same values in the same layouts."""
-    numbers = {node: number for number, node in enumerate(forward.graph.nodes)}
-    calls = [(str(_name(n.target)), map_arg((n.args, n.kwargs), lambda each: [numbers[each]])) for n in numbers]
+    numbers: dict[Node, int] = {}
+    calls: list[Any] = []
+    for node in forward.graph.nodes:
+        if _only_relays(node):
+            numbers[node] = numbers[node.all_input_nodes[-1]]
+        else:
+            numbers[node] = len(calls)
+            calls.append((str(_name(node.target)), map_arg((node.args, node.kwargs), lambda each: [numbers[each]])))
     ends = [*forward.graph.find_nodes(op="placeholder"), *forward.graph.output_node().all_input_nodes]
-    values = (node.meta.get("val") for node in ends)
-    layouts = repr([(each.dtype, each.shape, each.stride()) for each in values if isinstance(each, Tensor)])
+    layouts = " ".join(map(_layout, ends))
     # A symbol that the trace makes, as for the size of a generator's state, has another name in each trace.
     symbols: dict[str, int] = {}
     layouts = re.sub(r"\b[su]\d+\b", lambda name: f"s{symbols.setdefault(name[0], len(symbols))}", layouts)
     return hashlib.sha256(repr((calls, layouts)).encode()).hexdigest()
+
+
+def _only_relays(node: Node) -> bool:
+    """Whether the node copies a value into its own layout, which a trace does if torch's cache lost a storage offset."""
+    return node.target is torch.ops.aten.copy.default and _layout(node) == _layout(node.all_input_nodes[-1])
+
+
+def _layout(node: Node) -> str:
+    value = node.meta.get("val")
+    return repr((value.dtype, value.shape, value.stride())) if isinstance(value, Tensor) else ""
 
 
 def _name(target: Any) -> Any:
