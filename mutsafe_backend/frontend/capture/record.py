@@ -82,7 +82,7 @@ def digest_of_cut(forward: GraphModule) -> str:
 
 
 def _only_relays(node: Node) -> bool:
-    """Whether the node copies a value into its own layout, which a trace does if torch's cache lost a storage offset."""
+    """Whether the node copies a value into its own layout, as after torch's cache has lost a storage offset."""
     return node.target is torch.ops.aten.copy.default and _layout(node) == _layout(node.all_input_nodes[-1])
 
 
