@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[2]
 RELEASED = ROOT / "tests" / "released"
 
 
+@torch._dynamo.config.patch(enable_aot_compile=True)  # It is off by default in torch 2.11.
 def saved(compile, function, *arguments, **keywords):
     compiled = compile(function, fullgraph=True, **keywords).aot_compile((arguments, {}))
     return type(compiled).serialize(compiled).serialized_data
@@ -61,6 +62,9 @@ def through_an_artifact(compile, before_loading=lambda: None):
 )
 @pytest.mark.parametrize("is_same_platform", [True, False], ids=["here", "elsewhere"])
 def test_an_artifact_gives_eagers_results(name, is_same_platform, compile, anew, caplog, monkeypatch):
+    if name == "control_flow" and torch.__version__ < "2.12":
+        pytest.skip("torch cannot load its own guards for `cond`")
+
     def move():
         caplog.clear()
         if not is_same_platform:
