@@ -16,6 +16,7 @@ from .codegen.launcher import build_launcher
 from .codegen.targets import Targets
 from .compat import cuda_graphs
 from .compat.caches import is_compiling_ahead_of_time
+from .compat.garbage import without_collection
 from .compat.grad_calls import trace_autograd_grad
 from .compat.registry import allow_repeated_registration
 from .cudagraphs import Replayer
@@ -37,7 +38,6 @@ from .ir.plan import Plan
 from .lowering import FUSIBLE, fuses, lower
 from .machine import Machines
 from .options import Options, parse_options
-from .runtime.garbage import without_collection
 
 allow_repeated_registration("mutsafe")
 

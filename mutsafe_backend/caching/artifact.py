@@ -20,6 +20,7 @@ from ..compat.caches import SerializableCallable, load_examples, new_fake_mode, 
 from ..compat.calls import nested_nodes
 from ..compat.compile_lock import compiling_during_a_call
 from ..compat.dynamo import without_float_restarts
+from ..compat.garbage import without_collection
 from ..compat.inspection import held_tensors
 from ..compat.operators import HigherOrderOperator, Operator, OperatorPacket, schemas_of
 from ..compat.shape_guards import Knowledge
@@ -31,7 +32,6 @@ from ..frontend.derivatives.autograd_functions import free_backward_bodies
 from ..frontend.refusals import Refusals, Unrepresentable
 from ..frontend.source import first_line, source_line
 from ..options import Options, parse_options
-from ..runtime.garbage import without_collection
 from . import environment, pickling
 from .entries import Entry
 from .graph_cache import GraphCache

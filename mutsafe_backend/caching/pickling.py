@@ -10,13 +10,13 @@ from torch.fx import GraphModule
 
 from ..codegen.launcher import Launcher
 from ..compat.aot import fake_mode_for
-from ..compat.caches import dump_examples
+from ..compat.caches import HopSchema, dump_examples
 from ..compat.calls import nested_nodes
+from ..compat.garbage import without_collection
 from ..compat.operators import HigherOrderOperator, Operator, OperatorPacket
 from ..compat.tensor_state import FakeTensor
 from ..cudagraphs import Replayer
 from ..frontend.source import SourceLine, source_line
-from ..runtime.garbage import without_collection
 from ..runtime.names import name_of, resolve
 from .graph_data import graph_data, rebuilt
 from .key import Uncacheable
@@ -25,7 +25,10 @@ from .key import Uncacheable
 Runners = Mapping[int, Launcher | Replayer | str]
 
 _UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, RecursionError)
-_OF_THIS_PROCESS = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Generator, torch.ScriptObject)
+_OF_THIS_PROCESS = (
+    *(FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Generator, torch.ScriptObject),
+    HopSchema,  # Torch pickles only its text.
+)
 
 
 def lines_of(module: GraphModule) -> tuple[list[str], list[int]]:

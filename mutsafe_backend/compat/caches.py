@@ -12,6 +12,7 @@ from torch._dynamo import config as dynamo_config
 from torch._dynamo.aot_compile_types import SerializableCallable
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch import config as aot_config
+from torch._higher_order_ops.schema import HopSchema
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.meta_utils import MetaTensorDesc
 from torch.compiler._cache import CacheArtifactManager
@@ -21,7 +22,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn import attention
 
-__all__ = ["SerializableCallable"]
+__all__ = ["HopSchema", "SerializableCallable"]
 
 _STATIC = "_dynamo_static_input_type"
 # Dynamo's other settings act before it calls a backend, and so show in the graph.

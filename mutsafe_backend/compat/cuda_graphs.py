@@ -1,11 +1,12 @@
 """Torch's CUDA graphs, and the state of torch that decides whether a call may be replayed."""
 
 import contextlib
-import gc
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
 
 import torch
+
+from .garbage import without_collection
 
 Result = TypeVar("Result")
 
@@ -111,7 +112,8 @@ class Recorder:
         Graphs that share the pool overwrite each other's memory. `drawing` has the graphs that draw random numbers.
         """
         pool = self._pool if shares_pool else torch.cuda.graph_pool_handle()
-        with _without_collections(), self._on_side_stream([self._stream, (drawing or self)._stream]):
+        # A collection might destroy another graph, and so spoil the capture.
+        with without_collection(), self._on_side_stream([self._stream, (drawing or self)._stream]):
             graph = _begin(pool)
             try:
                 return graph, function()
@@ -150,15 +152,3 @@ def _begin(pool: Any) -> torch.cuda.CUDAGraph:
     with torch.inference_mode(False):  # The generator makes tensors here that every later replay writes.
         graph.capture_begin(pool, capture_error_mode="thread_local")
     return graph
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Turn off the garbage collector, which might destroy another graph and so spoil the capture under way."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -253,3 +253,17 @@ def test_a_trace_with_fewer_copies_cuts_in_the_same_place(compile, anew):
     actual, log = anew(case, compile)
     assert "it is loaded" in log
     assert_same(case(eager), actual)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="an older torch refuses a write in a loop's condition")
+def test_a_loop_that_writes_its_surroundings_runs_in_a_second_process(compile, anew):
+    def count(probes):
+        def is_unfinished(n):
+            probes.add_(5)
+            return n < 3
+
+        return torch.while_loop(is_unfinished, lambda n: (n + 1,), (torch.tensor(0),)), probes.clone()
+
+    with torch.no_grad():
+        for _ in range(2):
+            assert_same(count(ramp(2)), anew(compile(count), ramp(2))[0])

@@ -1,4 +1,4 @@
-"""Pauses Python's garbage collector while compiling."""
+"""Pauses Python's garbage collector while a graph is compiled, loaded or captured."""
 
 import contextlib
 import gc
