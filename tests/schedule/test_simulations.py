@@ -125,6 +125,17 @@ def test_a_complex_field_is_updated_in_place(dtype, check):
     check(evolve, torch.randn(9, 21, dtype=dtype), torch.randn(9, 21, dtype=dtype.to_real()))
 
 
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+def test_masked_loads_keep_the_parts_of_complex_numbers_apart(dtype, compile):
+    def differences(psi):
+        return psi.add_(F.pad(psi, (1, 1))[:, 2:] - F.pad(psi, (1, 1))[:, :-2])
+
+    field = torch.randn(4, 8, dtype=dtype)
+    with recording() as compilations:
+        assert_same(*(function(field.clone()[:, 1:-1]) for function in (differences, compile(differences))))
+    assert kernels(compilations)
+
+
 def test_one_complex_row_costs_one_row(check):
     def write(psi):
         psi[3] *= 1j

@@ -21,6 +21,13 @@ typedef double f64;
 #define FMA(a, b, c) ((a) * (b) + (c))
 #endif
 
+// A masked load of one field of a record. GCC before 14 may vectorise those with the fields mixed up (its bug 114375).
+#if __GNUC__ < 14 && !defined(__clang__)
+#define FIELD(T, element) (*(volatile T *)&element)
+#else
+#define FIELD(T, element) element
+#endif
+
 // A one that the compiler cannot see through. It would fold `x * 1` and `x - 0`, which flush a denormal in eager.
 #define unknown_one ((f32)(1 + (begin >> 60)))  // `begin` is a kernel's first task.
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from ...ir.arithmetic import floordiv
 from ...ir.expr import TRUE, Const, Expr, Load, Negative, Op, Position, Scalar, identity
-from ...ir.index import Atom, Index, Lookup, Symbol, leaves_of
+from ...ir.index import Atom, Index, Lookup, Symbol, Var, leaves_of, stride_along
 from ...ir.loops import (
     Assert,
     Assign,
@@ -115,6 +115,7 @@ class _CPrinter(Printer):
     def __init__(self) -> None:
         super().__init__()
         self.declarations: dict[str, None] = {}
+        self._loops: list[Var] = []
 
     def parameter(self, number: int, parameter: Parameter) -> None:
         word = f"arguments[{number}]"
@@ -205,8 +206,15 @@ class _CPrinter(Printer):
             count = floordiv(axis.stop - axis.start, axis.step)
             self.line(f"#pragma GCC unroll {count}")
             header = f"for (i64 member = 0; member < {count}; member++) {{ i64 {var} = {start} + member * {step};"
+        self._loops.append(var)
         with self.scope(header, "}"):
             self.body(node.body)
+        self._loops.pop()
+
+    def _is_interleaved(self, address: Index) -> bool:
+        """Whether the innermost loop skips elements of this address, as over the fields of records."""
+        step = stride_along(address, self._loops[-1]) if self._loops else 0
+        return isinstance(step, int) and abs(step) > 1
 
     def _declare(self, local: Local, initial: Const | None = None) -> None:
         kind, name = REGISTER_TYPE[local.dtype], self.local(local)
@@ -239,6 +247,8 @@ class _CPrinter(Printer):
                 text = self._slot(node)
             case Load(value, address, mask, dtype):
                 element = self._element(value, address, node)
+                if mask is not TRUE and self._is_interleaved(address):
+                    element = f"FIELD({MEMORY_TYPE[dtype]}, {element})"
                 text = from_memory(element if mask is TRUE else f"({self.names[mask]} ? {element} : 0)", dtype)
             case _:
                 assert isinstance(node, Op), node
