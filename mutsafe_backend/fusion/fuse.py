@@ -94,7 +94,7 @@ class _Fuser:
         self._producer: dict[Value | Host, Node] = {}
         self._readers: dict[Value, list[Node]] = defaultdict(list)
         self._calls_before = list(itertools.accumulate(isinstance(node, Call) for node in self._program.nodes))
-        self._names = (f"k{number}" for number in itertools.count())
+        self._names = (f"fused{number}" for number in itertools.count())  # Loops of one name and extent are one loop.
         self._refusals: list[tuple[Node, Node, Refusal]] = []
 
     def run(self) -> Fused:

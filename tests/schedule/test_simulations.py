@@ -136,6 +136,15 @@ def test_masked_loads_keep_the_parts_of_complex_numbers_apart(dtype, compile):
     assert kernels(compilations)
 
 
+def test_a_loop_that_fusion_splits_off_is_not_taken_for_a_products(check):
+    def step(x, y):
+        dots = torch.einsum("ij,ij->i", y, x)
+        y.sub_(y[:, :3].sum(-1, keepdim=True))
+        return dots.clone(), x.double()
+
+    check(step, mixed(4, 4), mixed(4, 4) + 1)
+
+
 def test_one_complex_row_costs_one_row(check):
     def write(psi):
         psi[3] *= 1j
