@@ -111,6 +111,8 @@ class _Fuser:
         steps = self._steps()
         followers = {step: [steps[later] for later in group.after] for group, step in steps.items()}
         order = postpone_calls(list(steps.values()), followers, self._program)
+        # Fusion may find that a value's only load is always masked off, which leaves its kernel nothing to store.
+        order = [step for step in order if isinstance(step, Call) or step.statements]
         return Fused(self._program, tuple(order), tuple(self._refused(steps)), self._ordering.home)
 
     def _device(self, node: Node) -> torch.device:

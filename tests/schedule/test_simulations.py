@@ -145,6 +145,37 @@ def test_a_loop_that_fusion_splits_off_is_not_taken_for_a_products(check):
     check(step, mixed(4, 4), mixed(4, 4) + 1)
 
 
+def test_peeled_borders_cover_a_row_that_is_shorter_than_they_are(compile):
+    def smooth(y):
+        for mode in ("replicate", "reflect"):
+            padded = F.pad(y[None], (1, 1), mode)[0]
+            y.add_(padded[2:] - F.pad(y[None], (1, 1), mode)[0][:-2])
+        return y
+
+    compiled = compile(smooth, dynamic=True)
+    with recording() as compilations:
+        for length in (4, 2, 3, 5, 6, 7, 40):
+            assert_same(smooth(mixed(length) ** 2), compiled(mixed(length) ** 2))
+    assert kernels(compilations)
+
+
+def test_a_gradient_that_padding_cuts_off_leaves_no_empty_kernel(compile):
+    def spread(x):
+        shifted = F.pad(x, (1, -1))
+        total = torch.zeros_like(shifted)
+        total[:, 2] += shifted[:, 0] * 2
+        total[:, 1:] += shifted[:, :-1] * 2
+        return shifted, total + 1
+
+    def gradient(function):
+        x = mixed(4, 6).requires_grad_()
+        return torch.autograd.grad(sum(each.square().sum() for each in function(x)), x)
+
+    with recording() as compilations:
+        assert_same(gradient(spread), gradient(compile(spread)))
+    assert kernels(compilations, "backward")
+
+
 def test_one_complex_row_costs_one_row(check):
     def write(psi):
         psi[3] *= 1j

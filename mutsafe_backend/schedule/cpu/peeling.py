@@ -68,7 +68,8 @@ class _Segment:
     def joined(self, later: _Segment) -> _Segment:
         tests = {test: outcome for test, outcome in self.tests.items() if later.tests.get(test) is outcome}
         indices = {old: new if later.indices[old] == new else old for old, new in self.indices.items()}
-        return _Segment(self.start, later.stop, tests, indices)
+        # At small sizes either may be empty, and then stops before it starts.
+        return _Segment(minimum(self.start, later.start), maximum(self.stop, later.stop), tests, indices)
 
     def halves(self, index: Index, var: Var) -> list[tuple[_Segment, bool]] | None:
         """The parts in which `index` is negative or is not, in order, if it moves by even steps."""
