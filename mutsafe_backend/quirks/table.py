@@ -140,7 +140,7 @@ QUIRKS = (
     # kernel is asked on the CPU, so an operator belongs in the third entry unless a GPU gives the same strides.
     Quirk("pointwise_strides", strides.is_pointwise, Remedy.EAGER_STRIDES, strides.as_probed),
     Quirk("strides", _aten("""
-          binary_cross_entropy floor_divide isin nll_loss2d_forward normal poisson _standard_gamma
+          binary_cross_entropy floor_divide index isin nll_loss2d_forward normal poisson _standard_gamma
           upsample_bilinear2d upsample_trilinear3d
           """), Remedy.EAGER_STRIDES, strides.as_probed),
     Quirk("strides_on_cpu", _aten("""

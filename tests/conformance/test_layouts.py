@@ -190,3 +190,9 @@ def test_a_foreach_copy_into_a_scatters_result_keeps_its_offset(compile):
         return result
 
     return compile(f)(ramp(4, 4), ramp(28)[4:].view(4, 6)[:, 1:-1])
+
+
+@conformance
+def test_index_of_a_permuted_tensor(compile):
+    """Eager orders the result's dimensions as its iterator does, which the fake kernel only approximates."""
+    return compile(lambda x, rows: x.diagonal(-1)[None][:, rows])(ramp(3, 4, 6), torch.tensor([1, 2, 1]))

@@ -332,6 +332,11 @@ def pointwise_strides():
 @probe
 def strides(operator):
     call = _CALLS.get(operator, lambda op, x: op(x))
+    if operator is aten.index:
+        rows = torch.tensor([1, 2, 1])
+        return fake_differs(
+            torch.Tensor.stride, lambda x, i: operator(x.diagonal(-1)[None], [None, i]), ramp(3, 4, 6), rows
+        )
     if operator in (aten.upsample_bilinear2d, aten.upsample_trilinear3d):  # Only the stride of a lone channel differs.
         x = channels_last(ramp(2, 1, 3, 3, *[3] * (operator in _VOLUMES)))
         return fake_differs(torch.Tensor.stride, lambda x: call(operator, x), x)
