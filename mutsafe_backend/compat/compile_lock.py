@@ -14,7 +14,8 @@ from torch._dynamo.convert_frame import CatchErrorsWrapper, compile_lock
 from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd.graph import _engine_run_backward
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from .caches import new_fake_mode
 
 _POLL_SECONDS = 1.0
 _Result = TypeVar("_Result")
@@ -32,7 +33,7 @@ def compiling_later() -> Callable[[], contextlib.AbstractContextManager[None]]:
 
 def compiling_during_a_call(mode: FakeTensorMode | None = None) -> contextlib.AbstractContextManager[None]:
     """A new tracing context under the lock, by default with static shapes. Entry may raise WouldDeadlock."""
-    return _compiling(TracingContext(mode or FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)))
+    return _compiling(TracingContext(mode or new_fake_mode(is_static=True)))
 
 
 def compiling_apart(mode: FakeTensorMode, work: Callable[[], _Result]) -> _Result:

@@ -139,14 +139,16 @@ def test_flat_rows_of_other_types(dtype, compile):
 
 
 @pytest.mark.parametrize("make", [torch.randn, channels_last], ids=["contiguous", "channels-last"])
-def test_chunks_serve_every_size(make, compile):
+def test_chunks_serve_every_size(make, compile, target):
     compiled = compile(batch_norm, dynamic=True)
     with recording() as compilations:
         for shape in ((41, 4, 59, 61), (2, 3, 5, 2), (9, 5, 7, 300)):
             x = make(*shape) + 3
             assert error(compiled(x), batch_norm(x.double())) < 5e-7
             assert not compiled(torch.full_like(x, 0.7)).any()
-    assert len(compilations) == 1 and len(kernels(compilations)) in (3, 4)  # On a CPU, one finds the chunks' weights.
+    assert len(compilations) == 1 and len(kernels(compilations)) == (
+        3 if target == "triton" else 4
+    )  # C also finds weights.
 
 
 @pytest.mark.parametrize("make", [torch.randn, channels_last], ids=["contiguous", "channels-last"])
