@@ -68,7 +68,7 @@ class StoredGraph:
             tracing.backward.compile_ahead()
         record, conditions = tracing.record(traced.effects), before.learnt_since()
         sizes = before.present_sizes() if tracing.analysis.has_read_hints else []
-        name = name_under(self._key, [*conditions, *sizes])
+        name = name_for(self._key, [*conditions, *sizes])
         if self._write(name, "it", lambda: pickle.dumps((conditions, sizes, as_traced, self._dumps(record)))):
             self._open(name, record)
             self._at_storing = Knowledge(shape_env)
@@ -78,7 +78,7 @@ class StoredGraph:
 
     def load(self, entry: Entry, examples: Sequence[Any], refusals: Refusals, discard: Callable[[], None]) -> Traced:
         record = pickling.loads(entry.record, self._lines)
-        self._open(name_under(self._key, [*entry.conditions, *entry.sizes]), record)
+        self._open(name_for(self._key, [*entry.conditions, *entry.sizes]), record)
         retrace = Retrace(record, self._module, entry.examples, self._stages, refusals, self, discard)
         return Traced(replay(record, self._module, retrace), examples, record.effects)
 
@@ -105,7 +105,7 @@ class StoredGraph:
         self.name, self._cut = name, record.backward.cut if record.backward else ""
 
     def _variant_name(self, absent: Tangents | None) -> str:
-        return name_under(digest(self.name, self._cut, absent, global_settings()), ())
+        return name_for(digest(self.name, self._cut, absent, global_settings()), ())
 
     def _dumps(self, item: Any) -> bytes:
         return pickling.dumps(item, self._lines, self._runners)
@@ -119,5 +119,5 @@ class StoredGraph:
         return True
 
 
-def name_under(key: str, conditions: Sequence[Condition]) -> str:
+def name_for(key: str, conditions: Sequence[Condition]) -> str:
     return f"{key}-{digest(*map(str, conditions))[:16]}"

@@ -18,7 +18,7 @@ from ..frontend.capture.trace import Stages, Tracing, separate_examples, trace
 from ..frontend.refusals import Refusals
 from ..options import Options
 from . import environment
-from .entries import Entry, StoredGraph, name_under
+from .entries import Entry, StoredGraph, name_for
 from .key import Uncacheable, describe_inputs, digest, without_held_tensors
 from .pickling import lines_of
 from .shelves import DiskShelf, Shelf
@@ -49,7 +49,7 @@ class GraphCache:
             self._note(f"it is not cached, because {reason}")
             return self.compile_only(module, inputs, refusals)
         self._graphs.append(stored := self.stored(key, module, self._shelf))
-        names = self._shelf.names_under(key) if knowledge.has_symbols else [name_under(key, ())]
+        names = self._shelf.names_under(key) if knowledge.has_symbols else [name_for(key, ())]
         for name in names if self._may_load else ():
             try:
                 entry = (contents := self._shelf.read(name)) and Entry.of(contents)
