@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..ir.arithmetic import Range, bounds, less, mod, nonnegative
 from ..ir.expr import Load, Reduce
-from ..ir.index import Index, Mod, Var, by_varying_part, hint, leaves_of, stride_along
+from ..ir.index import Index, Mod, Var, by_varying_part, hint, stride_along, variables
 from ..ir.kernel import Kernel
 from ..ir.layout import axes
 from ..ir.program import Call, Node, Program, subject, updates_of
@@ -119,7 +119,7 @@ def races(store: Store, load: Load, statements: Sequence[Statement]) -> bool:
     if isinstance(store, Partial) or not is_same_element or not is_injective(store.address, store.loops):
         return True
     # An element that is handed on to other iterations is loaded by several warps, at different times.
-    own = {leaf for leaf in leaves_of(store.address) if isinstance(leaf, Var)}
+    own = set(variables(store.address))
     for statement in statements:
         if load in statement.loads:
             reductions = [n.body for n in statement.nodes if isinstance(n, Reduce) and not own.issuperset(n.over)]

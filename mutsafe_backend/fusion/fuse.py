@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ..ir.index import variables
 from ..ir.kernel import Kernel
 from ..ir.program import Call, Node, Program, defined_by, used_by
 from ..ir.statements import Check, Statement, Store
@@ -24,7 +25,6 @@ from .hazards import Ordering, order_writes
 from .hoist_invariants import hoist_invariants
 from .inline import always_in_memory, inline
 from .lag import with_lag
-from .loops import variables
 from .masked_tiles import skip_masked_tiles
 from .merge_updates import merge_updates
 from .moments import expand_moments

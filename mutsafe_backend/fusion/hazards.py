@@ -206,7 +206,7 @@ class _Orderer:
 
 
 def _evaluations(load: Load) -> int:
-    return hint(iterations(list(load.loops)))
+    return hint(iterations(load.loops))
 
 
 def _redirecting(value: Value, copy: Value) -> Rewriter:

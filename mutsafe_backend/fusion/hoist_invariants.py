@@ -14,7 +14,7 @@ from ..ir.program import Node, Program
 from ..ir.statements import Define, Store
 from ..ir.traversal import Rewriter, postorder
 from ..machine import Machine, Machines
-from .loops import all_loops, outermost_first, set_aside
+from .loops import all_loops, loop_order, set_aside
 
 _LEAST_REPEATS, _LEAST_ITERATIONS = 16, 1 << 14
 
@@ -41,17 +41,14 @@ def _repeated_parts(store: Store, machine: Machine) -> Iterator[Expr]:
     count = typical(iterations(loops))
     if len(loops) < 2 or count < _LEAST_ITERATIONS:
         return
-    vectorized = (
-        var for var in outermost_first(loops, [store])[::-1] if typical(var.extent) > machine.short_inner_loop
-    )
-    inner = next(vectorized, None)
+    inner = next((var for var in loop_order(store)[::-1] if typical(var.extent) > machine.short_inner_loop), None)
     pending, seen = [store.body], set()
     while pending:
         node = pending.pop()
         if node in seen or not (inner in node.loops or isinstance(node, Reduce)):
             continue
         seen.add(node)
-        if isinstance(node, Reduce) or typical(iterations(list(node.loops))) * _LEAST_REPEATS > count:
+        if isinstance(node, Reduce) or typical(iterations(node.loops)) * _LEAST_REPEATS > count:
             pending += node.operands()
         elif work_of(each for each in postorder([node]) if inner in each.loops) >= machine.repeated_work:
             yield node

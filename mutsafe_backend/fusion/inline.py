@@ -90,7 +90,7 @@ def _choose(nodes: list[Node], program: Program, machines: Machines) -> tuple[di
                 if not _takes_whole_elements(load):
                     in_memory.add(load.value)
                 elif not isinstance(node, Check):
-                    loops = list(load.loops) if load in streamed else all_loops([node])
+                    loops = load.loops if load in streamed else all_loops([node])
                     evaluations[load.value].append(hint(iterations(loops)))
     inlined: dict[Value, Define] = {}
     costs: dict[Value, _Cost] = {}

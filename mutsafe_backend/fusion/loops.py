@@ -9,15 +9,22 @@ import torch
 
 from ..ir.arithmetic import ceildiv, exact_quotient, minimum, substitute
 from ..ir.expr import Expr, Load, below
-from ..ir.index import Component, FloorDiv, Index, Mod, Var, by_varying_part, hint, leaves_of, stride_along, terms_of
-from ..ir.layout import Layout, axes, iterations
+from ..ir.index import (
+    Component,
+    FloorDiv,
+    Index,
+    Mod,
+    Var,
+    by_varying_part,
+    hint,
+    stride_along,
+    terms_of,
+    variables,
+)
+from ..ir.layout import Layout, axes, iterations, sorted_loops
 from ..ir.statements import Define, Statement, Store, roots_of
 from ..ir.traversal import Rewriter, Substitution, guarded, postorder
 from ..ir.values import Value
-
-
-def variables(index: Index) -> list[Var]:
-    return [leaf for leaf in leaves_of(index) if isinstance(leaf, Var)]
 
 
 def all_loops(statements: Iterable[Statement]) -> list[Var]:
@@ -54,6 +61,11 @@ def outermost_first(loops: Iterable[Var], statements: Sequence[Statement]) -> li
         return sum(w * stride for w, stride in votes[var]) / sum(w for w, _ in votes[var]) if votes[var] else math.inf
 
     return sorted(loops, key=typical_stride, reverse=True)
+
+
+def loop_order(statement: Statement) -> list[Var]:
+    """The axes of a statement and the loops that it reduces, outermost first."""
+    return outermost_first(all_loops([statement]), [statement])
 
 
 def coalescing(statements: Sequence[Statement], *nests: tuple[str, Sequence[Var]]) -> dict[Var, Index]:
@@ -120,8 +132,8 @@ class Chunks:
 
 def set_aside(body: Expr, user: Statement, name: str, device: torch.device) -> Define:
     """A part of `user` as a value of its own, laid out in the order in which `user` runs."""
-    loops = tuple(outermost_first(sorted(body.loops, key=repr), [user]))
-    value = Value(name, body.dtype, device, Layout.contiguous([var.extent for var in loops]))
+    loops = tuple(outermost_first(sorted_loops(body.loops), [user]))
+    value = Value(name, body.dtype, device, Layout.over(loops))
     return Define(result=value, loops=loops, address=value.layout.address(loops), body=body, origins=(user.origin,))
 
 
@@ -173,4 +185,4 @@ class Unifier:
 
 def size_of(load: Load) -> int:
     """How many different elements the load typically reads."""
-    return min(hint(iterations(list(load.loops))), hint(load.value.layout.numel))
+    return min(hint(iterations(load.loops)), hint(load.value.layout.numel))

@@ -13,6 +13,7 @@ import torch
 from ..ir.arithmetic import ceildiv, floordiv
 from ..ir.expr import FALSE, SCORE_TILE, TRUE, Attend, Const, Dot, Expr, Op, Reduce, all_of, below
 from ..ir.index import Index, Var, hint
+from ..ir.layout import sorted_loops
 from ..ir.program import Node, Program
 from ..ir.statements import Define, Roles
 from ..ir.traversal import Rewriter, guarded, postorder
@@ -79,7 +80,7 @@ def _anywhere_in_tile(condition: Expr, statement: Define, tests: _Tests) -> Expr
         return condition
     exists = all_of(below(index, var.extent) for var, index in split.items())
     holds = guarded(Rewriter(split).expr(condition), exists) & exists
-    key = Reduce("maximum", tuple(sorted(over, key=repr)), holds.to(torch.int32)), statement.result.device
+    key = Reduce("maximum", sorted_loops(over), holds.to(torch.int32)), statement.result.device
     if key not in tests:
         tests[key] = set_aside(key[0], statement, f"{statement.result}.tiles{len(tests)}", key[1])
     return Rewriter(numbers).expr(tests[key].element).ne(0)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from ..ir.arithmetic import in_range, less, mod, within
 from ..ir.expr import TRUE, Expr, Load, all_of, below, const, where
-from ..ir.index import Index, Var, hint, varies
+from ..ir.index import Index, Var, hint, variables, varies
 from ..ir.layout import axes, iterations, loops_of
 from ..ir.program import EMPTY, Call, Node, Program, Readers, defined_by, readers_in
 from ..ir.statements import Define, Update
@@ -17,7 +17,6 @@ from ..ir.traversal import Rewriter, guarded, lookups_in, postorder
 from ..ir.values import Value
 from ..machine import Machines
 from .inline import with_replaced
-from .loops import variables
 from .short_loops import is_long, is_short
 
 _MOST = 3 / 4  # The share of a tensor, or of a dimension, from which a pass over all of it costs no more.

@@ -19,12 +19,12 @@ import torch
 
 from ..ir.expr import TRUE, Expr, Moment, Reduce, apply, position, where
 from ..ir.index import Index, Var, estimator
-from ..ir.layout import Layout, iterations, loops_of
+from ..ir.layout import Layout, iterations, loops_of, sorted_loops
 from ..ir.program import Node, Program
 from ..ir.statements import Define
 from ..ir.values import Value
 from ..machine import Machine, Machines
-from .loops import Chunks, all_loops, outermost_first
+from .loops import Chunks, loop_order
 
 _COLUMN_CHUNK = 256  # Rows that stay in registers or the cache, for a line of adjacent columns.
 _NARROW_GROUP = 128  # Fewer adjacent elements than this are not worth a loop of their own.
@@ -40,7 +40,7 @@ def expand_moments(program: Program, machines: Machines) -> Program:
     def store(user: Define, body: Expr, loops: Sequence[Var]) -> Expr:
         key = body, tuple(loops), user.result.device
         if key not in defined:
-            layout = Layout.contiguous([var.extent for var in loops])
+            layout = Layout.over(loops)
             value = Value(f"{user.result}.sum{len(defined)}", body.dtype, user.result.device, layout)
             defined[key] = replace(user, result=value, loops=tuple(loops), address=layout.address(loops), body=body)
             nodes.append(defined[key])
@@ -56,7 +56,7 @@ def expand_moments(program: Program, machines: Machines) -> Program:
 
 
 def _as_sums(node: Define, moment: Moment, machine: Machine, store: _Store) -> Expr:
-    order = outermost_first(all_loops([node]), [node])
+    order = loop_order(node)
     kept, over = ([var for var in order if var in loops] for loops in (node.loops, moment.over))
     row = _Row(moment.body, kept, over, iterations(over), store, estimator(iterations(order)))
     chunk = _chunk_of(row, order, machine)
@@ -111,7 +111,7 @@ class _Row:
 
     def sum(self, term: Expr) -> Expr:
         term = where(self.exists, term, 0)
-        return Reduce("add", tuple(sorted(self.over, key=repr)), term) if self.over else term
+        return Reduce("add", sorted_loops(self.over), term) if self.over else term
 
     def mean(self, dtype: torch.dtype) -> Expr:
         corrected = self._centre.to(dtype) + self._correction.to(dtype)

@@ -11,7 +11,7 @@ import torch
 
 from ..ir.arithmetic import less
 from ..ir.expr import Expr, Load, Product, Reduce, Scan
-from ..ir.index import Component, Index, Var, hint, stride_along
+from ..ir.index import Component, Index, Var, hint, stride_along, variables
 from ..ir.kernel import Kernel
 from ..ir.layout import iterations
 from ..ir.statements import Check, Define, Partial, Statement, Store, Update, roots_of
@@ -20,7 +20,7 @@ from ..ir.values import Host, Value
 from ..machine import Machine
 from .accesses import races
 from .lag import with_lag
-from .loops import Unifier, address_order, all_loops, coalescing, outermost_first, substituted, variables
+from .loops import Unifier, address_order, all_loops, coalescing, outermost_first, substituted
 from .refusals import Obstacle, Refusal
 from .short_loops import as_components, components_between, is_short, obvious_components, unrolled
 
@@ -227,7 +227,7 @@ class Nest:
         """Refuses a large transposed store beside a row's reduction. Alone, it goes through the cache in tiles."""
         rows = self.rows or frozenset()
         columns = [var for var in self.loops if var not in rows]
-        if not around.machine.has_threads or min(hint(iterations([*rows])), hint(iterations(columns))) < _TILED_SIDE:
+        if not around.machine.has_threads or min(hint(iterations(rows)), hint(iterations(columns))) < _TILED_SIDE:
             return
 
         def runs_down(address: Index) -> bool:

@@ -11,7 +11,7 @@ import torch
 
 from ..ir.arithmetic import ceildiv
 from ..ir.expr import HALF_TYPES, Expr, Load, apply, position, switch, where
-from ..ir.index import Component, Lookup, Var, estimator, hint
+from ..ir.index import Component, Lookup, Var, estimator, hint, variables
 from ..ir.layout import Layout, axes, iterations, loops_of
 from ..ir.program import Node, Program, readers_in
 from ..ir.statements import Define, Partial, Update
@@ -19,7 +19,6 @@ from ..ir.traversal import Rewriter, lookups_in
 from ..ir.values import Value
 from ..machine import Machines
 from .inline import with_replaced
-from .loops import variables
 from .short_loops import as_components, is_short
 
 _MOST_RUNS, _MOST_INSTANCES = 16, 32

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from ..ir.index import Index, stride_along
+from ..ir.index import Index, stride_along, variables
 from ..ir.program import Node, Program
 from ..ir.statements import Define, Statement
 from ..ir.values import Value
 from ..machine import Machines
-from .loops import substituted, variables
+from .loops import substituted
 
 
 def reverse_scans(program: Program, machines: Machines) -> Program:

@@ -11,13 +11,13 @@ from dataclasses import replace
 
 from ..ir.arithmetic import exact_quotient
 from ..ir.expr import Negative, Product, Reduce, all_of, apply, identity, switch
-from ..ir.index import Component, Index, Var, hint, stride_along
+from ..ir.index import Component, Index, Var, hint, stride_along, variables
 from ..ir.layout import Layout, iterations
 from ..ir.program import Node, Program
 from ..ir.statements import Check, Define, Partial, Statement, Update
 from ..ir.traversal import Rewriter
 from ..machine import Machine, Machines
-from .loops import address_order, all_loops, indices_in, outermost_first, variables
+from .loops import address_order, all_loops, indices_in, loop_order
 
 _LEAST_ROWS = 16  # With fewer iterations left, there is nothing to vectorise instead.
 _MOST_INSTANCES, _MOST_NODES = 81, 2000
@@ -65,7 +65,7 @@ def obvious_components(statement: Statement, machine: Machine) -> dict[Var, Inde
         is_irregular |= any(stride_along(index, var) is None for index in indices)
         return var in short and (hint(var.extent) <= machine.short_inner_loop or is_irregular)
 
-    inner = list(itertools.takewhile(suits_the_inside, outermost_first(all_loops([statement]), [statement])[::-1]))
+    inner = list(itertools.takewhile(suits_the_inside, loop_order(statement)[::-1]))
     stacked = [var for var in short if sum(variables(test) == [var] for test in tests) >= hint(var.extent) - 1]
     return as_components((*inner, *stacked))
 
@@ -147,7 +147,7 @@ def _written_out(statement: Statement) -> Statement:
         return statement
     if isinstance(statement, Check):
         return replace(instances[0], body=all_of(each.body for each in instances))
-    number = Layout.contiguous([var.extent for var in components]).address(components)
+    number = Layout.over(components).address(components)
     result = replace(statement, body=switch(number, [each.body for each in instances]))
     if isinstance(result, Update):
         return replace(result, mask=switch(number, [each.mask for each in instances]))

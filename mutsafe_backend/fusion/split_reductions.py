@@ -6,12 +6,12 @@ from dataclasses import replace
 from ..ir.arithmetic import ceildiv, floordiv, maximum, minimum
 from ..ir.expr import Load, Product, Reduce, identity, where
 from ..ir.index import Index, Var, estimator
-from ..ir.layout import Layout, axes, iterations, loops_of
+from ..ir.layout import Layout, axes, iterations, loops_of, sorted_loops
 from ..ir.program import Node, Program
 from ..ir.statements import Define, Partial
 from ..ir.values import Value
 from ..machine import Machine, Machines
-from .loops import Chunks, all_loops, outermost_first
+from .loops import Chunks, all_loops, loop_order
 
 # The rows of a run are added one after another, so a long run would lose precision.
 _SHORTEST_RUN, _LONGEST_RUN = 8, 256
@@ -25,7 +25,7 @@ def _split(node: Node, machines: Machines) -> list[Node]:
     if not isinstance(node, Define) or not isinstance(node.body, Reduce) or isinstance(node.body, Product):
         return [node]
     machine = machines(node.result.device)
-    order = outermost_first(all_loops([node]), [node])
+    order = loop_order(node)
     kept, over = ([var for var in order if var in loops] for loops in (node.loops, node.body.over))
     typical = estimator(iterations(order))
     results, length = typical(iterations(kept)), typical(iterations(over))
@@ -73,7 +73,7 @@ def _by_chunks(node: Define, reduction: Reduce, kept: list[Var], over: list[Var]
         result=value,
         loops=loops_of([*kept, chunk]),
         address=value.layout.address([*kept, chunk]),
-        body=Reduce(reduction.combiner, tuple(sorted(loops_of([within, *inner]), key=repr)), body),
+        body=Reduce(reduction.combiner, sorted_loops(loops_of([within, *inner])), body),
         origins=node.origins,
     )
     return [first, _finish(node, reduction, value, [chunk], [*kept, chunk])]

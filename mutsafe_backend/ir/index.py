@@ -199,6 +199,10 @@ def leaves_of(index: Index) -> tuple[Symbol | Var | Lookup, ...]:
     return () if isinstance(index, int) else index.leaves
 
 
+def variables(index: Index) -> list[Var]:
+    return [leaf for leaf in leaves_of(index) if isinstance(leaf, Var)]
+
+
 def atoms_of(index: Index) -> tuple[Atom, ...]:
     return () if isinstance(index, int) else index.atoms
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from .arithmetic import divide, less, nonnegative
@@ -19,7 +19,12 @@ def loops_of(coordinates: Sequence[Index]) -> tuple[Var, ...]:
     return tuple(coordinate for coordinate in coordinates if isinstance(coordinate, Var))
 
 
-def iterations(loops: Sequence[Var]) -> Index:
+def sorted_loops(loops: Iterable[Var]) -> tuple[Var, ...]:
+    """The loops by name, for where their order means nothing. Equal reductions are then one expression."""
+    return tuple(sorted(loops, key=repr))
+
+
+def iterations(loops: Iterable[Var]) -> Index:
     return product(var.extent for var in loops)
 
 
@@ -34,6 +39,11 @@ class Layout:
     @staticmethod
     def contiguous(sizes: Sequence[Index]) -> Layout:
         return Layout(tuple(sizes), tuple(product(sizes[dim + 1 :]) for dim in range(len(sizes))))
+
+    @staticmethod
+    def over(loops: Iterable[Var]) -> Layout:
+        """The contiguous layout with an element for each iteration of these loops."""
+        return Layout.contiguous([var.extent for var in loops])
 
     @property
     def numel(self) -> Index:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from .expr import TRUE, Aggregate, Attend, Combiner, Const, Expr, Load, Scalar, Scan, Switch, const, identity
-from .index import Component, Index, Var, hint, leaves_of
+from .index import Component, Index, Var, hint, variables
 from .traversal import Rewriter, lookups_in, postorder
 from .values import Host, Origin, Value
 
@@ -60,8 +60,8 @@ class Statement:
     @functools.cached_property
     def scanned(self) -> tuple[Var, ...]:
         """The loop that the statement scans along, if any. In a program, a `Scan` is a whole body but for a cast."""
-        leaves = (leaf for node in self.nodes if isinstance(node, Scan) for leaf in leaves_of(node.step))
-        return tuple(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Var)))
+        steps = (node.step for node in self.nodes if isinstance(node, Scan))
+        return tuple(dict.fromkeys(var for step in steps for var in variables(step)))
 
     @property
     def scatters(self) -> bool:

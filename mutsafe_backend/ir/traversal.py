@@ -24,7 +24,8 @@ from .expr import (
     switch,
     where,
 )
-from .index import Component, Index, Lookup, Var, leaves_of
+from .index import Component, Index, Lookup, Var, leaves_of, variables
+from .layout import sorted_loops
 
 Substitution = Mapping[Var, Index]
 
@@ -89,8 +90,7 @@ class Rewriter:
 
     def loops(self, loops: Iterable[Var]) -> tuple[Var, ...]:
         """The loops that take the place of `loops`."""
-        images = (leaves_of(self._leaves.get(var, var)) for var in loops)
-        return tuple(dict.fromkeys(leaf for image in images for leaf in image if isinstance(leaf, Var)))
+        return tuple(dict.fromkeys(new for old in loops for new in variables(self._leaves.get(old, old))))
 
     def _rebuild(self, node: Expr) -> Expr:
         if self._only_replaces and all(self._done[child] is child for child in node.children):
@@ -104,13 +104,13 @@ class Rewriter:
                 load = Load(value, self.index(address), self._done[mask], dtype)
                 return self._on_load(load) if self._on_load else load
             case Reduce(combiner, over, body):
-                return type(node)(combiner, tuple(sorted(self.loops(over), key=repr)), self._done[body])
+                return type(node)(combiner, sorted_loops(self.loops(over)), self._done[body])
             case Dot(over, body, key):
                 return Dot(self.loops(over), self._done[body], self._done[key])
             case Attend(form, over, body, value, needed):
                 return Attend(form, self.loops(over), self._done[body], value and self._done[value], self._done[needed])
             case Moment(kind, over, body):
-                return Moment(kind, tuple(sorted(self.loops(over), key=repr)), self._done[body])
+                return Moment(kind, sorted_loops(self.loops(over)), self._done[body])
             case Scan(combiner, step, body):
                 return Scan(combiner, self.index(step), self._done[body])
             case Switch(index, cases):

@@ -27,7 +27,7 @@ from ..ir.expr import (
     where,
 )
 from ..ir.index import Index, Lookup, Symbolic, Var
-from ..ir.layout import Layout, axes, iterations, loops_of
+from ..ir.layout import Layout, axes, iterations, loops_of, sorted_loops
 from ..ir.program import Call, Node, Returned
 from ..ir.statements import Check, Define
 from ..ir.values import Host, Origin, Value, View
@@ -204,11 +204,11 @@ class Builder:
 
     def reduce(self, combiner: Combiner, body: Expr, keep: Sequence[Var], over: Sequence[Var]) -> Expr:
         """`body` combined over the loops `over`, as an expression in the loops `keep`."""
-        return self.stored(Reduce(combiner, tuple(sorted(over, key=repr)), body), keep) if over else body
+        return self.stored(Reduce(combiner, sorted_loops(over), body), keep) if over else body
 
     def stored(self, body: Expr, loops: Sequence[Var]) -> Expr:
         """Stores `body` in a temporary value, and returns the load of that."""
-        value = self.temporary(body.dtype, Layout.contiguous([var.extent for var in loops]))
+        value = self.temporary(body.dtype, Layout.over(loops))
         self.define(value, Over(loops, body))
         return Load.of(value.whole(), loops)
 
@@ -222,12 +222,12 @@ class Builder:
         """The mean, and the sum of squared deviations from it."""
         if not over:
             return body, body - body
-        loops = tuple(sorted(over, key=repr))
+        loops = sorted_loops(over)
         return self.stored(Moment("mean", loops, body), keep), self.stored(Moment("squares", loops, body), keep)
 
     def check(self, condition: Expr, error: type[Exception], message: str) -> None:
         if condition is not TRUE:
-            loops, name = tuple(sorted(condition.loops, key=repr)), name_of(error)
+            loops, name = sorted_loops(condition.loops), name_of(error)
             assert name, f"a program cannot name {error}"
             self.nodes.append(Check(loops=loops, body=condition, error=name, message=message, origins=(self.origin,)))
 

@@ -81,7 +81,7 @@ def _extremum(combiner: Combiner, *, value: bool, index: bool) -> Rule:
             # The first place that holds the extremum. If any element is NaN, that is the extremum.
             count = iterations(over)
             dtype = torch.int32 if less(count, 1 << 31) else torch.int64
-            place = position(Layout.contiguous([var.extent for var in over]).address(over)).to(dtype)
+            place = position(Layout.over(over).address(over)).to(dtype)
             candidate = where(element.eq(best) | element.ne(element), place, position(count - 1).to(dtype))
             results.append(b.reduce("minimum", candidate, keep, over))
         return [Over(keep, result) for result in results]
