@@ -17,7 +17,7 @@ def check_lifetimes(plan: Plan) -> None:
     program = plan.program
     constants = {plan.entry[item] if isinstance(item, Value) else item for item in program.constants}
     results = [plan.exit[item] if isinstance(item, Value) else item for item in program.results]
-    state = _State([*plan.entry.values(), *(x for x in (*program.inputs, *program.constants) if isinstance(x, Host))])
+    state = _State([*plan.entry.values(), *program.given_hosts])
     for step in plan.steps:
         match step:
             case Allocate(buffer):

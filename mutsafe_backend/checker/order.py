@@ -35,7 +35,7 @@ def _check_calls(plan: Plan) -> None:
 def _check_definitions(plan: Plan) -> None:
     """Checks that hosts and symbols are defined before they are used."""
     program = plan.program
-    defined = {*program.symbols, *(item for item in (*program.inputs, *program.constants) if isinstance(item, Host))}
+    defined = {*program.symbols, *program.given_hosts}
 
     def require(items: Iterable[Any], user: _Action | None) -> None:
         for name in _names_in(items):

@@ -28,7 +28,7 @@ class Access:
 
 
 def borrows_in(program: Program) -> Borrows:
-    returns = (returned for node in program.nodes if isinstance(node, Call) for returned in node.returns)
+    returns = program.returned_by_calls
     return {subject(r.item): r.borrows for r in returns if r.borrows and isinstance(r.item, View | Host)}
 
 

@@ -17,7 +17,7 @@ from ..ir.arithmetic import less
 from ..ir.expr import HALF_TYPES, TRUE, Attend, AttentionForm, Dot, Expr, Load, Op, Reduce, apply, position, where
 from ..ir.index import Var, hint
 from ..ir.layout import axes, loops_of
-from ..ir.program import Call, Node, Program, defined_by
+from ..ir.program import Call, Node, Program, defined_by, producers_of
 from ..ir.statements import Check, Define
 from ..ir.traversal import Rewriter, postorder
 from ..ir.values import Host, Origin, Value, View
@@ -33,7 +33,7 @@ _Producers = Mapping[Value | Host, Node]
 
 def fuse_attention(program: Program, machines: Machines) -> Program:
     nodes = live_nodes(program.nodes, program)
-    producers = {value: node for node in nodes for value in defined_by(node)}
+    producers = producers_of(nodes)
     weights = _downstream([node for node in nodes if _is_exponential(node, producers)], nodes)
     ends = [node for node in nodes if _is_product(node) and _matrices(node)[0].value in weights]
     stored: set[Node] = set()

@@ -197,7 +197,7 @@ class _Fuser:
 
     def _steps(self) -> dict[_Group, Kernel | Call]:
         groups = sorted(set(self._group_of.values()), key=lambda group: group.position)
-        needed: set[Value | Host] = {*self._program.results, *self._program.obligations.values()}
+        needed = set(self._program.left_to_caller)
         for group in groups:
             parts = group.content.statements if isinstance(group.content, Nest) else [group.content]
             needed.update(item for part in parts for item in used_by(part))

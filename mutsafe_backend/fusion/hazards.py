@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from ..ir.expr import Expr, Load
 from ..ir.index import hint
 from ..ir.layout import axes, iterations, loops_of
-from ..ir.program import Call, Node, Program, defined_by, updates_of, used_by
+from ..ir.program import Call, Node, Program, defined_by, has_effect, updates_of, used_by
 from ..ir.statements import Check, Define, Statement, Store
 from ..ir.traversal import Rewriter, loads_in
 from ..ir.values import Host, Value
@@ -73,7 +73,7 @@ class _Orderer:
             if barrier is not None:
                 self._follows[number].append(barrier)
                 self._barrier[number] = barrier
-            if isinstance(node, Check) or (isinstance(node, Call) and node.ordered):
+            if has_effect(node):
                 self._follows[number] += [] if effect is None else [effect]
                 effect = number
             check = number if isinstance(node, Check) else check

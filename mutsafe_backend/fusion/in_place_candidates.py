@@ -1,7 +1,6 @@
 """Which values could be written over which, before any order is considered."""
 
-from ..ir.program import Call, Program, updates_of
-from ..ir.statements import Define
+from ..ir.program import Program, updates_of
 from ..ir.values import Value, View
 from .accesses import borrows_in
 
@@ -11,17 +10,17 @@ class InPlaceCandidates:
         self.borrows = borrows_in(program)
         self._obligations = program.obligations
         self._read_only = {*program.given, *self.borrows} - program.obligations.keys() - program.donated
-        returns = (returned for node in program.nodes if isinstance(node, Call) for returned in node.returns)
+        returns = program.returned_by_calls
         self._read_only.update(r.item.value for r in returns if r.is_inset and isinstance(r.item, View))
         # The values that must be whole when the program ends.
-        ends = [*program.results, *program.obligations.values()]
+        ends = program.left_to_caller
         ends += [value for item in ends for value in self.borrows.get(item, ())]
         self.final = {value for value in ends if isinstance(value, Value)}
 
         # A value computed from scratch that becomes an input's new contents, perhaps after some updates.
         self.replaces: dict[Value, Value] = {}
         earlier = {new: old for node in program.nodes for new, old in updates_of(node).items()}
-        computed = {node.result for node in program.nodes if isinstance(node, Define)}
+        computed = program.computed
         for target, value in program.obligations.items():
             while value in earlier:
                 value = earlier[value]

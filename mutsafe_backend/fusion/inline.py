@@ -9,7 +9,7 @@ import torch
 from ..ir.expr import TRUE, Expr, Load, Op, Product, work_of
 from ..ir.index import hint
 from ..ir.layout import iterations
-from ..ir.program import Call, Node, Program, defined_by, updates_of, used_by
+from ..ir.program import Call, Node, Program, defined_by, has_effect, updates_of, used_by
 from ..ir.statements import Check, Define, Statement
 from ..ir.traversal import Rewriter, guarded, loads_in
 from ..ir.values import Host, Origin, Value
@@ -59,11 +59,10 @@ def with_replaced(program: Program, replacements: Mapping[Node, Iterable[Node]],
 
 
 def live_nodes(nodes: tuple[Node, ...] | list[Node], program: Program) -> list[Node]:
-    needed = {*program.results, *program.obligations.values()}
+    needed = set(program.left_to_caller)
     live = []
     for node in reversed(nodes):
-        has_effect = isinstance(node, Check) or (isinstance(node, Call) and node.ordered)
-        if has_effect or not needed.isdisjoint(defined_by(node)):
+        if has_effect(node) or not needed.isdisjoint(defined_by(node)):
             needed.update(used_by(node))
             live.append(node)
     return live[::-1]
@@ -71,7 +70,7 @@ def live_nodes(nodes: tuple[Node, ...] | list[Node], program: Program) -> list[N
 
 def always_in_memory(program: Program) -> set[Value | Host]:
     """The values that the caller, a library call or an update takes from memory."""
-    found: set[Value | Host] = {*program.results, *program.obligations.values()}
+    found = set(program.left_to_caller)
     found.update(value for borrowed in borrows_in(program).values() for value in borrowed)
     for node in program.nodes:
         found.update(used_by(node) if isinstance(node, Call) else updates_of(node).values())

@@ -11,8 +11,8 @@ from ..ir.arithmetic import in_range, less, mod, within
 from ..ir.expr import TRUE, Expr, Load, all_of, below, const, where
 from ..ir.index import Index, Var, hint, variables, varies
 from ..ir.layout import axes, iterations, loops_of
-from ..ir.program import EMPTY, Call, Node, Program, Readers, defined_by, readers_in
-from ..ir.statements import Define, Update
+from ..ir.program import EMPTY, Call, Node, Program, Readers, producers_of, readers_in
+from ..ir.statements import Define, Update, origins_of
 from ..ir.traversal import Rewriter, guarded, lookups_in, postorder
 from ..ir.values import Value
 from ..machine import Machines
@@ -29,7 +29,7 @@ def merge_updates(program: Program, machines: Machines) -> Program:
     boxes = {node: box for node in program.nodes if isinstance(node, Update) and (box := _box_of(node))}
     if not boxes:
         return program
-    producers, readers = {value: node for node in program.nodes for value in defined_by(node)}, readers_in(program)
+    producers, readers = producers_of(program.nodes), readers_in(program)
     chains: dict[Value, _Chain] = {}  # By their last value.
     replacements: dict[Node, list[Node]] = {}
     for update, box in boxes.items():
@@ -157,7 +157,7 @@ class _Chain:
 
     def merged(self) -> Define | Update:
         result = self.updates[-1].result
-        origins = tuple(dict.fromkeys(origin for update in self.updates for origin in update.origins))
+        origins = origins_of(self.updates)
         loops, address, body = loops_of(self._at), self._layout.address(self._at), self._bodies[result]
         if self._is_empty or self._is_computed:
             return Define(result=result, loops=loops, address=address, body=body, origins=origins)

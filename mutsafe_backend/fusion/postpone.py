@@ -44,7 +44,7 @@ class _Usage:
     def __init__(self, steps: Sequence[Work], program: Program) -> None:
         self._made = {step: _values(step, defined=True) for step in steps}
         self._read = {step: _values(step, defined=False) for step in steps}
-        self._donated, self._kept = program.donated, {*program.results, *program.obligations.values()}
+        self._donated, self._kept = program.donated, set(program.left_to_caller)
         self._sizes = {value: value.bytes_hint for made in (program.donated, *self._made.values()) for value in made}
 
     def made_by(self, step: Work) -> int:

@@ -14,7 +14,7 @@ from ..ir.expr import HALF_TYPES, Expr, Load, apply, position, switch, where
 from ..ir.index import Component, Lookup, Var, estimator, hint, variables
 from ..ir.layout import Layout, axes, iterations, loops_of
 from ..ir.program import Node, Program, readers_in
-from ..ir.statements import Define, Partial, Update
+from ..ir.statements import Define, Partial, Update, origins_of
 from ..ir.traversal import Rewriter, lookups_in
 from ..ir.values import Value
 from ..machine import Machines
@@ -36,7 +36,7 @@ def privatize_scatters(program: Program, machines: Machines) -> Program:
         old = update.destination
         is_next = old in chains and readers[old] == {update} and _continues(chains[old], update)
         chains[update.result] = [*chains.pop(old), update] if is_next else [update]
-    computed = {node.result for node in program.nodes if isinstance(node, Define)}
+    computed = program.computed
     replacements: dict[Node, list[Node]] = {}
     for chain in chains.values():
         typical = estimator(count := iterations(chain[0].loops))
@@ -84,7 +84,7 @@ def _histogram(chain: list[Update], runs: int) -> Partial:
         body=first.body,
         combiner=first.combiner,
         run=ceildiv(iterations(rows), runs),
-        origins=tuple(dict.fromkeys(origin for update in chain for origin in update.origins)),
+        origins=origins_of(chain),
     )
     return replace(histogram, body=switch(number, [where(each.mask, each.body, histogram.neutral) for each in terms]))
 

@@ -10,7 +10,7 @@ import torch
 from .expr import Expr, Load, Product, Scalar, Scan
 from .index import Index, Lookup, Symbol, Var, estimator, leaves_of
 from .layout import iterations
-from .statements import Check, Partial, Statement, Store, roots_of
+from .statements import Check, Partial, Statement, Store, origins_of, roots_of
 from .traversal import Rewriter, postorder
 from .values import Origin, Value
 
@@ -87,7 +87,7 @@ class Kernel:
 
     @property
     def origins(self) -> list[Origin]:
-        return list(dict.fromkeys(origin for statement in self.statements for origin in statement.origins))
+        return list(origins_of(self.statements))
 
     @property
     def indices(self) -> list[Index]:

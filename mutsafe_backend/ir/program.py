@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from .index import Symbol
-from .statements import Statement, Store, Update
+from .statements import Check, Define, Statement, Store, Update
 from .values import Host, Origin, Value, View
 
 # Steps from an object to a part of it: a key to subscript with, or a method to call and its arguments.
@@ -117,6 +117,24 @@ class Program:
         items = (output.view.value if isinstance(output, Output) else output for output in self.outputs)
         return [item for item in items if isinstance(item, Value | Host)]
 
+    @property
+    def left_to_caller(self) -> list[Value | Host]:
+        """The results, and what the updated inputs end up holding."""
+        return [*self.results, *self.obligations.values()]
+
+    @property
+    def given_hosts(self) -> list[Host]:
+        return [item for item in (*self.inputs, *self.constants) if isinstance(item, Host)]
+
+    @property
+    def computed(self) -> set[Value]:
+        """The values that statements define from scratch."""
+        return {node.result for node in self.nodes if isinstance(node, Define)}
+
+    @property
+    def returned_by_calls(self) -> list[Returned]:
+        return [returned for node in self.nodes if isinstance(node, Call) for returned in node.returns]
+
 
 def flatten(tree: Any) -> Iterator[Any]:
     if isinstance(tree, list | tuple):
@@ -153,13 +171,22 @@ def used_by(node: Node) -> list[Value | Host]:
     return list(dict.fromkeys((*read, *updates_of(node).values())))
 
 
+def has_effect(node: Node) -> bool:
+    """Whether it runs even if nothing uses its results, and in order with others like it."""
+    return isinstance(node, Check) or (isinstance(node, Call) and node.ordered)
+
+
+def producers_of(nodes: Iterable[Node]) -> dict[Value | Host, Node]:
+    return {item: node for node in nodes for item in defined_by(node)}
+
+
 Readers: TypeAlias = Mapping[Value | Host, set[Node | None]]
 
 
 def readers_in(program: Program) -> Readers:
     """The nodes that use each value. None stands for the caller."""
     readers: defaultdict[Value | Host, set[Node | None]] = defaultdict(set)
-    for item in (*program.results, *program.obligations.values()):
+    for item in program.left_to_caller:
         readers[item].add(None)
     for node in program.nodes:
         for item in used_by(node):

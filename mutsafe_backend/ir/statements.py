@@ -203,5 +203,9 @@ class Roles(NamedTuple):
         return Roles(attend, tuple(loops[:-1]), loops[-1], attend.over[0], feature)
 
 
+def origins_of(statements: Iterable[Statement]) -> tuple[Origin, ...]:
+    return tuple(dict.fromkeys(origin for statement in statements for origin in statement.origins))
+
+
 def roots_of(statements: Iterable[Statement]) -> list[Expr]:
     return [root for statement in statements for root in statement.roots()]
