@@ -9,7 +9,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
-from ..fusion.accesses import Access, overlaps, races, reads, writes
+from ..fusion.accesses import Access, overlaps, race_reason, races, reads, writes
 from ..fusion.fuse import Fused
 from ..fusion.in_place_candidates import InPlaceCandidates
 from ..ir.kernel import Kernel
@@ -137,7 +137,7 @@ class _Planner:
             if when == time and isinstance(step, Kernel) and isinstance(node, Store) and access.load:
                 is_delayed = value in step.delayed and self._home[value] is self._home.get(access.value)
                 if not is_delayed and races(node, access.load, step.statements):
-                    return f"{node.origin.operator} reads elements of {access.value} that it also overwrites"
+                    return race_reason(node, access.value)
             elif overlaps(access, written):
                 return f"the old contents of {access.value} are {self._purpose(when)}"
         return None

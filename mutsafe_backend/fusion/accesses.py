@@ -39,7 +39,7 @@ def reads(node: Node | Kernel, borrows: Borrows) -> list[Access]:
         found = [_viewed(view) for view in views]
         hosts = [operand for operand in node.operands if isinstance(operand, Host)]
     else:
-        found = [Access(load.value, load.address, load.dtype.itemsize, load) for load in node.loads]
+        found = [access_of(load) for load in node.loads]
     parts: Sequence[Node] = node.statements if isinstance(node, Kernel) else [node]
     found += [Access(old, update=new) for part in parts for new, old in updates_of(part).items()]
     used = dict.fromkeys((*hosts, *(access.value for access in found)))
@@ -51,6 +51,10 @@ def writes(node: Node, value: Value) -> list[Access]:
         return [_viewed(view) for view in node.operands if isinstance(view, View) and view.value is value]
     assert isinstance(node, Store)
     return [Access(value, node.address, node.body.dtype.itemsize) if isinstance(node, Update) else Access(value)]
+
+
+def access_of(load: Load) -> Access:
+    return Access(load.value, load.address, load.dtype.itemsize, load)
 
 
 def _viewed(view: View) -> Access:
@@ -88,7 +92,7 @@ def span_of(access: Access) -> Range | None:
 
 def precedes(a: Range, b: Range) -> bool:
     """Whether `a` is known to end before `b` begins."""
-    return nonnegative(b[0] - a[1] - 1)
+    return less(a[1], b[0])
 
 
 def _apart(a: Range | None, b: Range | None) -> bool:
@@ -113,7 +117,7 @@ def is_injective(address: Index, loops: Sequence[Var]) -> bool:
 def races(store: Store, load: Load, statements: Sequence[Statement]) -> bool:
     """Whether `load` could see what `store` writes, if the statements were one kernel and the two one buffer."""
     size = store.body.dtype.itemsize
-    if not overlaps(Access(load.value, load.address, load.dtype.itemsize), writes(store, store.result)):
+    if not overlaps(access_of(load), writes(store, store.result)):
         return False
     is_same_element = load.address in store.addresses and load.dtype.itemsize == size
     if isinstance(store, Partial) or not is_same_element or not is_injective(store.address, store.loops):
@@ -126,3 +130,7 @@ def races(store: Store, load: Load, statements: Sequence[Statement]) -> bool:
             if not own.issuperset(statement.axes) or load in loads_in(reductions):
                 return True
     return False
+
+
+def race_reason(store: Store, source: Value) -> str:
+    return f"{store.origin.operator} reads elements of {source} that it also overwrites"

@@ -14,7 +14,21 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 
 from ..ir.arithmetic import less
-from ..ir.expr import HALF_TYPES, TRUE, Attend, AttentionForm, Dot, Expr, Load, Op, Reduce, apply, position, where
+from ..ir.expr import (
+    HALF_TYPES,
+    TRUE,
+    Attend,
+    AttentionForm,
+    Dot,
+    Expr,
+    Load,
+    Op,
+    Reduce,
+    apply,
+    position,
+    uncast,
+    where,
+)
 from ..ir.index import Var, hint
 from ..ir.layout import axes, loops_of
 from ..ir.program import Call, Node, Program, defined_by, producers_of
@@ -74,12 +88,8 @@ def _is_pointwise(node: Node | None) -> TypeGuard[Define]:
 def _is_exponential(node: Node, producers: _Producers) -> bool:
     if not _is_pointwise(node):
         return False
-    body = _uncast(node.body)
+    body = uncast(node.body)
     return (isinstance(body, Op) and body.name == "exp") or _as_softmax(body, producers) is not None
-
-
-def _uncast(body: Expr) -> Expr:
-    return body.args[0] if isinstance(body, Op) and body.name == "cast" else body
 
 
 def _is_product(node: Node | None) -> TypeGuard[Call]:
@@ -175,7 +185,7 @@ class _Match:
         passed: dict[Node, None] = {}
         while _is_pointwise(define := _producer(load, self._producers)) and define not in self._stored:
             passed[define] = None
-            body = _uncast(define.body) if define.body.dtype == self._result.dtype else define.body
+            body = uncast(define.body) if define.body.dtype == self._result.dtype else define.body
             loops = define.iteration_of(load.address)
             if isinstance(body, Load) and isinstance(source := Rewriter(loops).expr(body), Load):
                 load = source

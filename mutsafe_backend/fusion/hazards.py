@@ -15,7 +15,7 @@ from ..ir.program import Call, Node, Program, defined_by, has_effect, updates_of
 from ..ir.statements import Check, Define, Statement, Store
 from ..ir.traversal import Rewriter, loads_in
 from ..ir.values import Host, Value
-from .accesses import Access, overlaps, races, reads, writes
+from .accesses import Access, overlaps, race_reason, races, reads, writes
 from .in_place_candidates import InPlaceCandidates
 from .loops import set_aside
 
@@ -157,7 +157,7 @@ class _Orderer:
         loads = [load for load in store.loads if self._home.get(load.value) is home and races(store, load, [store])]
         if not loads:
             return
-        reason = f"{store.origin.operator} reads elements of {loads[0].value} that it also overwrites"
+        reason = race_reason(store, loads[0].value)
         only_in_body = set(loads).isdisjoint(loads_in(store.roots()[1:]))
         if only_in_body and hint(iterations(store.loops)) < sum(_evaluations(load) for load in loads):
             self._nodes[writer] = replace(store, body=self._staged(store.body, store, writer, reason))

@@ -7,7 +7,7 @@ from ..ir.arithmetic import bounds, less
 from ..ir.index import Index, Mod, Var, atoms_of, hint, stride_along
 from ..ir.kernel import Kernel
 from ..ir.values import Value
-from .accesses import Access, overlaps, races
+from .accesses import Access, access_of, overlaps, races
 
 _ROWS_PER_LAG = 8  # With fewer, the rows that are held back come to as much as a copy.
 
@@ -27,7 +27,7 @@ def with_lag(kernel: Kernel, home: Mapping[Value, Value]) -> Kernel | None:
         if load.dtype.itemsize != size:
             return None
         for address in store.addresses:
-            if overlaps(Access(load.value, load.address, size), [Access(store.result, address, size)]):
+            if overlaps(access_of(load), [Access(store.result, address, size)]):
                 if (rows := _rows_between(address, load.address, axis)) is None:
                     return None
                 lag = max(lag, rows)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..ir.arithmetic import in_range, less, mod, within
-from ..ir.expr import TRUE, Expr, Load, all_of, below, const, where
+from ..ir.expr import TRUE, Expr, Load, all_of, const, is_inside, where
 from ..ir.index import Index, Var, hint, variables, varies
 from ..ir.layout import axes, iterations, loops_of
 from ..ir.program import EMPTY, Call, Node, Program, Readers, producers_of, readers_in
@@ -138,7 +138,7 @@ class _Chain:
             return guarded(Rewriter(loops).expr(self._bodies[load.value]), load.mask)
 
         places = [(i - start, var) for i, (start, var) in zip(self._at, box)]
-        inside = all_of(~below(place, 0) & below(place, var.extent if var else 1) for place, var in places)
+        inside = all_of(is_inside(place, var.extent if var else 1) for place, var in places)
         moved = Rewriter({var: within(place, var.extent) for place, var in places if var})
         expanding = Rewriter(on_load=earlier)
         body, mask = (guarded(moved.expr(expanding.expr(part)), inside) for part in (update.body, update.mask))

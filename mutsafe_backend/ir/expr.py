@@ -131,6 +131,10 @@ class Expr(metaclass=Interned):
             return self.args[0].to(dtype)
         return Op("cast", (self,), dtype)
 
+    def rounded(self, dtype: torch.dtype) -> Expr:
+        """The number after it was kept as a `dtype`, in its own type again."""
+        return self.to(dtype).to(self.dtype)
+
 
 @dataclass(frozen=True, eq=False)
 class Const(Expr):
@@ -382,6 +386,15 @@ def below(index: Index, limit: Index) -> Expr:
     if arithmetic.less(index, limit):
         return TRUE
     return FALSE if arithmetic.nonnegative(index - limit) else Negative(index - limit)
+
+
+def is_inside(index: Index, extent: Index) -> Expr:
+    return ~below(index, 0) & below(index, extent)
+
+
+def uncast(expr: Expr) -> Expr:
+    """What `expr` converts, if it is a cast."""
+    return expr.args[0] if isinstance(expr, Op) and expr.name == "cast" else expr
 
 
 _INDEX_FORMS: dict[str, Callable[[Index, Index], Expr]] = {

@@ -82,6 +82,12 @@ class Layout:
         return all(size == 1 or stride == wanted for size, stride, wanted in steps)
 
     @property
+    def is_channels_last(self) -> bool:
+        """Whether it is contiguous once its second dimension is put last."""
+        sizes, strides = ((each[0], *each[2:], each[1]) for each in (self.sizes, self.strides))
+        return Layout(sizes, strides).is_contiguous
+
+    @property
     def is_dense(self) -> bool:
         """Whether it covers [0, numel) exactly once."""
         return self.offset == 0 and self.footprint.strides in ((), (1,))

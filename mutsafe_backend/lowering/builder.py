@@ -62,6 +62,11 @@ def arithmetic_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALF_TYPES else dtype
 
 
+def counting_type(count: Index) -> torch.dtype:
+    """The type for numbers below `count`. A vector holds twice as many of 32 bits."""
+    return torch.int32 if arithmetic.less(count, 1 << 31) else torch.int64
+
+
 def fits(operand: Any, dtype: torch.dtype) -> bool:
     """Whether `operand` is surely in the range of `dtype`. If not, some of eager's operators wrap it and some raise."""
     if isinstance(operand, Symbolic | Number):

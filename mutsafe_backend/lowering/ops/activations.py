@@ -1,17 +1,14 @@
 """The common activations and their derivatives. Stock decompositions cover the others."""
 
 import math
-from dataclasses import replace
 
 import torch
 
 from ...compat.operators import real_tensors
 from ...ir.arithmetic import less
 from ...ir.expr import FALSE, Const, Expr, apply, const, where
-from ...ir.layout import Layout
 from ..builder import arithmetic_type
 from ..table import aten, require
-from ..writes import is_same_order
 from .elementwise import Context, elementwise
 from .pointwise import clamp
 
@@ -38,7 +35,7 @@ def _logit_of_cdf(x: Expr) -> Expr:
 def _gelu(context: Context, x: Expr, approximate: str) -> Expr:
     result = x / (1 + apply("exp", -_logit_of_cdf(x))) if approximate == "tanh" else x * _normal_cdf(x)
     layout = context.operands[0].layout
-    is_contiguous = layout.numel != 1 and is_same_order(replace(layout, offset=0), Layout.contiguous(layout.sizes))
+    is_contiguous = layout.numel != 1 and layout.is_contiguous
     if context.b.device.type == "cpu" and is_contiguous:
         for infinity, by_formula in ((math.inf, math.inf), (-math.inf, math.nan)):
             if (in_eager := _onednn_gelu(infinity, context.dtype, approximate)) is not const(by_formula, x.dtype):

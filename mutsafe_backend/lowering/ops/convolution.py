@@ -1,19 +1,17 @@
 """Channels-last convolutions on a CPU. They stay library calls, but get their operands in the quickest form."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ...ir.index import Index, product
+from ...ir.index import product
 from ...ir.layout import Layout, axes
 from ...ir.program import Returned
 from ...ir.values import View
 from ..builder import Builder, Over, partition_loops
 from ..reasons import TUNED
 from ..table import aten, require, rule
-from ..writes import is_same_order
 from .matmul import matrix_product
 
 
@@ -48,18 +46,14 @@ def _convolution_backward(b: Builder, grad: View, x: View, weight: View, bias_si
 
 def _require_channels_last(b: Builder, *tensors: View) -> None:
     require(b.emitter_for(b.device) == "c" and all(x.ndim == 4 and x.layout.numel != 0 for x in tensors), TUNED)
-    require(all(is_same_order(replace(x.layout, offset=0), _channels_last_layout(x.sizes)) for x in tensors), TUNED)
-
-
-def _channels_last_layout(sizes: Sequence[Index]) -> Layout:
-    _, channels, height, width = sizes
-    return Layout(tuple(sizes), (height * width * channels, 1, width * channels, channels))
+    require(all(x.layout.is_channels_last for x in tensors), TUNED)
 
 
 def _channels_last(b: Builder, weight: View) -> View:
     """A kernel's channels-last copy of the weight, which ATen would otherwise make element by element."""
-    layout = _channels_last_layout(weight.sizes)
-    require(not is_same_order(replace(weight.layout, offset=0), layout), TUNED)
+    require(not weight.layout.is_channels_last, TUNED)
+    _, channels, height, width = weight.sizes
+    layout = Layout(weight.sizes, (height * width * channels, 1, width * channels, channels))
     return b.copy(weight, b.temporary(weight.dtype, layout))
 
 

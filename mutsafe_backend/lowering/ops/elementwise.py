@@ -35,7 +35,7 @@ class Context:
 
     def rounded(self, x: Expr) -> Expr:
         """`x` rounded to the operands' type, as a kernel that computes in half precision rounds each step."""
-        return x.to(self.dtype).to(x.dtype)
+        return x.rounded(self.dtype)
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from ...ir.arithmetic import less
 from ...ir.expr import Expr, const, position, where
 from ...ir.index import Index
 from ...ir.layout import axes, loops_of
 from ...ir.values import View
-from ..builder import Builder, arithmetic_type, replaced
+from ..builder import Builder, arithmetic_type, counting_type, replaced
 from ..table import aten, require, rule
 
 _NONE, _MEAN = 0, 1
@@ -36,7 +35,7 @@ def _nll_loss(
     require(at or b.device.type == "cpu")  # CUDA's kernel for one sample has its own answer for an ignored one.
     label, counts, weight = _labelled(b, scores, targets, weights, ignored, at)
     weighted = -b.widened(scores, (*at[:1], label, *at[1:])) * weight
-    loss = where(counts, weighted.to(scores.dtype).to(weight.dtype) if weights else weighted, 0)
+    loss = where(counts, weighted.rounded(scores.dtype) if weights else weighted, 0)
     if reduction == _NONE and at:
         return loss, const(0, loss.dtype)
     total, total_weight = (b.sum(term, (), loops_of(at)) for term in (loss, where(counts, weight, 0)))
@@ -60,8 +59,7 @@ def _nll_loss_backward(
     _, counts, weight = _labelled(b, scores, targets, weights, ignored, sample)
     g = b.widened(grad, sample if reduction == _NONE and sample else [0] * grad.ndim)
     if reduction == _MEAN:
-        g = (g / b.widened(total_weight, [0] * total_weight.ndim)).to(grad.dtype).to(g.dtype)
-    # A vector holds twice as many 32-bit numbers, and the check has bounded the target.
-    narrow = torch.int32 if less(scores.sizes[class_dim], 1 << 31) else torch.int64
+        g = (g / b.widened(total_weight, [0] * total_weight.ndim)).rounded(grad.dtype)
+    narrow = counting_type(scores.sizes[class_dim])  # The check has bounded the target.
     is_target = position(at[class_dim]).to(narrow).eq(b.load(targets, sample, narrow))
     return where(is_target, where(counts, -g * weight, 0), 0)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...ir.arithmetic import divide, floordiv, less, maximum, minimum, mod, nonnegative, within
-from ...ir.expr import TRUE, Expr, all_of, below, const, where
+from ...ir.expr import TRUE, Expr, all_of, below, const, is_inside, where
 from ...ir.index import Index
 from ...ir.layout import Layout, axes
 from ...ir.traversal import guarded
@@ -82,8 +82,7 @@ def _slice_backward(b: Builder, grad: View, sizes: Any, dim: int, start: Index, 
 def _select_backward(b: Builder, grad: View, sizes: Any, dim: int, index: Index) -> Expr:
     at = axes(b.out.sizes)
     chosen = normalized_index(index, b.out.sizes[dim])
-    is_chosen = ~below(at[dim], chosen) & below(at[dim], chosen + 1)
-    return where(is_chosen, b.load(grad, replaced(at, dim)), 0)
+    return where(is_inside(at[dim] - chosen, 1), b.load(grad, replaced(at, dim)), 0)
 
 
 @rule(aten.flip)

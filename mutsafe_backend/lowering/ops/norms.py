@@ -9,7 +9,7 @@ import torch
 from ...ir.arithmetic import exact_quotient, floordiv
 from ...ir.expr import Expr, apply, position, where
 from ...ir.index import Index, Var
-from ...ir.layout import Layout, axes, iterations, loops_of
+from ...ir.layout import axes, iterations, loops_of
 from ...ir.traversal import Rewriter
 from ...ir.values import View
 from ...quirks import Remedy, find
@@ -19,11 +19,6 @@ from .cuda import multiply_add
 
 Results = Sequence[Expr | Over | None]
 Loops = Sequence[Var]
-
-
-def _rounded(number: Expr, dtype: torch.dtype) -> Expr:
-    """`number` after eager has kept it as a `dtype`."""
-    return number.to(dtype).to(number.dtype)
 
 
 def _shifted(b: Builder, x: View, dim: int) -> tuple[Expr, Expr, Expr]:
@@ -60,7 +55,7 @@ def _log_softmax(b: Builder, x: View, dim: int, half_to_float: bool) -> Expr:
     shifted, total, _ = _shifted(b, x, dim)
     # The CPU's kernel for rows keeps the sum and its logarithm in the result's type.
     kept_as = b.out.dtype if b.device.type == "cpu" and dim in (-1, len(b.out.sizes) - 1) else total.dtype
-    return shifted - _rounded(apply("log", _rounded(total, kept_as)), kept_as)
+    return shifted - apply("log", total.rounded(kept_as)).rounded(kept_as)
 
 
 @rule(aten._softmax_backward_data)
@@ -70,7 +65,7 @@ def _softmax_backward(b: Builder, grad: View, output: View, dim: int, input_dtyp
     loops = partition_loops(at, [dim])
     if b.device.type != "cuda":
         return y * (g - b.sum(g * y, *loops))
-    product = _rounded(g * y, grad.dtype)  # CUDA's kernel is given it as a tensor.
+    product = (g * y).rounded(grad.dtype)  # CUDA's kernel is given it as a tensor.
     return multiply_add(b, -y, b.sum(product, *loops), product)
 
 
@@ -141,22 +136,16 @@ def _channels(x: View) -> tuple[tuple[Index, ...], tuple[Var, ...], tuple[Var, .
     return at, channel, others
 
 
-def _is_laid_out(x: View, dims: Sequence[int]) -> bool:
-    """Whether `x` is contiguous once its dimensions are put in this order."""
-    strides = Layout.contiguous([x.sizes[dim] for dim in dims]).strides
-    return all(x.sizes[dim] == 1 or x.layout.strides[dim] == stride for dim, stride in zip(dims, strides))
-
-
 def _widens_moments(b: Builder, x: View) -> bool:
     """Whether eager's batch norm accumulates in float64, as the CPU does unless contiguous or channels-last."""
-    is_channels_last = x.ndim in (4, 5) and _is_laid_out(x, (0, *range(2, x.ndim), 1))
-    is_dense = is_channels_last or _is_laid_out(x, range(x.ndim))
+    is_channels_last = x.ndim in (4, 5) and x.layout.is_channels_last
+    is_dense = is_channels_last or x.layout.is_contiguous
     return b.device.type == "cpu" and x.dtype == torch.float32 and not is_dense
 
 
 def _rounds_squares(b: Builder, x: View) -> bool:
     """Whether eager's batch norm keeps the sum of squares in bfloat16, as the CPU does for contiguous images."""
-    is_contiguous = _is_laid_out(x, range(x.ndim)) and any(size != 1 for size in x.sizes[2:])
+    is_contiguous = x.layout.is_contiguous and any(size != 1 for size in x.sizes[2:])
     statistic = b.results[1]
     return b.device.type == "cpu" and is_contiguous and statistic is not None and statistic.dtype == torch.bfloat16
 
@@ -180,7 +169,7 @@ def _batch_norm(
     if training:
         mean, squares = b.moments(element.to(torch.float64) if _widens_moments(b, x) else element, channel, others)
         if _rounds_squares(b, x):
-            squares = _rounded(squares, torch.bfloat16)
+            squares = squares.rounded(torch.bfloat16)
         count, rate = _count(others, squares), b.load(momentum, (), squares.dtype)
         rstd = _inverse_deviation(squares / count, b.load(eps, (), squares.dtype)).to(element.dtype)
         latest = (mean, squares / (count - 1))
@@ -260,7 +249,7 @@ def _group_norm(b: Builder, x: View, weight: View | None, bias: View | None, *si
     eps = b.load(eps, (), x.dtype if is_cuda else element.dtype)  # CUDA's kernel takes it in the input's type.
     mean, rstd = _statistics(b, element, groups.keep, groups.over, eps)
     if find(Remedy.ROUND_STATISTICS, aten.native_group_norm.default, b.device):
-        mean, rstd = _rounded(mean, x.dtype), _rounded(rstd, x.dtype)
+        mean, rstd = mean.rounded(x.dtype), rstd.rounded(x.dtype)
     y = (b.widened(x, groups.at) - groups.per_element(mean)) * groups.per_element(rstd)
     return _affine(b, y, weight, bias, groups.at[1:2]), Over(groups.keep, mean), Over(groups.keep, rstd)
 

@@ -7,14 +7,12 @@ import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from ...ir.arithmetic import floordiv, less, maximum, minimum
-from ...ir.expr import Expr, all_of, below, position, where
+from ...ir.expr import Expr, all_of, below, is_inside, position, where
 from ...ir.index import Index, hint, product
 from ...ir.layout import axes
 from ...ir.values import View
-from ..builder import Builder
+from ..builder import Builder, counting_type
 from ..table import aten, require, rule
 
 _LARGEST_WINDOW = 25
@@ -62,13 +60,12 @@ def _clamped(place: Sequence[Index], x: View) -> list[Index]:
 
 
 def _is_inside(place: Sequence[Index], x: View) -> Expr:
-    return all_of(~below(c, 0) & below(c, size) for c, size in zip(place, x.sizes[-2:]))
+    return all_of(map(is_inside, place, x.sizes[-2:]))
 
 
 def _number(place: Sequence[Index], x: View) -> Expr:
     """The index that max pooling returns for a place in the plane."""
-    narrow = less(product(x.sizes[-2:]), 1 << 31)
-    return position(place[0] * x.sizes[-1] + place[1]).to(torch.int32 if narrow else torch.int64)
+    return position(place[0] * x.sizes[-1] + place[1]).to(counting_type(product(x.sizes[-2:])))
 
 
 def _windows(plane: Sequence[_Axis], at: Sequence[Index]) -> Iterator[tuple[Index, ...]]:
@@ -79,9 +76,10 @@ def _members(plane: Sequence[_Axis], at: Sequence[Index]) -> Iterator[tuple[Inde
     return itertools.product(*(axis.members(c) for axis, c in zip(plane, at[-2:])))
 
 
-def _has_channels_innermost(x: View) -> bool:
-    """Whether neighbouring lanes read the same window. If not, ATen's scatter is quicker than a gather."""
-    return x.ndim == 4 and hint(x.layout.strides[1]) == 1
+def _require_quick_gather(b: Builder) -> None:
+    """Unless neighbouring lanes read the same window, ATen's scatter is quicker than a gather in C."""
+    has_channels_innermost = b.out.ndim == 4 and hint(b.out.layout.strides[1]) == 1
+    require(b.emitter_for(b.device) == "triton" or has_channels_innermost, "it is not channels-last")
 
 
 @rule(aten.max_pool2d_with_indices, fusible=False)
@@ -101,7 +99,7 @@ def _max_pool_backward(
     b: Builder, grad: View, x: View, window: Pair, stride: Pair, padding: Pair, dilation: Pair, _: bool, found: View
 ) -> Expr:
     require(grad.sizes == found.sizes)
-    require(b.emitter_for(b.device) == "triton" or _has_channels_innermost(b.out), "it is not channels-last")
+    _require_quick_gather(b)
     at = axes(b.out.sizes)
     own = _number(at[-2:], x)
 
@@ -129,12 +127,12 @@ def _average_pool(b: Builder, x: View, window: Pair, stride: Pair, padding: Pair
 def _average_pool_backward(
     b: Builder, grad: View, x: View, window: Pair, stride: Pair, padding: Pair, _: bool, *options: Index
 ) -> Expr:
-    require(b.emitter_for(b.device) == "triton" or _has_channels_innermost(b.out), "it is not channels-last")
+    _require_quick_gather(b)
     at, plane = axes(b.out.sizes), _plane(x, window, stride, padding)
 
     def share(pooled: Sequence[Index]) -> Expr:
         holds = all_of(below(c, axis.start(p) + axis.window) for axis, p, c in zip(plane, pooled, at[-2:]))
         element = _divided(b, b.widened(grad, (*at[:-2], *_clamped(pooled, grad))), plane, pooled, *options)
-        return where(_is_inside(pooled, grad) & holds, element.to(grad.dtype).to(element.dtype), 0)
+        return where(_is_inside(pooled, grad) & holds, element.rounded(grad.dtype), 0)
 
     return functools.reduce(operator.add, map(share, _windows(plane, at)))

@@ -11,7 +11,7 @@ from ...ir.expr import Combiner, Expr, apply, const, position, where
 from ...ir.index import Var
 from ...ir.layout import Layout, axes, iterations
 from ...ir.values import View
-from ..builder import Builder, Over, arithmetic_type, partition_loops
+from ..builder import Builder, Over, arithmetic_type, counting_type, partition_loops
 from ..table import Rule, aten, require, rule
 from .casts import cast
 from .pointwise import power
@@ -80,7 +80,7 @@ def _extremum(combiner: Combiner, *, value: bool, index: bool) -> Rule:
         if index:
             # The first place that holds the extremum. If any element is NaN, that is the extremum.
             count = iterations(over)
-            dtype = torch.int32 if less(count, 1 << 31) else torch.int64
+            dtype = counting_type(count)
             place = position(Layout.over(over).address(over)).to(dtype)
             candidate = where(element.eq(best) | element.ne(element), place, position(count - 1).to(dtype))
             results.append(b.reduce("minimum", candidate, keep, over))
