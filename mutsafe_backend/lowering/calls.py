@@ -8,12 +8,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..compat.fakes import is_strided, storage_key
-from ..compat.higher_order import (
-    auto_functionalized,
-    auto_functionalized_v2,
-    triton_kernel_functional,
-    triton_kernel_mutation,
-)
+from ..compat.higher_order import triton_kernel_functional, triton_kernel_mutation
 from ..compat.operators import HigherOrderOperator, Operator
 from ..ir.layout import Layout
 from ..ir.program import Path, Returned, flatten, subject
@@ -22,11 +17,10 @@ from ..quirks import returns_new_tensors
 from ..runtime.intrinsics import CONTROL_FLOW
 from .builder import Builder
 from .sizes import Sizes
-from .table import aten, tensors_in, traced
-from .use_analysis import COPYING_STORAGE
+from .table import aten, is_builtin, tensors_in, traced
+from .use_analysis import COPYING_STORAGE, OPERATOR_WRAPPERS
 
 _COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor")
-_ON_COPIES = (auto_functionalized, auto_functionalized_v2)
 _ASSERTIONS = (aten._assert_scalar, aten._assert_async, aten.sym_constrain_range, aten.sym_constrain_range_for_size)
 # These stand for a user's Triton kernel and its constants, in a table of torch's that only this process has.
 _TRITON_HANDLES = ("kernel_idx", "constant_args_idx")
@@ -65,7 +59,7 @@ def call(
         if isinstance(part, torch.Tensor):
             if not is_plain(part) or storage_key(part) in storages or _may_keep_arguments(function):
                 borrowed = b.borrows[subject(item)] = _memory_behind(b, function, operands)
-            elif is_strided(part):
+            else:
                 storages.add(storage_key(part))
                 operands.append(subject(item))
         is_inset = is_plain(part) and (
@@ -101,7 +95,7 @@ def _is_collective(function: Any) -> bool:
 
 
 def _may_keep_arguments(function: Any) -> bool:
-    return _is_collective(function) or not (function in _ON_COPIES or returns_new_tensors(function))
+    return _is_collective(function) or not (function in OPERATOR_WRAPPERS or returns_new_tensors(function))
 
 
 def _memory_behind(b: Builder, function: Any, operands: list[Value | Host]) -> tuple[Value, ...]:
@@ -114,6 +108,6 @@ def _memory_behind(b: Builder, function: Any, operands: list[Value | Host]) -> t
 
 def _has_effect(function: Any) -> bool:
     if isinstance(function, Operator):
-        is_builtin = function.namespace in ("aten", "prims")
-        return not is_builtin or torch.Tag.nondeterministic_seeded in function.tags or not function._schema.returns
+        is_random = torch.Tag.nondeterministic_seeded in function.tags
+        return not is_builtin(function) or is_random or not function._schema.returns
     return isinstance(function, HigherOrderOperator) or function in CONTROL_FLOW.values()

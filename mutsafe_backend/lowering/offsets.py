@@ -16,9 +16,9 @@ from ..ir.values import Host, View
 from ..runtime.intrinsics import real_offset
 from .builder import Builder
 from .sizes import Sizes
-from .table import aten, traced
+from .table import traced
+from .use_analysis import STORAGE_READERS
 
-_OFFSET_LAST: tuple[Any, ...] = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 _SUFFIX = "_storage_offset"
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -34,7 +34,7 @@ def with_real_offsets(b: Builder, sizes: Sizes, node: Node, arguments: Arguments
 
     target: Any = node.target
     args, kwargs = arguments[0], dict(arguments[1])
-    if target in _OFFSET_LAST:
+    if target in STORAGE_READERS:
         (*others, offset), kwargs = bind_arguments(target, args, kwargs)
         args = (*others, moved(offset, others[0], traced(node.args[0])))
     elif target is auto_functionalized_v2:

@@ -3,10 +3,10 @@
 import torch
 from torch.fx import Node
 
-from ..compat.higher_order import auto_functionalized, auto_functionalized_v2
 from ..compat.operators import HigherOrderOperator, Operator
 from ..quirks import eager_refuses_types
-from .table import COMPLEX_RULES, RULES, fits_kernel, kernel_device, tensors_in, traced
+from .table import COMPLEX_RULES, RULES, fits_kernel, is_builtin, kernel_device, tensors_of
+from .use_analysis import OPERATOR_WRAPPERS
 
 NO_COPY_KERNEL = "no kernel can access both the source and the target of this copy"
 RANDOM = "ATen draws the random numbers, so that they are eager's"
@@ -22,9 +22,9 @@ _BY_TAG = {
 
 
 def why_no_rule(node: Node) -> str:
-    target, tensors = node.target, tensors_in(traced([node, *node.all_input_nodes]))
-    is_custom = isinstance(target, Operator) and target.namespace not in ("aten", "prims")
-    if is_custom or target in (auto_functionalized, auto_functionalized_v2):
+    target, tensors = node.target, tensors_of(node)
+    is_custom = isinstance(target, Operator) and not is_builtin(target)
+    if is_custom or target in OPERATOR_WRAPPERS:
         return "it is not one of ATen's operators; it would fuse if it had an entry in `decompositions`"
     if isinstance(target, HigherOrderOperator):
         return "it runs a subgraph or a kernel of the program's own"

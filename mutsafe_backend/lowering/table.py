@@ -6,7 +6,7 @@ expression over that result's own axes, an `Over`, a view, or None.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -29,6 +29,8 @@ COMPLEX_RULES: dict[Any, Rule] = {}  # For calls with a complex operand or resul
 # The operators that kernels fuse. These two are lowered as writes through a view, and not by a rule.
 FUSIBLE: set[Any] = {aten.slice_scatter.default, aten.select_scatter.default}
 
+SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
+
 
 class Decline(Exception):
     """Raised by a rule that cannot take these arguments. The operator becomes a library call, for this reason."""
@@ -37,6 +39,10 @@ class Decline(Exception):
 def require(condition: Any, otherwise: str = "its lowering rule does not cover these arguments") -> None:
     if not condition:
         raise Decline(otherwise)
+
+
+def require_unpinned(options: Mapping[str, Any]) -> None:
+    require(not options.get("pin_memory"), "its result is pinned")
 
 
 def rule(*operators: Operator | OperatorPacket, fusible: bool = True) -> Callable[[_Rule], _Rule]:
@@ -65,8 +71,17 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in flatten(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    """The traced results and operands of a node."""
+    return tensors_in(traced([node, *node.all_input_nodes]))
+
+
+def is_builtin(op: Operator) -> bool:
+    return op.namespace in ("aten", "prims")
+
+
 def is_view(node: Node) -> bool:
-    return isinstance(node.target, Operator) and node.target.is_view and node.target.namespace in ("aten", "prims")
+    return isinstance(node.target, Operator) and node.target.is_view and is_builtin(node.target)
 
 
 def fits_kernel(tensor: torch.Tensor) -> bool:
@@ -86,9 +101,9 @@ def kernel_device(node: Node) -> torch.device | None:
 
 def fuses(node: Node, emitter_for: EmitterChoice) -> bool:
     """Whether a node is expected to cost no library call."""
-    if node.target is operator.getitem or is_view(node) or not tensors_in(traced([node, *node.all_input_nodes])):
+    if node.target is operator.getitem or is_view(node) or not tensors_of(node):
         return True
-    if node.target in (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default):
+    if node.target in SIZE_QUERIES:
         return True
     return rule_for(node, emitter_for) is not None
 
@@ -97,6 +112,6 @@ def rule_for(node: Node, emitter_for: EmitterChoice) -> Rule | None:
     """The rule that may compute a node, if a kernel can access its tensors."""
     if node.target not in RULES and node.target not in COMPLEX_RULES:
         return None
-    is_complex = any(tensor.is_complex() for tensor in tensors_in(traced([node, *node.all_input_nodes])))
+    is_complex = any(tensor.is_complex() for tensor in tensors_of(node))
     found = (COMPLEX_RULES if is_complex else RULES).get(node.target)
     return found if found and (device := kernel_device(node)) and emitter_for(device) else None

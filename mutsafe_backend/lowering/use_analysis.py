@@ -18,8 +18,10 @@ VIEW_SCATTERS: dict[Any, Any] = {
     aten.diagonal_scatter.default: aten.diagonal.default,
     aten.as_strided_scatter.default: aten.as_strided.default,
 }
-_STORAGE_READERS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
-_WRAPPERS = (auto_functionalized, auto_functionalized_v2, triton_kernel_functional)
+# The last argument of each is an offset in the storage of its first.
+STORAGE_READERS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+OPERATOR_WRAPPERS = (auto_functionalized, auto_functionalized_v2)
+_WRAPPERS = (*OPERATOR_WRAPPERS, triton_kernel_functional)
 # These start from a copy of an argument's whole storage, so their results lie where that argument does.
 COPYING_STORAGE = (*VIEW_SCATTERS, *_WRAPPERS, aten.copy.default)
 _PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.convolution, aten.convolution_backward)
@@ -56,7 +58,7 @@ def read_by_kernels(graph: Graph) -> set[Node]:
 def observed_storages(graph: Graph) -> set[Hashable]:
     """The storages in which somebody may look at more than a tensor's own elements."""
     readers = [
-        node.args[0] for target in _STORAGE_READERS for node in graph.find_nodes(op="call_function", target=target)
+        node.args[0] for target in STORAGE_READERS for node in graph.find_nodes(op="call_function", target=target)
     ]
     tensors = tensors_in(traced([readers, graph.output_node().args]))
     observed: set[Hashable] = {storage_key(tensor) for tensor in tensors if is_strided(tensor)}

@@ -25,13 +25,11 @@ from .ops.factories import literal
 from .outputs import Boundary
 from .reasons import UNKNOWN_SIZE, why_no_rule
 from .sizes import Sizes, UnknownSize
-from .table import Decline, EmitterChoice, aten, is_view, require, rule_for, tensors_in, traced
+from .table import SIZE_QUERIES, Decline, EmitterChoice, aten, is_view, require, rule_for, tensors_in, traced
 from .transfers import made_safe
 from .use_analysis import VIEW_SCATTERS, observed_storages, read_by_kernels, written_back_nodes
 from .views import scatter_to_view, view_of
 from .writes import as_traced
-
-_SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
 
 
 def lower(
@@ -99,7 +97,7 @@ class _Walk:
 
     def _constant(self, node: Node) -> View | Host:
         constant = self._attribute(node)
-        if is_plain(constant) and not constant.is_conj() and not constant.is_neg():
+        if _is_stored_as_seen(constant):
             view = whole_view(node.name, constant, self._sizes.layout(constant))
             self._boundary.given[view.value] = None
             self._constants[view.value] = self._b.externals.add(constant)
@@ -150,11 +148,11 @@ class _Walk:
         return self._as_call(node)
 
     def _as_index(self, node: Node) -> Index:
-        require(isinstance(traced(node), torch.SymInt) or node.target in _SIZE_QUERIES)
+        require(isinstance(traced(node), torch.SymInt) or node.target in SIZE_QUERIES)
         # A number that was read from data stays a host, so that the assertions about it test the real thing.
-        require(node.target in _SIZE_QUERIES or all(isinstance(self._operand(n), Index) for n in node.all_input_nodes))
-        require(node.target in _SIZE_QUERIES or not isinstance(node.target, Operator | HigherOrderOperator))
-        return (self._sizes.index if node.target in _SIZE_QUERIES else self._sizes.exact_index)(traced(node))
+        require(node.target in SIZE_QUERIES or all(isinstance(self._operand(n), Index) for n in node.all_input_nodes))
+        require(node.target in SIZE_QUERIES or not isinstance(node.target, Operator | HigherOrderOperator))
+        return (self._sizes.index if node.target in SIZE_QUERIES else self._sizes.exact_index)(traced(node))
 
     def _as_view(self, node: Node) -> Any:
         source = node.args[0] if is_view(node) else None
@@ -185,7 +183,7 @@ class _Walk:
         return views if isinstance(result, list | tuple) else views[0]
 
     def _fresh(self, name: str, example: torch.Tensor) -> View:
-        require(is_plain(example) and not example.is_conj() and not example.is_neg())
+        require(_is_stored_as_seen(example))
         self._require_unobserved_surroundings(example)
         return whole_view(name, example, self._sizes.layout(example))
 
@@ -249,6 +247,10 @@ def _arithmetic_first(graph: Graph) -> list[Node]:
         if isinstance(traced(node), torch.SymInt) and not is_operator and early.issuperset(node.all_input_nodes):
             early.add(node)
     return sorted(graph.nodes, key=lambda node: node not in early)
+
+
+def _is_stored_as_seen(item: Any) -> bool:
+    return is_plain(item) and not item.is_conj() and not item.is_neg()
 
 
 def _is_token(node: Node) -> bool:

@@ -11,12 +11,12 @@ from ...ir.expr import INTEGER_TYPES, Expr, apply, const, where
 from ...ir.layout import axes
 from ...ir.values import View
 from ..builder import NUMBER_TYPES, Builder, arithmetic_type
-from ..table import aten, prims, require, rule
+from ..table import aten, prims, require_unpinned, rule
 
 
 @rule(aten.clone, aten._to_copy, aten.lift_fresh_copy)
 def _convert(b: Builder, x: Any, *dtype: Any, **options: Any) -> Expr:
-    require(not options.get("pin_memory"), "its result is pinned")
+    require_unpinned(options)
     if not isinstance(x, View):  # Under `vmap`, a Python number is converted as if it were a tensor.
         return cast(b, b.load(x, (), NUMBER_TYPES.get(type(x))), b.out.dtype)
     b.history.note_copy(b.out.value, x)

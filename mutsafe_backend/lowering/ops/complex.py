@@ -18,7 +18,7 @@ from ...ir.index import Var
 from ...ir.layout import Layout, axes
 from ...ir.values import View
 from ..builder import Builder, Over, fits
-from ..table import COMPLEX_RULES, RULES, aten, prims, require
+from ..table import COMPLEX_RULES, RULES, aten, prims, require, require_unpinned
 from .elementwise import pointwise_overloads
 
 
@@ -158,7 +158,8 @@ def _complex_rule(*operators: Any) -> Callable[[Callable[..., Complex]], None]:
 
     def register(function: Callable[..., Complex]) -> None:
         def lower(b: Builder, *args: Any, **options: Any) -> Expr:
-            require(b.out.dtype.is_complex and not options.get("pin_memory"))
+            require(b.out.dtype.is_complex)
+            require_unpinned(options)
             return _body(b.out, function(b, functools.partial(_element, b, dtype=b.out.dtype.to_real()), *args))
 
         COMPLEX_RULES.update(dict.fromkeys(operators, lower))

@@ -10,13 +10,13 @@ from ...ir.index import Index
 from ...ir.layout import axes
 from ...ir.values import View
 from ..builder import Builder, arithmetic_type
-from ..table import aten, require, rule
+from ..table import aten, require, require_unpinned, rule
 from .casts import cast
 from .cuda import multiply_add
 
 
 def _filled(b: Builder, value: Any, options: dict[str, Any]) -> Expr:
-    require(not options.get("pin_memory"), "its result is pinned")
+    require_unpinned(options)
     return cast(b, b.load(value, ()), b.out.dtype) if isinstance(value, View) else b.load(value, (), b.out.dtype)
 
 
@@ -38,13 +38,13 @@ def _full(b: Builder, *shape_then_value: Any, **options: Any) -> Expr:
 @rule(aten.empty_like, aten.new_empty, aten.new_empty_strided)
 def _empty(b: Builder, *shape: Any, **options: Any) -> View:
     """Allocate the result. As a library call, the operator would keep its operand in memory just for the shape."""
-    require(not options.get("pin_memory"), "its result is pinned")
+    require_unpinned(options)
     return b.allocate(b.out.value).whole()
 
 
 @rule(aten.arange.default, aten.arange.start, aten.arange.start_step)
 def _arange(b: Builder, *limits: Any, **options: Any) -> Expr:
-    require(not options.get("pin_memory"), "its result is pinned")
+    require_unpinned(options)
     start, step = (limits[0] if len(limits) > 1 else 0), (limits[2] if len(limits) > 2 else 1)
     (i,) = axes(b.out.sizes)
     is_on_cpu, is_float = b.device.type == "cpu", b.out.dtype.is_floating_point

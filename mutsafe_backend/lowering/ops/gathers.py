@@ -46,6 +46,11 @@ def fits_within(index: View, x: View, but_for: int | None = None) -> bool:
     return index.ndim == x.ndim > 0 and all(dim == but_for or nonnegative(most - size) for dim, (size, most) in sizes)
 
 
+def picked(b: Builder, x: View, dim: int, index: View, at: Sequence[Index]) -> tuple[Index, ...]:
+    """The coordinates in `x` that gather reads, and scatter writes, for the element of `index` at `at`."""
+    return replaced(at, dim, b.lookup(b.load(index, at), x.sizes[dim], RuntimeError))
+
+
 @rule(aten.index.Tensor, aten._unsafe_index.Tensor)
 def _index(b: Builder, x: View, indices: list[View | None]) -> Expr:
     return b.load(x, indexed(b, x, indices, axes(b.out.sizes), indexed_shape(x, indices)[1]))
@@ -61,8 +66,7 @@ def _index_select(b: Builder, x: View, dim: int, index: View) -> Expr:
 @rule(aten.gather)
 def _gather(b: Builder, x: View, dim: int, index: View, *, sparse_grad: bool) -> Expr:
     require(x.ndim and fits_within(index, x, dim % x.ndim))
-    at = axes(b.out.sizes)
-    return b.load(x, replaced(at, dim, b.lookup(b.load(index, at), x.sizes[dim], RuntimeError)))
+    return b.load(x, picked(b, x, dim, index, axes(b.out.sizes)))
 
 
 @rule(aten.embedding)

@@ -14,7 +14,7 @@ from ...runtime.intrinsics import BadIndexError
 from ..builder import Builder, arithmetic_type, replaced
 from ..table import aten, require, rule
 from ..writes import destination_for, update
-from .gathers import fits_within, indexed, indexed_shape
+from .gathers import fits_within, indexed, indexed_shape, picked
 
 _COMBINERS: dict[str | None, Combiner | None] = {None: None, "add": "add", "sum": "add", "multiply": "mul"}
 _COMBINERS |= {"prod": "mul", "amin": "minimum", "amax": "maximum"}
@@ -150,8 +150,7 @@ def _scatter(b: Builder, x: View, dim: int, index: View, source: Any, reduce: st
     if _COMBINERS[reduce] in ("add", "mul"):
         _require_full_precision(x)
     at = axes(index.sizes)
-    coordinates = replaced(at, dim, b.lookup(b.load(index, at), x.sizes[dim], RuntimeError))
-    return _put(b, x, at, coordinates, b.load(source, at, x.dtype), _COMBINERS[reduce])
+    return _put(b, x, at, picked(b, x, dim, index, at), b.load(source, at, x.dtype), _COMBINERS[reduce])
 
 
 @rule(aten.scatter_add, fusible=False)
