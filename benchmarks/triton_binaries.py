@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
 from mutsafe_backend.codegen.triton.kernel import TritonKernel
-from mutsafe_backend.compat.triton_compiler import registers_and_stack, target_named
+from mutsafe_backend.compat.triton_compiler import registers_and_stack
 from mutsafe_backend.ir.index import by_varying_part, hint, leaves_of, stride_along
 from mutsafe_backend.ir.statements import Partial, Update
 from mutsafe_backend.ir.values import Value
@@ -29,6 +30,13 @@ class Facts:
     registers: int
     spilled_bytes: int
     width: int | None  # In bits, of the narrowest access to memory that is contiguous and aligned, if any is.
+
+
+def target_named(name: str) -> Any:
+    """The target for an architecture such as "sm_90" or "gfx942"."""
+    if name.startswith("sm_"):
+        return GPUTarget("cuda", int(name.removeprefix("sm_")), 32)
+    return GPUTarget("hip", name, 64)
 
 
 def inspect(kernel: TritonKernel, architecture: str, shared: Variant | None = None) -> Facts:

@@ -10,7 +10,6 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 from triton.runtime.jit import JITFunction
@@ -35,13 +34,6 @@ _EAGER_ARITHMETIC = {
     "enable_reflect_ftz": False,  # Or libdevice flushes subnormal numbers to zero.
     "sanitize_overflow": False,  # Integers wrap, also where assertions are on.
 }
-
-
-def target_named(name: str) -> Any:
-    """The target for an architecture such as "sm_90" or "gfx942"."""
-    if name.startswith("sm_"):
-        return GPUTarget("cuda", int(name.removeprefix("sm_")), 32)
-    return GPUTarget("hip", name, 64)
 
 
 def driver() -> Any:

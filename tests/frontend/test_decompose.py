@@ -7,6 +7,7 @@ from torch._decomp import get_decompositions
 from torch._dynamo.exc import BackendCompilerFailed
 
 from mutsafe_backend import DecompositionError, MutsafeWarning
+from mutsafe_backend.errors import warn
 from mutsafe_backend.frontend.decompose.driver import decompose
 from mutsafe_backend.frontend.passes.mutation_check import check_mutations, updated_inputs
 from tests.support import assert_matches_eager, assert_same, ramp
@@ -16,7 +17,7 @@ aten = torch.ops.aten
 
 
 def applied(table, module):
-    decomposed = decompose(module, table, fuses=lambda node: True)
+    decomposed = decompose(module, table, fuses=lambda node: True, strict=False, warn=warn)
     check_mutations(decomposed, stage="test", updates=updated_inputs(module))
     return decomposed
 

@@ -1,15 +1,19 @@
 """Stock decompositions give eager's results, and are used only where they pay."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from mutsafe_backend.frontend.decompose.driver import decompose
+from mutsafe_backend.errors import warn
+from mutsafe_backend.frontend.decompose import driver
 from mutsafe_backend.frontend.decompose.stock import STOCK
 from tests.support import assert_matches_eager, assert_same
 from tests.support.graphs import assert_values_are_truthful, calls, operators, traced
 
 aten = torch.ops.aten
+decompose = partial(driver.decompose, strict=False, warn=warn)
 
 
 def all_but_stock(node):

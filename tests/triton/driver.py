@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from mutsafe_backend.compat.triton_compiler import target_named
+from benchmarks.triton_binaries import target_named
 from mutsafe_backend.runtime.triton_devices import Variant, device_for
 
 _PARAMETER_BYTES = 4096

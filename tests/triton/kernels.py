@@ -19,7 +19,7 @@ def loops(*extents):
 
 
 def compile_for(architecture, variant):
-    from mutsafe_backend.compat.triton_compiler import target_named
+    from benchmarks.triton_binaries import target_named
 
     return triton_devices.compile_for(target_named(architecture), variant)
 

@@ -19,7 +19,7 @@ from ...compat import fakes
 from ...compat.calls import call_name
 from ...compat.higher_order import flex_attention
 from ...compat.pure_trace import LazyGraphModule, tree_flatten, tree_leaves
-from ...errors import DecompositionError, UnsupportedError, warn
+from ...errors import DecompositionError, UnsupportedError
 from ...options import Decompositions
 from ...quirks import eager_refuses_types
 from ..fake_storages import correct_aliasing, follow_replaced_inputs, values_of
@@ -38,8 +38,8 @@ def decompose(
     user_table: Decompositions,
     *,
     fuses: Callable[[Node], bool],
-    strict: bool = False,
-    warn: Callable[[str], None] = warn,
+    strict: bool,
+    warn: Callable[[str], None],
 ) -> GraphModule:
     """A copy of `module` with the user's decompositions applied, and the stock ones whose pieces all fuse."""
     return _Decomposer(module, user_table, fuses, strict, warn).run()
