@@ -16,7 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from .tensor_state import hint_of
+from .tensor_state import copy_lazy_bits, hint_of
 
 _SETTINGS = {
     "backward_pass_autocast": "off",  # Eager's backward runs outside autocast, in the dtypes that forward chose.
@@ -197,8 +197,7 @@ def on_own_storage(fake: Tensor, *, keep_place: bool, layout: Tensor | None = No
             twin = storage.as_strided(layout.shape, layout.stride(), layout.storage_offset()).detach()
         else:
             twin = fake.new_empty_strided(layout.shape, layout.stride())
-    torch._C._set_conj(twin, fake.is_conj())
-    torch._C._set_neg(twin, fake.is_neg())
+    copy_lazy_bits(twin, fake)
     torch._mirror_autograd_meta_to(fake, twin)  # type: ignore[attr-defined]
     return twin
 
@@ -209,6 +208,5 @@ def fake_like(fake: Any, number: Callable[[Any], Any]) -> Tensor:
     layout = [*map(number, fake.shape)], [*map(number, fake.stride())], number(fake.storage_offset())
     with fake.fake_mode, fake.fake_mode.shape_env.suppress_guards():
         twin = torch.empty(length, dtype=fake.dtype, device=fake.device).as_strided(*layout).detach()
-    torch._C._set_conj(twin, fake.is_conj())
-    torch._C._set_neg(twin, fake.is_neg())
+    copy_lazy_bits(twin, fake)
     return twin

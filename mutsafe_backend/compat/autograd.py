@@ -17,12 +17,13 @@ without_autocast = torch._C._DisableAutocast
 SavedTensor = torch._C._autograd.SavedTensor
 
 _make_saved_tensor = getattr(torch._C._autograd, "_make_saved_tensor", None)  # Torch 2.11 has none.
-_default_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+# Gives the innermost pair of functions that pack and unpack what autograd saves, or None.
+saved_tensor_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
 
 
 def saved_without_elements(tensor: Tensor) -> Any:
     """A `SavedTensor` that unpacks to an empty tensor with this one's history, or None if there can be none."""
-    if _make_saved_tensor is None or _default_saving_hooks(True):
+    if _make_saved_tensor is None or saved_tensor_hooks():
         return None
     saved = _make_saved_tensor(tensor, False)
     saved.register_hooks(type, _no_elements)
@@ -98,7 +99,7 @@ def is_in_func_transform() -> bool:
 
 def may_be_transformed() -> bool:
     """Whether a gradient may be dual, or be wrapped by a transform of `torch.func`."""
-    return forward_ad._current_level >= 0 or _functorch.peek_interpreter_stack() is not None
+    return is_in_dual_level() or is_in_func_transform()
 
 
 def is_legacy_batched(value: Any) -> bool:

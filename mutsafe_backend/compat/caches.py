@@ -22,6 +22,8 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn import attention
 
+from .autograd import saved_tensor_hooks
+
 __all__ = ["HopSchema", "SerializableCallable"]
 
 _STATIC = "_dynamo_static_input_type"
@@ -62,15 +64,15 @@ def tracing_settings() -> list[Any]:
         torch._C._is_view_replay_enabled(),
         torch._C._is_torch_function_enabled(),
         torch.autograd.forward_ad._current_level,
-        torch._C._autograd._top_saved_tensors_default_hooks(True) if _has_traceable_hooks() else None,
+        _traceable_hooks(),
         torch.overrides._get_current_function_mode_stack(),
     ]
 
 
-def _has_traceable_hooks() -> bool:
-    """Whether AOTAutograd puts the present hooks for saved tensors into its graphs. Others run around them."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return bool(hooks) and all(isinstance(each, GraphModule) for each in hooks)
+def _traceable_hooks() -> Any:
+    """The present hooks for saved tensors, if AOTAutograd puts them into its graphs. Others run around them."""
+    hooks = saved_tensor_hooks()
+    return hooks if hooks and all(isinstance(each, GraphModule) for each in hooks) else None
 
 
 def fake_state(fake: FakeTensor) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from .autograd import saved_tensor_hooks
 from .garbage import without_collection
 
 Result = TypeVar("Result")
@@ -38,7 +39,7 @@ def is_dispatch_mode_active() -> bool:
 
 
 def has_saved_tensor_hooks() -> bool:
-    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return saved_tensor_hooks() is not None
 
 
 def library_settings() -> tuple[Any, ...]:

@@ -12,7 +12,8 @@ from torch.fx.experimental import symbolic_shapes
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.functions import Max
 
-from .tensor_state import storage_key
+from .autograd import without_autocast
+from .tensor_state import copy_lazy_bits, storage_key
 
 __all__ = [
     "FakeTensorMode",
@@ -46,7 +47,7 @@ def as_fake(mode: FakeTensorMode, tensor: torch.Tensor) -> torch.Tensor:
 @contextlib.contextmanager
 def fake_execution(mode: FakeTensorMode) -> Iterator[None]:
     """Run operators on fake tensors as a traced graph does: below autograd and autocast."""
-    with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+    with mode, enable_python_dispatcher(), torch.no_grad(), without_autocast():
         yield
 
 
@@ -73,8 +74,7 @@ def on_storage(tensor: torch.Tensor, owner: torch.Tensor) -> torch.Tensor:
     unguarded = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
     with torch._C._DisableTorchDispatch(), in_kernel_invocation_manager(mode), unguarded:
         meta = torch.empty(0, dtype=tensor.dtype, device="meta").set_(storage, *layout)
-        torch._C._set_conj(meta, tensor.is_conj())
-        torch._C._set_neg(meta, tensor.is_neg())
+        copy_lazy_bits(meta, tensor)
     return FakeTensor(mode, meta, tensor.device)
 
 

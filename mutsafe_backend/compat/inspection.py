@@ -1,4 +1,4 @@
-"""What the diagnostics need of torch: Dynamo's bookkeeping, a hook on every operator, and tensors rebuilt."""
+"""What diagnostics and caches need of torch: Dynamo's bookkeeping, a hook on every operator, and tensors rebuilt."""
 
 import contextlib
 import re
@@ -11,7 +11,9 @@ from torch._dynamo import compiled_autograd, utils
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .autograd import saved_tensor_hooks
 from .operators import Operator
+from .tensor_state import copy_lazy_bits
 
 _MODULE_STEP = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
 _NTH_KEY = re.compile(r"list\(dict\.keys\([\w.]+\)\)\[(\d+)\]")
@@ -58,7 +60,7 @@ def is_under_transform() -> bool:
 def outside_saved_tensor_hooks() -> Iterator[None]:
     """Hide what autograd saves meanwhile from an enclosing checkpoint, which counts saved tensors."""
     autograd, suspended = torch._C._autograd, []
-    while hooks := autograd._top_saved_tensors_default_hooks(True):
+    while hooks := saved_tensor_hooks():
         suspended.append(hooks)
         autograd._pop_saved_tensors_default_hooks()
     try:
@@ -90,8 +92,7 @@ class AfterEachOperator(TorchDispatchMode):
 
 def with_type_and_bits_of(original: Tensor, plain: Tensor) -> Tensor:
     """Give `plain` the subclass of `original`, and its lazy conjugation and negation."""
-    torch._C._set_conj(plain, original.is_conj())
-    torch._C._set_neg(plain, original.is_neg())
+    copy_lazy_bits(plain, original)
     return plain if type(original) is Tensor else Tensor._make_subclass(type(original), plain)
 
 

@@ -76,3 +76,13 @@ def only_forwards_gradients(tensor: Tensor) -> bool:
 def looks_channels_last(sizes: Sequence[Any], strides: Sequence[Any]) -> bool:
     """Whether convolutions take this layout for channels-last. The strides of dimensions of size 1 count too."""
     return are_strides_like_channels_last_or_false(sizes, strides)
+
+
+def lazy_bits(tensor: Tensor) -> tuple[bool, bool]:
+    """Whether the tensor's elements are the conjugates, and the negatives, of what its memory holds."""
+    return tensor.is_conj(), tensor.is_neg()
+
+
+def copy_lazy_bits(target: Tensor, source: Tensor) -> None:
+    torch._C._set_conj(target, source.is_conj())
+    torch._C._set_neg(target, source.is_neg())

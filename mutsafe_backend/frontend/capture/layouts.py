@@ -4,13 +4,20 @@ import torch
 from torch import Tensor
 
 from ...compat import functionalization as functional
+from ...compat.tensor_state import lazy_bits
 from ...footprint import Footprint
+from ...runtime.tensors import with_bits_toggled
 
 aten = torch.ops.aten
 
 
 def same_layout(first: Tensor, second: Tensor) -> bool:
     return Footprint.of(first).same_as(Footprint.of(second))
+
+
+def same_form(first: Tensor, second: Tensor) -> bool:
+    """Whether two values agree in layout and lazy bits, so that the views of one can be made of the other."""
+    return same_layout(first, second) and lazy_bits(first) == lazy_bits(second)
 
 
 def with_layout_of(model: Tensor, tensor: Tensor) -> Tensor:
@@ -20,19 +27,9 @@ def with_layout_of(model: Tensor, tensor: Tensor) -> Tensor:
         return aten.copy(model, tensor)
 
 
-def lazy_bits(tensor: Tensor) -> tuple[bool, bool]:
-    """Whether the tensor's elements are the conjugates, and the negatives, of what its memory holds."""
-    return tensor.is_conj(), tensor.is_neg()
-
-
-def toggled(tensor: Tensor, bits: tuple[bool, bool]) -> Tensor:
-    """A view with these lazy bits flipped. A tensor toggled by its own bits shows its plain memory."""
-    tensor = aten._conj(tensor) if bits[0] else tensor
-    return aten._neg_view(tensor) if bits[1] else tensor
-
-
 def with_bits_of(model: Tensor, tensor: Tensor) -> Tensor:
     """A copy of `tensor` with the layout and the lazy bits of `model`."""
     bits = lazy_bits(model)
     with functional.keeping_offsets():
-        return toggled(aten.copy(toggled(model, bits), toggled(tensor, bits)), bits)
+        # A tensor toggled by its own bits shows its plain memory.
+        return with_bits_toggled(aten.copy(with_bits_toggled(model, *bits), with_bits_toggled(tensor, *bits)), *bits)

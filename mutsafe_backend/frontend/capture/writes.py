@@ -19,12 +19,12 @@ from ...compat import functionalization as functional
 from ...compat.functionalization import FunctionalTensor, holding, value_of
 from ...compat.operators import Operator
 from ...compat.schemas import by_name, is_foreach, returns_argument, written_parameters
-from ...compat.tensor_state import bump_versions, storage_key
+from ...compat.tensor_state import bump_versions, lazy_bits, storage_key
 from ...footprint import Footprint, collisions
 from ..refusals import Unrepresentable
 from .custom_operators import call_on_copies, has_own_rule, kernel_bumps_versions, runs_on_copies
 from .fixups import call_with_meta_fixups
-from .layouts import lazy_bits, same_layout, with_bits_of
+from .layouts import same_form, with_bits_of
 from .mutation_analysis import MutationAnalysis, Storage, writes_reach_base
 
 aten = torch.ops.aten
@@ -89,7 +89,7 @@ def _call_builtin(
     args, kwargs = _substitute((tuple(args), dict(kwargs)), targets, temporaries)
     result = call_with_meta_fixups(operator, args, kwargs)
     for region, old, temporary in zip(regions, before, temporaries):
-        if temporary is not region or not _same_form(old, value_of(region)):
+        if temporary is not region or not same_form(old, value_of(region)):
             _store(analysis.storage_of(region), region, old, value_of(temporary))
     return _substitute(result, temporaries, targets)
 
@@ -139,7 +139,7 @@ def _store(storage: Storage, target: Tensor, old: Tensor, new: Tensor) -> None:
         if writes_reach_base(target):
             functional.assign(target, _laid_out_like(old, new))
             new = value_of(root)
-            if _same_form(old_root, new):
+            if same_form(old_root, new):
                 return
         else:
             new = _scatter(root, target, holding(new))
@@ -148,12 +148,7 @@ def _store(storage: Storage, target: Tensor, old: Tensor, new: Tensor) -> None:
 
 
 def _laid_out_like(old: Tensor, new: Tensor) -> Tensor:
-    return new if _same_form(old, new) else value_of(with_bits_of(holding(old), holding(new)))
-
-
-def _same_form(old: Tensor, new: Tensor) -> bool:
-    """Whether two values agree in layout and lazy bits, so that the old one's views can be made of the new one."""
-    return same_layout(old, new) and lazy_bits(old) == lazy_bits(new)
+    return new if same_form(old, new) else value_of(with_bits_of(holding(old), holding(new)))
 
 
 def _scatter(root: Tensor, view: Tensor, contents: Tensor) -> Tensor:

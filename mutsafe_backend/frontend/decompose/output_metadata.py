@@ -11,7 +11,8 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from ...compat.fakes import equal_unless_empty, is_strided, on_storage, storage_key
+from ...compat.fakes import equal_unless_empty, is_strided, on_storage
+from ...compat.tensor_state import lazy_bits, storage_key
 
 aten = torch.ops.aten
 
@@ -100,7 +101,7 @@ def _same_type(got: Any, wanted: Any) -> bool:
 
 def _same_layout(got: torch.Tensor, wanted: torch.Tensor) -> bool:
     return (
-        (got.is_conj(), got.is_neg()) == (wanted.is_conj(), wanted.is_neg())
+        lazy_bits(got) == lazy_bits(wanted)
         and statically_known_true(got.storage_offset() == wanted.storage_offset())
         and _same_strides(got, wanted)
     )

@@ -19,10 +19,10 @@ from ...compat.min_cut import is_tangent
 from ...compat.pure_trace import tree_leaves, tree_map
 from ...compat.schemas import with_effects
 from ...compat.symbols import expression_of
-from ...compat.tensor_state import storage_key
+from ...compat.tensor_state import lazy_bits, storage_key
 from ...footprint import Footprint
 from ..aot_graph import AOTGraph, BoxedFunction
-from ..capture.layouts import lazy_bits, same_layout
+from ..capture.layouts import same_form
 from ..capture.unused_results import FACTORIES
 from ..new_nodes import add_call, add_empty, add_size, integer_inputs, replace_argument
 from ..partition.recomputation import is_view
@@ -149,7 +149,7 @@ class _Rebasing:
             return None
         candidates = [self._add_copy(each) for each in self._known.get(self._number(node), ())]
         for each in candidates:
-            if same_layout(each.meta["val"], value) and lazy_bits(each.meta["val"]) == lazy_bits(value):
+            if same_form(each.meta["val"], value):
                 return each
         footprint = Footprint.of(value)
         is_plain = expression_of(footprint.start) == 0 and not footprint.may_overlap_itself()
