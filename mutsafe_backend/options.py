@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .compat.inductor_config import inductor_option_names
-from .compat.operators import Operator, OperatorPacket
+from .compat.operators import Operator, OperatorPacket, overloads_of
 from .errors import OptionError, warn
 from .inductor_options import counterparts, spelled
 
@@ -116,8 +116,8 @@ def _decompositions(source: str, value: Any) -> Decompositions:
         if isinstance(key, Operator):
             table[key] = function
         else:
-            for overload in key.overloads():
-                table.setdefault(getattr(key, overload), function)
+            for overload in overloads_of(key):
+                table.setdefault(overload, function)
     return table
 
 

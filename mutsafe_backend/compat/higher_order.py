@@ -8,6 +8,7 @@ from torch._higher_order_ops import auto_functionalize, triton_kernel_wrap
 from torch._higher_order_ops.flex_attention import _math_attention_inner, sdpa_dense_backward
 
 from .operators import Operator
+from .schemas import written_parameters
 
 auto_functionalized = auto_functionalize.auto_functionalized
 auto_functionalized_v2 = auto_functionalize.auto_functionalized_v2
@@ -17,10 +18,6 @@ flex_attention_backward, flex_backward_in_eager = torch.ops.higher_order.flex_at
 is_tensorlist_like_type = torch._library.utils.is_tensorlist_like_type
 triton_kernel_functional = triton_kernel_wrap.triton_kernel_wrapper_functional
 triton_kernel_mutation = triton_kernel_wrap.triton_kernel_wrapper_mutation
-
-
-def written_parameters(op: Operator) -> list[str]:
-    return auto_functionalize.get_mutable_args(op)[0]
 
 
 def allocates_its_targets(op: Operator) -> bool:

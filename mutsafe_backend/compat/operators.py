@@ -18,6 +18,7 @@ __all__ = [
     "bind_arguments",
     "direct_callable",
     "fma",
+    "overloads_of",
     "real_tensors",
     "schemas_of",
 ]
@@ -33,6 +34,13 @@ def bind_arguments(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any])
         else:
             positional.append(value)
     return positional, keywords
+
+
+def overloads_of(op: object) -> list[Operator]:
+    """The operators of a packet, or an operator itself. Anything else has none."""
+    if isinstance(op, OperatorPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    return [op] if isinstance(op, Operator) else []
 
 
 def schemas_of(op: Operator | OperatorPacket) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._higher_order_ops.effects import with_effects
 
-from .operators import Operator
+from .operators import Operator, bind_arguments
 
 __all__ = ["with_effects"]
 
@@ -37,10 +37,23 @@ def writes_a_list(operator: Operator, *, as_out: bool) -> bool:
 
 def by_name(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Every argument of a call, defaults included."""
-    return {
-        parameter.name: args[n] if n < len(args) else kwargs.get(parameter.name, parameter.default_value)
-        for n, parameter in enumerate(operator._schema.arguments)
-    }
+    positional, keywords = bind_arguments(operator, args, kwargs)
+    return {parameter.name: value for parameter, value in zip(operator._schema.arguments, positional)} | keywords
+
+
+@functools.cache
+def is_seeded(target: Any) -> bool:
+    return isinstance(target, Operator) and torch.Tag.nondeterministic_seeded in target.tags
+
+
+def draws_random_numbers(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether a call uses the generator. Attention is tagged as random even without dropout, so that is checked."""
+    return is_seeded(target) and bool(by_name(target, args, kwargs).get("dropout_p") != 0)
+
+
+def is_pointwise(operator: Operator) -> bool:
+    """Whether each element of the result follows from the operands' elements at its place, and from nothing else."""
+    return torch.Tag.pointwise in operator.tags and not is_seeded(operator)
 
 
 def returns_argument(operator: Operator) -> bool:

@@ -9,6 +9,7 @@ from torch.fx import Node, map_arg
 
 from ..compat.operators import Operator
 from ..compat.pure_trace import tree_leaves
+from ..compat.schemas import is_seeded
 from ..compat.tensor_state import hint_of
 from .kernel_probe import CannotProbe, ProbeTensor, real_results
 
@@ -21,7 +22,7 @@ def kernel_refuses(node: Node) -> bool:
     operator = node.target
     assert isinstance(operator, Operator)
     takes_gradient = any(parameter.name.startswith("grad") for parameter in operator._schema.arguments)
-    if takes_gradient or torch.Tag.nondeterministic_seeded in operator.tags:
+    if takes_gradient or is_seeded(operator):
         return False
     args, kwargs = map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]

@@ -13,10 +13,6 @@ from .kernel_probe import CannotProbe, ProbeTensor, probe_tensor, real_results
 aten = torch.ops.aten
 
 
-def is_pointwise(operator: Operator) -> bool:
-    return torch.Tag.pointwise in operator.tags and torch.Tag.nondeterministic_seeded not in operator.tags
-
-
 def contiguous(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], result: Tensor) -> Tensor:
     return in_order(result, range(result.ndim))
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..compat.schemas import is_foreach, writes_a_list, written_parameters
+from ..compat.schemas import is_foreach, is_pointwise, writes_a_list, written_parameters
 from . import dtypes, dynamo_graph, meta_fixups, python_kernels, refusals, strides, symbolic_floats
 from .quirk import Quirk, Remedy
 
@@ -138,7 +138,7 @@ QUIRKS = (
     # Strides
     # Many fake kernels are chains of other operators, and order the dimensions as the last of those does. The real
     # kernel is asked on the CPU, so an operator belongs in the third entry unless a GPU gives the same strides.
-    Quirk("pointwise_strides", strides.is_pointwise, Remedy.EAGER_STRIDES, strides.as_probed),
+    Quirk("pointwise_strides", is_pointwise, Remedy.EAGER_STRIDES, strides.as_probed),
     Quirk("strides", _aten("""
           binary_cross_entropy floor_divide index isin nll_loss2d_forward normal poisson _standard_gamma
           upsample_bilinear2d upsample_trilinear3d

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node, map_arg
 
 from ...compat.calls import call_name, is_numpy_call
-from ...compat.operators import Operator, OperatorPacket
+from ...compat.operators import Operator, overloads_of
 from ...compat.schemas import has_kernel, is_view, written_parameters
 from ...quirks import Remedy, find
 from .custom_operators import has_own_rule
@@ -63,20 +63,20 @@ def takes_tensors_as_models(view: Node) -> bool:
 def may_address_storage(node: Node) -> bool:
     """Whether the call may depend on a storage offset. So may any whose body Dynamo has not traced."""
     if is_custom_call(node):
-        return any(has_kernel(operator, "CompositeImplicitAutograd") for operator in _operators(node))
+        return any(has_kernel(operator, "CompositeImplicitAutograd") for operator in overloads_of(node.target))
     package = (getattr(node.target, "__module__", None) or "").partition(".")[0]
     is_users = node.op == "call_function" and package not in ("torch", "_operator", "builtins", "math")
     return is_users or call_name(node) in _OPAQUE or call_name(node) in _ADDRESSING
 
 
 def is_custom_call(node: Node) -> bool:
-    return bool(operators := _operators(node)) and not has_own_rule(operators[0])
+    return bool(operators := overloads_of(node.target)) and not has_own_rule(operators[0])
 
 
 def written_operands(node: Node) -> list[Node]:
     """The nodes whose tensors a call may write. For a custom operator that writes any, that is every operand."""
     if is_custom_call(node):
-        return node.all_input_nodes if any(map(written_parameters, _operators(node))) else []
+        return node.all_input_nodes if any(map(written_parameters, overloads_of(node.target))) else []
     name = call_name(node)
     written: list[Node] = []
     if _is_told_inplace(node) or name.endswith(("_", "setitem")) or name in _AUGMENTED_ASSIGNMENTS:
@@ -99,13 +99,6 @@ def changes_metadata(node: Node) -> bool:
     )
 
 
-def _operators(node: Node) -> list[Operator]:
-    if isinstance(node.target, OperatorPacket):
-        return [getattr(node.target, each) for each in node.target.overloads()]
-    return [node.target] if isinstance(node.target, Operator) else []
-
-
 @functools.cache
 def _overloads(name: str) -> tuple[Operator, ...]:
-    packet = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
-    return tuple(getattr(packet, each) for each in packet.overloads()) if isinstance(packet, OperatorPacket) else ()
+    return () if name.startswith("__") else tuple(overloads_of(getattr(torch.ops.aten, name, None)))

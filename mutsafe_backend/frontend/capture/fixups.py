@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...compat.operators import Operator
 from ...compat.python_dispatch import Kernels
-from ...compat.schemas import by_name, returns_argument
+from ...compat.schemas import by_name, is_seeded, returns_argument
 from ...quirks import Remedy, entries, find
 from ..refusals import Unrepresentable
 
@@ -51,7 +51,7 @@ def _with_eager_type(operator: Operator, args: Sequence[Any], kwargs: Mapping[st
     wanted = quirk.fix(operator, args, kwargs)
     if wanted in (None, result.dtype):
         return result
-    if torch.Tag.nondeterministic_seeded in operator.tags:  # It would draw other numbers in another type.
+    if is_seeded(operator):  # It would draw other numbers in another type.
         raise Unrepresentable(f"torch traces {operator} as returning {result.dtype}, but it returns {wanted}")
     widest = functools.reduce(torch.promote_types, types)
     named = by_name(operator, args, kwargs)

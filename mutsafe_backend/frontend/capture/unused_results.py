@@ -26,7 +26,7 @@ aten = torch.ops.aten
 Tangents = frozenset[int]
 
 _ABSENT = "mutsafe: absent gradients"
-FACTORIES = frozenset(
+_FACTORIES = frozenset(
     {
         *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
         *(aten.rand_like, aten.randn_like, aten.randint_like, bernoulli_like),
@@ -133,6 +133,9 @@ def _among(nodes: Collection[Node], user: Node) -> list[Node]:
     return [operand for operand in user.all_input_nodes if operand in nodes]
 
 
+def takes_only_a_shape(node: Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in _FACTORIES
+
+
 def _passes_gradients_on(node: Node) -> bool:
-    takes_only_a_shape = getattr(node.target, "overloadpacket", None) in FACTORIES
-    return isinstance(node.meta.get("val"), Tensor | tuple | list) and not takes_only_a_shape
+    return isinstance(node.meta.get("val"), Tensor | tuple | list) and not takes_only_a_shape(node)

@@ -17,17 +17,16 @@ from ...compat.aot import editable_copy
 from ...compat.fakes import on_storage
 from ...compat.min_cut import is_tangent
 from ...compat.pure_trace import tree_leaves, tree_map
-from ...compat.schemas import with_effects
+from ...compat.schemas import is_seeded, with_effects
 from ...compat.symbols import expression_of
 from ...compat.tensor_state import lazy_bits, storage_key
 from ...footprint import Footprint
 from ..aot_graph import AOTGraph, BoxedFunction
 from ..capture.layouts import same_form
-from ..capture.unused_results import FACTORIES
+from ..capture.unused_results import takes_only_a_shape
 from ..new_nodes import add_call, add_empty, add_size, integer_inputs, replace_argument
 from ..partition.recomputation import is_view
 from ..partition.rematerialization import POOLS
-from ..passes.rng_ordering import is_seeded
 from ..refusals import Unrepresentable
 from ..source import source_line
 from .numbering import ORIGIN, Numbering, Origin
@@ -193,6 +192,6 @@ def _follow_source(view: Node) -> None:
 
 def _layout_operand(node: Node) -> int | None:
     """The position of an operand whose elements the call does not read."""
-    if node.target is aten.copy.default or getattr(node.target, "overloadpacket", None) in FACTORIES:
+    if node.target is aten.copy.default or takes_only_a_shape(node):
         return 0
     return 1 if node.target in POOLS else None

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 
 from ...compat.fakes import equal_unless_empty, is_strided
 from ...compat.operators import Operator, onednn_convolves
+from ...compat.schemas import is_pointwise
 from ..derivatives.numbering import ORIGIN
 from ..fake_storages import values_of
 from ..new_nodes import add_call
@@ -191,9 +192,8 @@ def _is_indifferent(node: Node) -> bool:
     target = node.target
     if not isinstance(target, Operator):
         return target is operator.getitem
-    is_pointwise = torch.Tag.pointwise in target.tags and torch.Tag.nondeterministic_seeded not in target.tags
     is_builtin = target.namespace == "aten" and not target._schema.is_mutable
-    return is_builtin and (is_pointwise or target in _ALIASES or target.overloadpacket in _INDIFFERENT)
+    return is_builtin and (is_pointwise(target) or target in _ALIASES or target.overloadpacket in _INDIFFERENT)
 
 
 def _is_relayable(node: Node) -> bool:

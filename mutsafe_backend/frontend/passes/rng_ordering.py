@@ -4,7 +4,6 @@ AOTAutograd takes random operators for pure. One that it drops or moves changes 
 So while it works, each has an anchor: a user that counts as an effect and does nothing.
 """
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,14 +12,14 @@ from torch.fx import Graph, GraphModule, Node
 
 from ...compat.min_cut import keep_in_backward, keep_in_own_pass, traced_in_backward
 from ...compat.operators import HigherOrderOperator, Operator
-from ...compat.schemas import by_name
+from ...compat.schemas import draws_random_numbers, is_seeded
 from ..capture.writes import tensors_in
 
 _ANCHOR = torch.ops.aten._assert_tensor_metadata.default
 
 
 def anchor_if_random(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
-    if is_seeded(operator) and by_name(operator, args, kwargs).get("dropout_p") != 0:
+    if draws_random_numbers(operator, args, kwargs):
         for tensor in tensors_in([result])[:1]:
             _ANCHOR(tensor)
 
@@ -30,7 +29,7 @@ def may_use_rng(node: Node) -> bool:
     if not isinstance(node.target, Operator):
         return isinstance(node.target, HigherOrderOperator)
     if is_seeded(node.target):
-        return by_name(node.target, node.args, node.kwargs).get("dropout_p") != 0
+        return draws_random_numbers(node.target, node.args, node.kwargs)
     return node.target.namespace not in ("aten", "prims")
 
 
@@ -63,8 +62,3 @@ def remove_anchors(module: GraphModule) -> None:
 def _anchors(graph: Graph) -> list[Node]:
     asserts = graph.find_nodes(op="call_function", target=_ANCHOR)
     return [node for node in asserts if len(node.args) == 1 and not node.kwargs]
-
-
-@functools.cache
-def is_seeded(target: Any) -> bool:
-    return isinstance(target, Operator) and torch.Tag.nondeterministic_seeded in target.tags
