@@ -127,9 +127,8 @@ def _compile_aot_graph(
 
 def _donated(aot_graph: AOTGraph, settings: Options) -> frozenset[int]:
     """The inputs that may be written over: none in a GPU's backward, if a captured forward holds what it saves."""
-    examples = (node.meta.get("val") for node in aot_graph.module.graph.find_nodes(op="placeholder"))
     is_lent = settings.cudagraphs and any(
-        isinstance(each, Tensor) and cuda_graphs.is_gpu(each.device) for each in examples
+        isinstance(each, Tensor) and cuda_graphs.is_gpu(each.device) for each in aot_graph.examples
     )
     return frozenset() if is_lent else aot_graph.donated
 

@@ -16,6 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
+from .calls import example_of
 from .tensor_state import copy_lazy_bits, hint_of
 
 _SETTINGS = {
@@ -82,7 +83,7 @@ def guard_inputs_as_they_arrive(module: GraphModule, inputs: Sequence[Any]) -> N
     """Have Dynamo derive its guards from the inputs' first layouts, which the trace may have changed in place."""
     shape_env = fake_mode_for(*inputs).shape_env
     placeholders = module.graph.find_nodes(op="placeholder")
-    arrivals = {id(node.meta.get("example_value")): value for node, value in zip(placeholders, inputs)}
+    arrivals = {id(example_of(node)): value for node, value in zip(placeholders, inputs)}
     for tracked in (shape_env and shape_env.tracked_fakes) or ():
         if type(tracked.fake) is FakeTensor and id(tracked.fake) in arrivals:
             tracked.fake = fake_of(arrivals[id(tracked.fake)])
@@ -181,7 +182,7 @@ def fake_mode_for(*values: Any) -> FakeTensorMode:
 
 def with_dynamos_symbols(fake: Tensor, placeholder: Node) -> Tensor:
     """`fake`, or Dynamo's own fake tensor if `fake` has new symbols, which no guard may mention."""
-    own: Any = placeholder.meta.get("example_value")
+    own = example_of(placeholder)
     if type(own) is not FakeTensor or free_symbols(fake) <= free_symbols(own):
         return fake
     hints = [[hint_of(number) for number in (*each.shape, *each.stride())] for each in (fake, own)]

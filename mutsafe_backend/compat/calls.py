@@ -1,5 +1,7 @@
 """Names the calls in Dynamo's graph, which still uses torch's Python interface and Dynamo's wrappers for NumPy."""
 
+from typing import Any
+
 from torch._dynamo.utils import (
     numpy_attr_wrapper,
     numpy_method_wrapper,
@@ -33,6 +35,11 @@ def is_numpy_call(node: Node) -> bool:
 def nested_nodes(module: GraphModule) -> list[Node]:
     """The nodes of a graph and of all its subgraphs."""
     return [node for each in module.modules() if isinstance(each, GraphModule) for node in each.graph.nodes]
+
+
+def example_of(node: Node) -> Any:
+    """The fake value that Dynamo has noted on a node, if any."""
+    return node.meta.get("example_value")
 
 
 def traced_storages(node: Node) -> list[StorageKey | None]:

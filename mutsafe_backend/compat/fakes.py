@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.functions import Max
@@ -29,10 +29,16 @@ __all__ = [
     "on_new_storage",
     "on_storage",
     "storage_key",
+    "values_of",
 ]
 
 # Raised on a question about sizes that may not be settled by a guard, or that no guard could settle.
 GuardNeeded = symbolic_shapes.GuardOnDataDependentSymNode
+
+
+def values_of(nodes: Any) -> Any:
+    """A tree of nodes, with each replaced by its fake value."""
+    return map_arg(nodes, lambda node: node.meta.get("val"))
 
 
 def fake_mode_of(graph: Graph) -> FakeTensorMode:

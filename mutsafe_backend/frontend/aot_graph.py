@@ -33,6 +33,11 @@ class AOTGraph:
         return self.kind in ("inference", "forward") and not self.is_gradient
 
     @property
+    def examples(self) -> list[Any]:
+        """The fake values of the inputs."""
+        return [node.meta.get("val") for node in self.module.graph.find_nodes(op="placeholder")]
+
+    @property
     def tangents(self) -> dict[int, Node]:
         """The gradients that a backward graph is given, by position."""
         inputs = self.module.graph.find_nodes(op="placeholder") if self.kind == "backward" else ()

@@ -3,16 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
-from ..compat.fakes import is_strided, on_new_storage, on_storage, storage_key
+from ..compat.fakes import is_strided, on_new_storage, on_storage, values_of
 from ..compat.pure_trace import tree_leaves, tree_map
+from ..compat.tensor_state import storage_key
 from ..quirks import Remedy, find, returns_new_tensors
-
-
-def values_of(nodes: Any) -> Any:
-    """A tree of nodes, with each replaced by its fake value."""
-    return map_arg(nodes, lambda node: node.meta.get("val"))
 
 
 def follow_replaced_inputs(copy: Node, original: Node, replacements: Mapping[Node, Any]) -> None:

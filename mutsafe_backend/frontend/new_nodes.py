@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,6 +13,11 @@ from ..compat.fakes import fake_execution
 from ..compat.symbols import expression_of, in_python_operators
 
 aten = torch.ops.aten
+
+
+def after_inputs(graph: Graph) -> AbstractContextManager[Any]:
+    """A context in which new nodes go right after the graph's placeholders."""
+    return graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder"))
 
 
 def add_call(graph: Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

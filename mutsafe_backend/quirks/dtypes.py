@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
+from ..compat.fakes import values_of
 from ..compat.operators import Operator
 from ..compat.pure_trace import tree_leaves
 from ..compat.schemas import is_seeded
@@ -24,7 +25,7 @@ def kernel_refuses(node: Node) -> bool:
     takes_gradient = any(parameter.name.startswith("grad") for parameter in operator._schema.arguments)
     if takes_gradient or is_seeded(operator):
         return False
-    args, kwargs = map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
+    args, kwargs = values_of((node.args, node.kwargs))
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     floats = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
     # A GPU takes other mixtures of floats than the CPU, on which the question is put.

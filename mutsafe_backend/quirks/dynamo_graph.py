@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols, guard_scalar
 
 from ..compat.aot import editable_copy
-from ..compat.calls import nested_nodes, traced_storages
+from ..compat.calls import example_of, nested_nodes, traced_storages
 from ..compat.dynamo import enter_inference_mode, exit_inference_mode, set_grad_enabled
 from ..compat.tensor_state import StorageKey
 
@@ -42,7 +42,7 @@ def replace_total_dropout(module: GraphModule) -> None:
 def replace_long_shifts(module: GraphModule) -> None:
     """Turn a shift of a symbolic integer by 63 bits or more into a product or a floor division."""
     for node in nested_nodes(module):
-        if node.target in _SHIFTS and isinstance(node.meta.get("example_value"), torch.SymInt):
+        if node.target in _SHIFTS and isinstance(example_of(node), torch.SymInt):
             number, bits = node.args
             if isinstance(bits, int) and 2**bits > sys.maxsize:
                 node.target, node.args = _SHIFTS[node.target], (number, 2**bits)
@@ -51,7 +51,7 @@ def replace_long_shifts(module: GraphModule) -> None:
 def specialize_float_remainders(module: GraphModule) -> None:
     """Have Python compute `%` and `//` of float arguments while tracing, behind a guard on their values."""
     for node in list(nested_nodes(module)):
-        if node.target in _WHOLE_DIVISIONS and isinstance(node.meta.get("example_value"), torch.SymFloat):
+        if node.target in _WHOLE_DIVISIONS and isinstance(example_of(node), torch.SymFloat):
             numbers = [each.meta["example_value"] for each in node.all_input_nodes]
             if not free_unbacked_symbols(numbers) and not any(each.is_integer for each in free_symbols(numbers)):
                 with node.graph.inserting_before(node):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from ...compat.calls import call_name
+from ...compat.calls import call_name, example_of
 from ...compat.pure_trace import tree_leaves
 from ...compat.tensor_state import hint_of
 from ...errors import WrongFakeKernel
@@ -53,7 +53,7 @@ class _CheckedRun(Interpreter):
     def run_node(self, node: Node) -> Any:
         result = super().run_node(node)
         if self.refusal is None and call_name(node):
-            for fake, real in zip(tree_leaves(node.meta.get("example_value")), tree_leaves(result)):
+            for fake, real in zip(tree_leaves(example_of(node)), tree_leaves(result)):
                 if isinstance(fake, Tensor) and isinstance(real, Tensor) and not _agree(fake, real):
                     reason = f"the fake kernel of {call_name(node)} is wrong: it gives {_kind(fake)} for {_kind(real)}"
                     self.refusal = Unrepresentable(reason, source_line(node))

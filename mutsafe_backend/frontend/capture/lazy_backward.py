@@ -61,8 +61,7 @@ class LazyBackward:
         has_patterns = len(slots) > 1 and len(aot_graph.tangents) == len(slots) and not writes
         self.slots = dict(zip(aot_graph.tangents, slots)) if has_patterns else {}
         self._variants: dict[Tangents | None, BackwardVariant] = {}
-        inputs = aot_graph.module.graph.find_nodes(op="placeholder")
-        if not has_patterns and any(isinstance(node.meta.get("val"), torch.SymInt) for node in inputs):
+        if not has_patterns and any(isinstance(each, torch.SymInt) for each in aot_graph.examples):
             self._compile(_NONE)  # A decomposition may need a guard, and Dynamo takes none once it has returned.
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:

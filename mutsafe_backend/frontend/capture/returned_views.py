@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from ...compat.calls import call_name
+from ...compat.calls import call_name, example_of
 from ...compat.dynamo import set_grad_enabled
 from ...compat.tensor_state import FakeTensor, StorageKey, is_autograd_view, storage_key
 from .dynamo_calls import changes_metadata, may_return_alias, takes_tensors_as_models, written_operands
@@ -35,7 +35,7 @@ def split_off_views(module: GraphModule) -> Rebuild | None:
     output.args = (tuple(epilogue.exported),)
     for step in reversed(module.graph.nodes):
         # The analysis has to judge a differentiable `as_strided`, even if nothing in the graph uses it.
-        is_judged = call_name(step) == "as_strided" and _requires_grad(_example(step))
+        is_judged = call_name(step) == "as_strided" and _requires_grad(example_of(step))
         if step in epilogue.steps and not step.users and not is_judged:
             module.graph.erase_node(step)
     return rebuild
@@ -50,16 +50,16 @@ class _Origins:
         self.grad_mode: dict[Node, bool] = {}
         enabled = torch.is_grad_enabled()
         for node in graph.nodes:
-            if isinstance(_example(node), Tensor) and may_return_alias(node):
+            if isinstance(example_of(node), Tensor) and may_return_alias(node):
                 operands = (_writing_call(node) or node).all_input_nodes
-                same = next((each for each in operands if _example(each) is _example(node)), node)
+                same = next((each for each in operands if example_of(each) is example_of(node)), node)
                 self._first[node] = self.first(same)
             if node.target is set_grad_enabled:
                 enabled = node.args[0]
             elif changes_metadata(node):
                 self._relaid.add(_storage(node.all_input_nodes[0]))
             self.grad_mode[node] = enabled
-        results = {id(value): value for node in graph.output_node().all_input_nodes for value in [_example(node)]}
+        results = {id(value): value for node in graph.output_node().all_input_nodes for value in [example_of(node)]}
         self.differentiable = {storage_key(value) for value in results.values() if _requires_grad(value)}
         shared = {key for key, count in Counter(map(storage_key, results.values())).items() if count > 1}
         inputs = {_storage(node) for node in graph.find_nodes(op="placeholder")}
@@ -72,10 +72,10 @@ class _Origins:
 
     def is_rebuilt(self, node: Node) -> bool:
         first = self.first(node)
-        return isinstance(_example(first), Tensor) and (first.op == "placeholder" or self.is_view(first))
+        return isinstance(example_of(first), Tensor) and (first.op == "placeholder" or self.is_view(first))
 
     def is_view(self, node: Node) -> bool:
-        value = _example(node)
+        value = example_of(node)
         if type(value) is not FakeTensor or storage_key(value) not in self._observable:
             return False
         if value.requires_grad and not is_autograd_view(value):
@@ -118,7 +118,7 @@ class _Epilogue:
             elif self._origins.is_view(node):
                 self._replay(node)
             else:
-                self._values[node] = self._export(node, _example(node))
+                self._values[node] = self._export(node, example_of(node))
         return self._values[node]
 
     def _replay(self, step: Node) -> None:
@@ -158,14 +158,14 @@ def _read_by_value(view: Node) -> list[Node]:
     """The tensors that a view call takes numbers from."""
     if takes_tensors_as_models(view):
         return []
-    tensors = [each for each in view.all_input_nodes if isinstance(_example(each), Tensor)]
-    return [each for each in tensors[1:] if not _example(each).is_floating_point()]
+    tensors = [each for each in view.all_input_nodes if isinstance(example_of(each), Tensor)]
+    return [each for each in tensors[1:] if not example_of(each).is_floating_point()]
 
 
 def _pieces_call(node: Node) -> Node | None:
     """The call, such as a split, that returned the sequence from which this node takes one tensor."""
     source = node.args[0] if call_name(node) == "getitem" else None
-    return source if isinstance(source, Node) and isinstance(_example(source), tuple | list) else None
+    return source if isinstance(source, Node) and isinstance(example_of(source), tuple | list) else None
 
 
 def _writing_call(node: Node) -> Node | None:
@@ -174,12 +174,8 @@ def _writing_call(node: Node) -> Node | None:
     return call if call and written_operands(call) else None
 
 
-def _example(node: Node) -> Any:
-    return node.meta.get("example_value")
-
-
 def _storage(node: Node) -> StorageKey | None:
-    return storage_key(_example(node))
+    return storage_key(example_of(node))
 
 
 def _requires_grad(value: Any) -> bool:

@@ -18,7 +18,7 @@ from ...compat.fakes import fake_mode_of
 from ...compat.min_cut import is_tangent
 from ...quirks.meta_fixups import bernoulli_like
 from ..aot_graph import BoxedFunction
-from ..new_nodes import add_call
+from ..new_nodes import add_call, after_inputs
 
 aten = torch.ops.aten
 
@@ -113,7 +113,7 @@ class MaskedBackward:
 
     def _add_flags(self, device: torch.device) -> Node:
         graph = self.module.graph
-        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        with after_inputs(graph):
             flags = graph.placeholder(f"is_absent_{self._devices.index(device)}")
         with fake_mode_of(graph):
             flags.meta["val"] = torch.empty(len(self._flagged), dtype=torch.bool, device=device)

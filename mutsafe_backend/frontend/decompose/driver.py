@@ -22,7 +22,7 @@ from ...compat.pure_trace import LazyGraphModule, tree_flatten, tree_leaves
 from ...errors import DecompositionError, UnsupportedError
 from ...options import Decompositions
 from ...quirks import eager_refuses_types
-from ..fake_storages import correct_aliasing, follow_replaced_inputs, values_of
+from ..fake_storages import correct_aliasing, follow_replaced_inputs
 from ..source import source_line
 from .flex_attention import WRITTEN_OUT
 from .output_metadata import MetadataMatcher, Mismatch
@@ -170,7 +170,7 @@ class _Decomposer:
         finally:
             self.active.pop()
         if node.meta.get("unbacked_bindings"):
-            fakes.adopt_unbacked_symbols(self.mode, node, values_of(result), _after(node))
+            fakes.adopt_unbacked_symbols(self.mode, node, fakes.values_of(result), _after(node))
         try:
             return [MetadataMatcher(node, _after(node), call).match(result, node.meta.get("val"))]
         except Mismatch as mismatch:
@@ -193,7 +193,7 @@ class _Decomposer:
         """Add a piece. Running it gives it a fake storage of its own, or its argument's if it is a view."""
         piece = self.graph.call_function(target, args, kwargs)
         with fakes.fake_execution(self.mode):
-            value = target(*values_of(args), **values_of(kwargs))
+            value = target(*fakes.values_of(args), **fakes.values_of(kwargs))
         piece.meta.update(provenance, val=value)
         if bindings := fakes.new_unbacked_bindings(self.mode, value):
             piece.meta["unbacked_bindings"] = bindings

@@ -12,7 +12,7 @@ from ...compat import aot
 from ...compat.autograd import without_autocast
 from ...compat.dynamo import set_grad_enabled
 from ...compat.tensor_state import autograd_base
-from ..new_nodes import replace_argument
+from ..new_nodes import after_inputs, replace_argument
 
 # The mark of a node that stands for an input, and so comes before the forward pass.
 STANDS_FOR_INPUT = "mutsafe_stands_for_input"
@@ -38,7 +38,7 @@ def gradient_graph(
     graph, output = module.graph, module.graph.output_node()
     inputs = graph.find_nodes(op="placeholder")
     latest: list[Any] = list(inputs)
-    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+    with after_inputs(graph):
         added = [graph.placeholder(f"residual_{len(inputs) + n}") for n in range(residuals)]
         gradients = [graph.placeholder(f"gradient_{len(inputs) + len(added) + n}") for n in range(len(sources))]
         for position in (*written, *constants):

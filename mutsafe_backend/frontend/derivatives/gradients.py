@@ -72,14 +72,10 @@ class Forward:
         return Keeping([*self.reached, *self.integers, *self.floats], with_elements)
 
     @cached_property
-    def backward_examples(self) -> list[Any]:
-        return [node.meta.get("val") for node in self.backward.module.graph.find_nodes(op="placeholder")]
-
-    @cached_property
     def opacity(self) -> Unrepresentable | None:
         """Why only AOTAutograd can run the backward graph, if that is so."""
         line = first_line(self.graph.graph)
-        if not self.sources or not all(map(is_plain, (*self.examples, *self.backward_examples))):
+        if not self.sources or not all(map(is_plain, (*self.examples, *self.backward.examples))):
             return Unrepresentable("it takes, saves or returns something other than plain tensors and numbers", line)
         if updated_inputs(self.backward.module):
             return Unrepresentable("its backward pass writes an input", line)
@@ -154,8 +150,8 @@ class Gradients:
         # A symbol that the trace has specialised keeps that value, for Dynamo does not guard a storage offset.
         symbols = ((expression_of(forward.examples[position]), value) for position, value in given.items())
         sizes = {symbol: value for symbol, value in symbols if symbol.is_Symbol}
-        saved = forward.backward_examples[: -len(forward.backward.tangents)]
-        tangents = dict(zip(forward.sources, forward.backward_examples[len(saved) :]))
+        saved = forward.backward.examples[: -len(forward.backward.tangents)]
+        tangents = dict(zip(forward.sources, forward.backward.examples[len(saved) :]))
 
         def example(value: Any, has_history: bool) -> Any:
             if isinstance(value, Tensor):

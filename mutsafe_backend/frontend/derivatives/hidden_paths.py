@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ...compat.aot import GradientSource
+from ...compat.calls import example_of
 from ...compat.grad_calls import GradCall, frame_notes
 from ...compat.pure_trace import tree_leaves
 from ...errors import UnsupportedError
@@ -61,7 +62,7 @@ def check_earlier_graphs(call: GradCall) -> None:
 
 def requires_grad(node: Node) -> bool:
     """Whether a node of Dynamo's graph has a result that autograd tracks."""
-    return any(isinstance(each, Tensor) and each.requires_grad for each in tree_leaves(node.meta.get("example_value")))
+    return any(isinstance(each, Tensor) and each.requires_grad for each in tree_leaves(example_of(node)))
 
 
 def _count_grad_calls(nodes: Iterable[Node]) -> int:

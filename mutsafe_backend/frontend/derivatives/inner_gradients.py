@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from ...compat.calls import call_name
+from ...compat.calls import call_name, example_of
 from ...compat.grad_calls import GradCall
 from ...compat.operators import HigherOrderOperator
 from .hidden_paths import check_earlier_graphs, note_targets
@@ -18,10 +18,12 @@ def may_trace(call: GradCall) -> bool:
     if call.roots is None or call.targets is None:
         return False
     check_earlier_graphs(call)
-    inputs = [node for node in call.inputs if getattr(_example(node), "requires_grad", False)]
+    inputs = [node for node in call.inputs if getattr(example_of(node), "requires_grad", False)]
     # `x.float()` may be `x` itself.
-    targets = {node for node in inputs if any(_example(node) is _example(target) for target in call.targets)}
-    intermediates = [node for node in call.targets if all(_example(node) is not _example(each) for each in call.inputs)]
+    targets = {node for node in inputs if any(example_of(node) is example_of(target) for target in call.targets)}
+    intermediates = [
+        node for node in call.targets if all(example_of(node) is not example_of(each) for each in call.inputs)
+    ]
     note_targets(call, intermediates)
     if not (call.creates_graph or intermediates) or call.is_batched or call.has_hooks:
         return False
@@ -36,7 +38,3 @@ def may_trace(call: GradCall) -> bool:
 
 def _is_checkpoint(node: Node) -> bool:
     return call_name(node) == "tag_activation_checkpoint"
-
-
-def _example(node: Node) -> Any:
-    return node.meta.get("example_value")

@@ -23,7 +23,7 @@ def hide_from_autograd(
     if must_be_untracked(aot_graph):
         function = run_untracked(function)
     if aot_graph.kind == "backward" and updated:
-        examples = [node.meta.get("val") for node in aot_graph.module.graph.find_nodes(op="placeholder")]
+        examples = aot_graph.examples
         function = _guarded(function, examples, updated, [n for n in updated if storage_key(examples[n]) in versioned])
     return function
 

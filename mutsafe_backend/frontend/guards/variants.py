@@ -6,7 +6,7 @@ Dynamo can take no more guards by now, so a variant is traced with static shapes
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import GraphModule, Node
 
 from ...compat.aot import editable_copy, fake_of, forget_sources, on_own_storage
 from ...compat.compile_lock import WouldDeadlock, compiling_during_a_call
@@ -14,6 +14,7 @@ from ...compat.tensor_state import autograd_base, inner_tensors
 from ...footprint import Footprint
 from ..capture.record import Effects
 from ..capture.trace import CompileGraph
+from ..new_nodes import after_inputs, replace_argument
 from ..refusals import LOCK_IS_HELD, Refusals, Unrepresentable
 from .overlap import Overlap
 from .synthetic_base import SyntheticBase, plan_synthetic_bases
@@ -94,11 +95,11 @@ def _specialised(
     with graph.inserting_before(placeholders[0]):
         base_nodes = [graph.placeholder(f"synthetic_base_{n}") for n in range(len(bases))]
     replacements: dict[Node, Any] = {node: arguments[n] for n, node in enumerate(placeholders) if n not in kept}
-    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+    with after_inputs(graph):
         for base, node in zip(bases, base_nodes):
             replacements |= {placeholders[n]: view for n, view in base.add_views(graph, node, arguments).items()}
-    for placeholder in replacements:
+    for placeholder, replacement in replacements.items():
         for user in list(placeholder.users):
-            user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda node: replacements.get(node, node))
+            replace_argument(user, placeholder, replacement)
         graph.erase_node(placeholder)
     return module

@@ -13,13 +13,13 @@ import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from ...compat.min_cut import is_checkpointed, is_tangent, min_cut, must_save, traced_in_backward, wrapped_function
-from ...compat.schemas import INPUT_UPDATES
 from ...compat.tensor_state import StorageKey, hint_of, storage_key
 from ...footprint import Footprint
 from ..capture.mutation_analysis import MutationAnalysis
-from ..new_nodes import add_call, add_layout_of
+from ..new_nodes import add_call, add_layout_of, after_inputs
 from ..passes.channels_last import prefer_channels_last
 from ..passes.common_subexpressions import merge_common_subexpressions
+from ..passes.mutation_check import is_update_of
 from ..passes.rng_ordering import may_use_rng, pin_rng_operators
 from ..refusals import Unrepresentable
 from ..source import first_line
@@ -117,19 +117,15 @@ def _updated(graph: Graph, *, in_backward: bool) -> set[Node]:
         placeholder
         for placeholder in graph.find_nodes(op="placeholder")
         for user in placeholder.users
-        if _is_update_of(placeholder, user) and traced_in_backward(user) == in_backward
+        if is_update_of(placeholder, user) and traced_in_backward(user) == in_backward
     }
-
-
-def _is_update_of(placeholder: Node, node: Node) -> bool:
-    return node.target in INPUT_UPDATES and node.args[0] is placeholder
 
 
 def _read_from_snapshot(primal: Node) -> None:
     """Have the readers of an input that both passes update read a saved copy of its value from before forward."""
     graph = primal.graph
-    readers = [user for user in primal.users if not _is_update_of(primal, user) and user.op != "output"]
-    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+    readers = [user for user in primal.users if not is_update_of(primal, user) and user.op != "output"]
+    with after_inputs(graph):
         snapshot = add_call(graph, aten.copy.default, primal, primal)
     must_save(snapshot)
     for reader in readers:
@@ -181,7 +177,7 @@ def _save_copies(
         # Only the very tensor that the caller gets has the version counter that a write would bump.
         if key not in inputs and key in saved_by_eager and node in results:
             return node
-        first_update = next((each for each in node.users if _is_update_of(node, each)), output)
+        first_update = next((each for each in node.users if is_update_of(node, each)), output)
         with graph.inserting_before(first_update):
             return _copy_of(node, whole_storage=key in read_outside)
 

@@ -13,11 +13,10 @@ import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols, statically_known_true
 
-from ...compat.fakes import equal_unless_empty, is_strided
+from ...compat.fakes import equal_unless_empty, is_strided, values_of
 from ...compat.operators import Operator, onednn_convolves
 from ...compat.schemas import is_pointwise
 from ..derivatives.numbering import ORIGIN
-from ..fake_storages import values_of
 from ..new_nodes import add_call
 
 aten = torch.ops.aten

@@ -1,6 +1,7 @@
 """Stage 5: checks that a graph writes nothing but the updates of its inputs, and has lost none of those."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,12 +15,16 @@ from ...quirks import Remedy, find
 from ..source import source_line
 
 
+def is_update_of(placeholder: Node, node: Node) -> bool:
+    return node.target in INPUT_UPDATES and node.args[0] is placeholder
+
+
 def updated_inputs(module: GraphModule) -> frozenset[int]:
     """The positions of the inputs that the graph updates."""
     return frozenset(
         position
         for position, placeholder in enumerate(module.graph.find_nodes(op="placeholder"))
-        if any(user.target in INPUT_UPDATES and user.args[0] is placeholder for user in placeholder.users)
+        if any(is_update_of(placeholder, user) for user in placeholder.users)
     )
 
 
@@ -66,15 +71,12 @@ def _written_arguments(target: Any, args: Sequence[Any], kwargs: Mapping[str, An
 
 
 def _is_input_update(node: Node) -> bool:
-    destination = node.args[0] if node.target in INPUT_UPDATES else None
-    return isinstance(destination, Node) and destination.op == "placeholder"
+    return any(each.op == "placeholder" and is_update_of(each, node) for each in node.all_input_nodes)
 
 
 def _subgraphs(module: GraphModule, node: Node) -> Iterator[tuple[str, GraphModule]]:
     for argument in node.all_input_nodes:
         if argument.op == "get_attr":
-            attribute: Any = module
-            for name in str(argument.target).split("."):
-                attribute = getattr(attribute, name)
+            attribute = attrgetter(str(argument.target))(module)
             if isinstance(attribute, GraphModule):
                 yield str(argument.target), attribute
