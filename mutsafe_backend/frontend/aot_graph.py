@@ -8,6 +8,7 @@ from torch.fx import GraphModule, Node
 
 from ..compat.min_cut import is_tangent
 
+Function = Callable[..., Sequence[Any]]
 # Takes the inputs as a list and empties it, so that each can be freed after its last use.
 BoxedFunction = Callable[[list[Any]], Sequence[Any]]
 

@@ -20,6 +20,10 @@ class Unrepresentable(Exception):
     def description(self) -> str:
         return f"{self.reason}, at {self.line}"
 
+    def without_frames(self) -> "Unrepresentable":
+        """A copy to keep, or to raise in place of a kept one. Once raised, an exception keeps its frames alive."""
+        return Unrepresentable(self.reason, self.line)
+
 
 class Refusals:
     """Announces why one of Dynamo's graphs runs uncompiled. `report` gets each reason once, with its source line."""

@@ -12,7 +12,7 @@ from ..compat.operators import Operator
 from ..compat.pure_trace import tree_leaves
 from ..compat.schemas import is_seeded
 from ..compat.tensor_state import hint_of
-from .kernel_probe import CannotProbe, ProbeTensor, real_results
+from .kernel_probe import CannotProbe, ProbeTensor, real_results, require_strides
 
 # With these, probe tensors would be large or would not fit each other.
 _SIZE_PARAMETERS = {"size", "output_size", "repeats", "pad", "device"}
@@ -60,7 +60,6 @@ def can_probe(operator: Operator) -> bool:
 
 
 def _plain(tensor: Tensor) -> ProbeTensor:
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise CannotProbe
+    require_strides(tensor)
     sizes = tuple(min(hint_of(size) or 2, 2) for size in tensor.shape)
     return ProbeTensor(sizes, tuple(2**dim for dim in reversed(range(tensor.ndim))), tensor.dtype)

@@ -26,10 +26,14 @@ class CannotProbe(Exception):
     """Raised when an operand cannot be shrunk without changing the kernel's answer."""
 
 
-def probe_tensor(tensor: Tensor) -> ProbeTensor:
-    """Shrink a tensor to at most two elements a dimension, keeping its broadcasts, gaps and equal strides."""
+def require_strides(tensor: Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested:
         raise CannotProbe
+
+
+def probe_tensor(tensor: Tensor) -> ProbeTensor:
+    """Shrink a tensor to at most two elements a dimension, keeping its broadcasts, gaps and equal strides."""
+    require_strides(tensor)
     sizes, strides = ([_hint(number) for number in numbers] for numbers in (tensor.shape, tensor.stride()))
     small, previous, end, small_end = {0: 0}, 0, 1, 1
     for stride, size in sorted(zip(strides, sizes)):

@@ -11,10 +11,9 @@ from ...compat.calls import call_name, example_of
 from ...compat.pure_trace import tree_leaves
 from ...compat.tensor_state import hint_of
 from ...errors import WrongFakeKernel
+from ..aot_graph import Function
 from ..refusals import Unrepresentable
 from ..source import source_line
-
-Function = Callable[..., Sequence[Any]]
 
 
 def with_fake_kernel_check(

@@ -37,6 +37,11 @@ class VariantStore(Protocol):
     def put(self, absent: Tangents | None, variant: BackwardVariant) -> None: ...
 
 
+def serving(known: VariantStore | dict[Tangents | None, BackwardVariant], absent: Tangents) -> BackwardVariant | None:
+    """The variant for this pattern, or else the masked one if any gradient is absent."""
+    return known.get(absent) or (known.get(None) if absent else None)
+
+
 class LazyBackward:
     """One backward graph, and what has been compiled for it.
 
@@ -67,7 +72,7 @@ class LazyBackward:
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         absent = absent_tangents(self.slots) if self.slots else _NONE
         try:
-            variant = self._serving(absent) or self._compile(absent)
+            variant = serving(self._variants, absent) or self._compile(absent)
         except WouldDeadlock:
             return self._run_uncompiled(inputs, absent)
         return variant.run(inputs, absent)
@@ -78,14 +83,11 @@ class LazyBackward:
         if self.slots:
             self._add(None)
 
-    def _serving(self, absent: Tangents) -> BackwardVariant | None:
-        return self._variants.get(absent) or (self._variants.get(None) if absent else None)
-
     def _compile(self, absent: Tangents) -> BackwardVariant:
         with self._compiling():
             has_room = not absent or len(self._variants.keys() - {_NONE}) < MOST_PRUNED
             # Another thread may have compiled it while this one waited.
-            return self._serving(absent) or self._add(absent if has_room else None)
+            return serving(self._variants, absent) or self._add(absent if has_room else None)
 
     def _add(self, absent: Tangents | None) -> BackwardVariant:
         aot_graph, masked = self._aot_graph, None

@@ -23,7 +23,7 @@ from ..aot_graph import AOTGraph, BoxedFunction
 from ..guards.runtime_wrappers import lacks_memory, run_untracked
 from ..refusals import LOCK_IS_HELD, Refusals
 from ..source import first_line
-from .lazy_backward import BackwardVariant, VariantStore
+from .lazy_backward import BackwardVariant, VariantStore, serving
 from .record import BackwardRecord, Record, digest_of_cut
 from .trace import Stages, Tracing, with_derivatives
 from .unused_results import Tangents, absent_tangents
@@ -47,7 +47,7 @@ def _stored_backward(record: BackwardRecord, retrace: "Retrace") -> BoxedFunctio
     def call(inputs: list[Any]) -> Sequence[Any]:
         absent = absent_tangents(record.slots) if record.slots else frozenset()
         if absent not in variants:
-            variants[absent] = retrace.store.get(absent) or (retrace.store.get(None) if absent else None)
+            variants[absent] = serving(retrace.store, absent)
         if (variant := variants[absent]) and not any(lacks_memory(inputs[n]) for n in record.dense_tangents):
             return variant.run(inputs, absent)
         traced = retrace().backward

@@ -11,12 +11,13 @@ from torch import Tensor
 from ...compat import autograd
 from ...compat.dynamo import never_traced
 from ...errors import UnsupportedError
+from ..aot_graph import Function
 from ..capture.unused_results import absent_tangents
 from ..guards.overlap import picker
 from ..refusals import Refusals, Unrepresentable
 from ..source import first_line
 from . import transforms
-from .gradients import Function, Gradients, Keeping, Pattern, is_plain
+from .gradients import Gradients, Keeping, Pattern, is_plain
 from .histories import packed_history, undifferentiable, unpacked
 
 _NOTHING = torch.empty(0, device="cpu")
@@ -72,7 +73,7 @@ class _Backward:
             return plain()
         try:
             if refusal := forward.opacity:
-                raise Unrepresentable(refusal.reason, refusal.line)
+                raise refusal.without_frames()
             if torch.is_grad_enabled():
                 present = tuple(slot for position, slot in self._slots.items() if position not in self._absent)
                 pull_back = functools.partial(self._pull_back, present, self._wanted())

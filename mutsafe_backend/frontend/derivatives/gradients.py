@@ -18,7 +18,7 @@ from ...compat.fakes import FakeTensorMode, guards_allowed
 from ...compat.operators import HigherOrderOperator
 from ...compat.symbols import evaluated, expression_of
 from ...compat.tensor_state import is_wrapper, storage_key
-from ..aot_graph import AOTGraph
+from ..aot_graph import AOTGraph, Function
 from ..passes.mutation_check import updated_inputs
 from ..refusals import LOCK_IS_HELD, Unrepresentable
 from ..source import first_line, source_line
@@ -26,8 +26,6 @@ from .gradient_graph import gradient_graph
 from .hidden_paths import requires_grad
 from .numbering import Origin
 from .residuals import Residuals
-
-Function = Callable[..., Sequence[Any]]
 
 MOST_VARIANTS = 64  # The oldest is then forgotten.
 
@@ -111,7 +109,7 @@ class Gradients:
             # Some formulas take no symbolic sizes, or need a guard, which Dynamo no longer accepts.
             variant = self._variant(pattern, integers)
         if isinstance(variant, Unrepresentable):
-            raise Unrepresentable(variant.reason, variant.line)
+            raise variant.without_frames()
         return variant
 
     def _variant(self, pattern: Pattern, integers: tuple[int, ...]) -> Function | Unrepresentable:
@@ -138,7 +136,7 @@ class Gradients:
                     warnings.filterwarnings("ignore", _ANOMALY_REPORT)
                     self._variants[key] = self._compile(pattern, dict(zip(self.forward.integers, integers)))
             except Unrepresentable as refusal:
-                self._variants[key] = Unrepresentable(refusal.reason, refusal.line)  # Without the frames of the trace.
+                self._variants[key] = refusal.without_frames()
         return self._variants[key]
 
     def _compile(self, pattern: Pattern, given: Mapping[int, int]) -> Function:

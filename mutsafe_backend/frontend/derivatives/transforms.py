@@ -13,12 +13,11 @@ from ...compat.calls import call_name, nested_nodes
 from ...compat.dynamo import guard_dual_level
 from ...compat.tensor_state import hint_of, inner_tensors
 from ...quirks.refusals import ignored_jvp
-from ..aot_graph import AOTGraph
+from ..aot_graph import AOTGraph, Function
 from ..capture.unused_results import Tangents, pruned
 from ..refusals import Refusals, Unrepresentable
 from ..source import first_line, source_line
 
-Function = Callable[..., Sequence[Any]]
 Linear = Callable[[Sequence[Tensor]], Sequence[Tensor | None]]
 
 

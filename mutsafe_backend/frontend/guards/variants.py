@@ -52,7 +52,7 @@ class Variants:
             try:
                 self._known[key] = self._compile(arguments, bases, line)
             except Unrepresentable as refusal:
-                self._known[key] = Unrepresentable(refusal.reason, refusal.line)  # Without the frames of the trace.
+                self._known[key] = refusal.without_frames()
             except WouldDeadlock:
                 return Unrepresentable(LOCK_IS_HELD, line)
         return self._known[key]
