@@ -75,7 +75,7 @@ class Launch:
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """A step that runs launches on one device, in any order or at once. A kernel with checks is alone in its batch."""
+    """A step that runs launches on one device, in any order or at once. See also `Kernel.runs_alone`."""
 
     launches: tuple[Launch, ...]
 

@@ -1,4 +1,4 @@
-"""From torch's symbolic sizes to indices. Sympy expressions go no further than this module."""
+"""From torch's symbolic sizes to indices. Only this module, `exact_division` and `magnitudes` handle sympy."""
 
 import functools
 import itertools
