@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from ..ir.arithmetic import floordiv, mod
+from ..ir.arithmetic import floordiv, minimum, mod
+from ..ir.expr import Expr
 from ..ir.index import Index, Var
-from ..ir.layout import iterations
-from ..ir.loops import Instruction, Kind, Loop, Schedule, transform
+from ..ir.layout import Layout, iterations
+from ..ir.loops import Axis, Instruction, Kind, Loop, Schedule, transform
 
 Rewrite: TypeAlias = Callable[[Schedule], Schedule]
 # Is told the name and the result of each rewrite that changed something.
@@ -35,6 +36,21 @@ def each_loop(
         return rule(node) if node.kind in kinds or node.axes[-1].var is over else None
 
     return replace(schedule, body=transform(schedule.body, matching))
+
+
+def strip_mined(axis: Axis, name: str, size: int) -> tuple[Axis, Axis]:
+    """`axis` in tiles of `size`: the loop over their starts, whose variable gets `name`, and the loop within one."""
+    first = Var(name, axis.var.extent)
+    return Axis(first, axis.start, axis.stop, size), Axis(axis.var, first, minimum(first + size, axis.stop))
+
+
+def loops_in(exprs: Iterable[Expr]) -> set[Var]:
+    return {var for expr in exprs for var in expr.loops}
+
+
+def iteration_number(loops: Sequence[Var]) -> Index:
+    """The index that counts the iterations of a nest. `digits` is its inverse."""
+    return Layout.contiguous([var.extent for var in loops]).address(loops)
 
 
 def digits(number: Index, loops: Sequence[Var]) -> dict[Var, Index]:

@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import replace
 
-from ...ir.arithmetic import floordiv, less, maximum, minimum
+from ...ir.arithmetic import floordiv, less, maximum
 from ...ir.expr import Expr, Load
 from ...ir.index import Var, stride_along
 from ...ir.kernel import Kernel
@@ -24,7 +24,7 @@ from ...ir.loops import (
     replaced,
 )
 from ..hoisting import invariant_parts
-from ..rewriting import each_loop
+from ..rewriting import each_loop, strip_mined
 from .sums import GROUP, add_group, are_cheap_sums, relocated
 
 _TILE, _SHORT_ROW = 128, 8
@@ -49,12 +49,11 @@ def vectorize_across_rows(schedule: Schedule) -> Schedule:
 
 def _across(nest: Loop) -> list[Loop]:
     *outer, rows = nest.axes
-    first = Var("tile", rows.var.extent)
-    lanes = Axis(rows.var, first, minimum(first + _TILE, rows.stop))
+    tiles, lanes = strip_mined(rows, "tile", _TILE)
     numbers = itertools.count()
 
     def slot(like: Local) -> Read:
-        return Read(Local(like.name, like.dtype, like.axes, _TILE), rows.var - first)
+        return Read(Local(like.name, like.dtype, like.axes, _TILE), rows.var - lanes.start)
 
     state = {node.local: slot(node.local) for node in nest.body if isinstance(node, Declare)}
     starts = [assign(state[n.local], n.initial) for n in nest.body if isinstance(n, Declare) and n.initial]
@@ -72,7 +71,7 @@ def _across(nest: Loop) -> list[Loop]:
             body.append(loop(Kind.VECTOR, lanes, *(assign(each, part) for part, each in fresh.items())))
             precomputed |= fresh
         body.append(replace(node, body=(loop(Kind.VECTOR, lanes, *replaced(node.body, dict(fresh.items()))),)))
-    return [loop(Kind.PARALLEL, [*outer, Axis(first, rows.start, rows.stop, _TILE)], *body)]
+    return [loop(Kind.PARALLEL, [*outer, tiles], *body)]
 
 
 def _is_at_hand(expr: Expr, lane: Var) -> bool:

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from ...ir.arithmetic import floordiv, less, minimum
+from ...ir.arithmetic import floordiv, less
 from ...ir.expr import Combiner, Expr, Op, work_of
 from ...ir.index import Index, Var
-from ...ir.layout import Layout, iterations
+from ...ir.layout import iterations
 from ...ir.loops import (
     Accumulate,
     Axis,
@@ -26,21 +26,21 @@ from ...ir.loops import (
 )
 from ...ir.traversal import postorder
 from ..monoids import fold
-from ..rewriting import each_loop
+from ..rewriting import each_loop, iteration_number, strip_mined
 from .sums import GROUP, add_group, are_cheap_sums
 from .tasks import outermost
+from .vectors import LANES
 
 LONGEST_KEPT_ROW = 1 << 18  # A longer one would not stay in the cache.
 _KEPT_WORK = 10
 _BLOCK = 1024  # Terms that are summed in their own precision, before the sum moves to a double.
-_LANES = 16  # Floats in the widest vector.
-_STRIP = GROUP * _LANES
+_STRIP = GROUP * LANES
 
 
 def keep_rows(schedule: Schedule) -> Schedule:
     """Keeps in scratch memory the costly elements that more than one pass over a row needs."""
     rows, columns = outermost(schedule), schedule.kernel.reduction_axes
-    place, size = Layout.contiguous([var.extent for var in columns]).address(columns), iterations(columns) + 1
+    place, size = iteration_number(columns), iterations(columns) + 1
     wanted = _worth_keeping([roots_in([node]) for node in rows.body if isinstance(node, Loop)], columns[-1])
     scratch = {node: Local(f"kept{n}", node.dtype, size=size, on_heap=True) for n, node in enumerate(wanted)}
     saved: dict[Expr, Expr] = {}
@@ -123,7 +123,7 @@ def _folded(nest: Loop) -> list[Loop]:
     if not less(part.var.extent, _STRIP) and are_cheap_sums(steps, [axis.var for axis in nest.axes]):
         strips = floordiv(part.stop - part.start, _STRIP)
         body.append(_add_strips(arrays, part, strips, others))
-        part, filled = replace(part, start=part.start + strips * _STRIP), strips * _LANES
+        part, filled = replace(part, start=part.start + strips * _STRIP), strips * LANES
     if not filled or part.start != part.stop:
         fills = (assign(Read(array, filled + part.var - part.start), term) for term, array in arrays.items())
         body.append(loop(Kind.PARALLEL, part, *others, *fills))
@@ -147,10 +147,10 @@ def _folded(nest: Loop) -> list[Loop]:
 
 def _add_strips(arrays: Mapping[Expr, Local], part: Axis, strips: Index, others: Sequence[Instruction]) -> Loop:
     """Makes one vector of terms of each of the first strips of `part`, by adding the strip's vectors."""
-    strip, lane = Var("strip", _BLOCK // _STRIP), Var("lane", _LANES)
+    strip, lane = Var("strip", _BLOCK // _STRIP), Var("lane", LANES)
     first = part.start + strip * _STRIP + lane
-    additions, sums = add_group(list(arrays), Axis(part.var, first, first + _STRIP, _LANES), *others)
-    fills = (assign(Read(array, strip * _LANES + lane), total) for array, total in zip(arrays.values(), sums))
+    additions, sums = add_group(list(arrays), Axis(part.var, first, first + _STRIP, LANES), *others)
+    fills = (assign(Read(array, strip * LANES + lane), total) for array, total in zip(arrays.values(), sums))
     return loop(Kind.SEQUENTIAL, Axis(strip, 0, strips), loop(Kind.VECTOR, whole([lane]), *additions, *fills))
 
 
@@ -158,5 +158,5 @@ def _in_blocks(axis: Axis, name: str) -> tuple[list[Axis], Axis]:
     """The loop over the blocks of `axis`, unless there is only one, and the loop within a block."""
     if less(axis.stop - axis.start, _BLOCK + 1):
         return [], axis
-    block = Var(name, axis.var.extent)
-    return [Axis(block, axis.start, axis.stop, _BLOCK)], Axis(axis.var, block, minimum(block + _BLOCK, axis.stop))
+    blocks, part = strip_mined(axis, name, _BLOCK)
+    return [blocks], part

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from ...ir.arithmetic import ceildiv, minimum
+from ...ir.arithmetic import ceildiv
 from ...ir.expr import SCORE_TILE, TRUE, Dot, Expr, Load, apply, const
 from ...ir.index import Index, Var, stride_along
 from ...ir.loops import (
@@ -30,12 +30,12 @@ from ...ir.loops import (
 from ...ir.statements import Roles, Statement
 from ...ir.traversal import Rewriter, loads_in, lookups_in, postorder
 from ..monoids import normalizer, rescaling
-from ..rewriting import each_loop
+from ..rewriting import each_loop, strip_mined
 from .matrices import Scratch, in_memory
 from .transposes import staged_tiles
+from .vectors import LANES
 
 QUERIES, _KEYS = SCORE_TILE, SCORE_TILE
-_WIDEST_VECTOR = 16
 
 
 def attend_in_tiles(schedule: Schedule) -> Schedule:
@@ -50,14 +50,14 @@ class _Tiles:
 
     def __init__(self, statement: Statement, nest: Loop, scratch: Scratch) -> None:
         self._statement, self._scratch = statement, scratch
-        self._attend, _, query, key, feature = Roles.of(statement)
+        self._attend, _, _, key, feature = Roles.of(statement)
         self._features = whole([feature] if feature else [])
-        *self._heads, self._all_queries = nest.axes
-        self._first_query, self._first_key = Var("queries", query.extent), Var("keys", key.extent)
-        self._queries = Axis(query, self._first_query, minimum(self._first_query + QUERIES, self._all_queries.stop))
-        self._keys = Axis(key, self._first_key, minimum(self._first_key + _KEYS, key.extent))
+        *self._heads, all_queries = nest.axes
+        self._query_tiles, self._queries = strip_mined(all_queries, "queries", QUERIES)
+        self._key_tiles, self._keys = strip_mined(Axis(key, 0, key.extent), "keys", _KEYS)
+        self._first_query, self._first_key = self._queries.start, self._keys.start
         # The micro-kernel works on whole vectors. The lanes beyond the last query are never read.
-        self._lanes = ceildiv(self._queries.stop - self._first_query, _WIDEST_VECTOR) * _WIDEST_VECTOR
+        self._lanes = ceildiv(self._queries.stop - self._first_query, LANES) * LANES
         self._count = self._keys.stop - self._first_key
         self._for_each_head: list[Instruction] = []
         self._for_each_tile: list[Instruction] = []
@@ -74,10 +74,9 @@ class _Tiles:
         result, step = self._reduction(score) if value is None else self._weighted_sums(score, value)
         corner = {self._queries.var: self._first_query, self._keys.var: self._first_key}
         needed = when(Rewriter(corner).expr(self._attend.is_needed), *work, *step)
-        over_keys = loop(Kind.SEQUENTIAL, Axis(self._first_key, 0, self._keys.var.extent, _KEYS), *needed)
+        over_keys = loop(Kind.SEQUENTIAL, self._key_tiles, *needed)
         store = loop(Kind.PARALLEL, [self._queries, *self._features], Perform((replace(self._statement, body=result),)))
-        tiles = replace(self._all_queries, var=self._first_query, step=QUERIES)
-        over_tiles = loop(Kind.SEQUENTIAL, tiles, *self._for_each_tile, over_keys, *self._at_the_end, store)
+        over_tiles = loop(Kind.SEQUENTIAL, self._query_tiles, *self._for_each_tile, over_keys, *self._at_the_end, store)
         return loop(Kind.SEQUENTIAL, self._heads, *self._for_each_head, over_tiles)
 
     def _reduction(self, score: Expr) -> tuple[Expr, list[Instruction]]:

@@ -6,16 +6,16 @@ What is not stepped through evenly, such as a broadcast operand, is first spread
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...ir.arithmetic import minimum
 from ...ir.expr import Expr, work_of
 from ...ir.index import Index, Var, stride_along
 from ...ir.kernel import Kernel
 from ...ir.loops import Assign, Axis, Declare, Kind, Local, Loop, Read, Schedule, loop, transform
 from ...ir.traversal import Rewriter, lookups_in
-from ..rewriting import each_loop
+from ..rewriting import each_loop, strip_mined
 from .tasks import ENOUGH_TASKS
+from .vectors import LANES
 
-_TILE_ROWS = 16  # So many rows of any length are a whole number of vectors.
+_TILE_ROWS = LANES  # So many rows of any length are a whole number of vectors.
 _LONGEST_ROW, _WORK_PER_COPY = 63, 8
 
 
@@ -24,7 +24,7 @@ def spread_operands(kernel: Kernel) -> list[Expr]:
     if kernel.reduction_axes or len(kernel.parallel_axes) < 2:
         return []
     outer, inner = kernel.parallel_axes[-2:]
-    if not isinstance(inner.extent, int) or inner.extent > _LONGEST_ROW or inner.extent % 16 == 0:
+    if not isinstance(inner.extent, int) or inner.extent > _LONGEST_ROW or inner.extent % LANES == 0:
         return []
     if kernel.typical(outer.extent) < ENOUGH_TASKS:  # Tasks would divide the inner loop.
         return []
@@ -43,8 +43,9 @@ def spread_operands(kernel: Kernel) -> list[Expr]:
 def flatten_rows(operands: Sequence[Expr], schedule: Schedule) -> Schedule:
     def flattened(nest: Loop) -> list[Loop]:
         *outer, rows, columns = nest.axes
-        top, flat = Var("top", rows.var.extent), Var("flat", _TILE_ROWS * columns.stop)
-        bottom, place = minimum(top + _TILE_ROWS, rows.stop), (rows.var - top) * columns.stop + columns.var
+        tops, down = strip_mined(rows, "top", _TILE_ROWS)
+        top, flat = tops.var, Var("flat", _TILE_ROWS * columns.stop)
+        place = (rows.var - top) * columns.stop + columns.var
         tiles = [Local(f"spread{n}", each.dtype, size=flat.extent) for n, each in enumerate(operands)]
         fill = Assign(tuple(Read(tile, place) for tile in tiles), tuple(operands))
         spread: dict[Expr, Expr] = {each: Read(tile, flat) for each, tile in zip(operands, tiles)}
@@ -52,9 +53,9 @@ def flatten_rows(operands: Sequence[Expr], schedule: Schedule) -> Schedule:
         work = transform(nest.body, lambda instruction: [instruction.rewritten(rewriter)])
         body = (
             *map(Declare, tiles),
-            loop(Kind.PARALLEL, [Axis(rows.var, top, bottom), columns], fill),
-            loop(Kind.PARALLEL, Axis(flat, 0, (bottom - top) * columns.stop), *work),
+            loop(Kind.PARALLEL, [down, columns], fill),
+            loop(Kind.PARALLEL, Axis(flat, 0, (down.stop - top) * columns.stop), *work),
         )
-        return [replace(nest, axes=(*outer, Axis(top, rows.start, rows.stop, _TILE_ROWS)), body=body)]
+        return [replace(nest, axes=(*outer, tops), body=body)]
 
     return each_loop(schedule, flattened, over=schedule.kernel.parallel_axes[-1])

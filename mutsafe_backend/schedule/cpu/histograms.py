@@ -2,12 +2,10 @@
 
 from dataclasses import replace
 
-from ...ir.arithmetic import minimum
 from ...ir.expr import Const, Expr
-from ...ir.index import Var
-from ...ir.loops import Assign, Axis, Declare, Kind, Local, Loop, Perform, Read, Schedule, loop, replaced
+from ...ir.loops import Assign, Declare, Kind, Local, Loop, Perform, Read, Schedule, loop, replaced
 from ...ir.statements import roots_of
-from ..rewriting import each_loop
+from ..rewriting import each_loop, strip_mined
 
 _BLOCK = 256
 
@@ -21,13 +19,15 @@ def stage_terms(schedule: Schedule) -> Schedule:
             return None
         scatters = tuple(statement for statement in perform.statements if statement.scatters)
         others = Perform(tuple(statement for statement in perform.statements if not statement.scatters))
-        first = Var("first", rows.var.extent)
+        blocks, block = strip_mined(rows, "first", _BLOCK)
         terms = dict.fromkeys(root for root in roots_of(scatters) if not isinstance(root, Const))
-        slots = [Read(Local(f"terms{n}", term.dtype, size=_BLOCK), rows.var - first) for n, term in enumerate(terms)]
-        block, places = Axis(rows.var, first, minimum(first + _BLOCK, rows.stop)), dict[Expr, Expr](zip(terms, slots))
+        slots = [
+            Read(Local(f"terms{n}", term.dtype, size=_BLOCK), rows.var - blocks.var) for n, term in enumerate(terms)
+        ]
+        places = dict[Expr, Expr](zip(terms, slots))
         compute = loop(Kind.PARALLEL, block, *binds, Assign(tuple(slots), tuple(terms)), others)
         accumulate = loop(Kind.SEQUENTIAL, block, *binds, *replaced([Perform(scatters)], places))
         body = (*(Declare(slot.local) for slot in slots), compute, accumulate)
-        return [replace(nest, axes=(Axis(first, rows.start, rows.stop, _BLOCK),), body=body)]
+        return [replace(nest, axes=(blocks,), body=body)]
 
     return each_loop(schedule, staged, Kind.SEQUENTIAL)

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 import torch
 
-from ...ir.arithmetic import less, minimum, substitute
+from ...ir.arithmetic import less, substitute
 from ...ir.expr import TRUE, Expr, Load
 from ...ir.index import Index, Var, stride_along, terms_of
 from ...ir.loops import (
     Assign,
-    Axis,
     Declare,
     Instruction,
     Kind,
@@ -32,7 +31,7 @@ from ...ir.statements import Statement, Store, Update
 from ...ir.traversal import lookups_in, postorder
 from ...ir.values import Value
 from ..hoisting import bound_in
-from ..rewriting import each_loop
+from ..rewriting import each_loop, strip_mined
 
 _WIDTH = 32
 _FEWEST_FIELDS, _MOST_FIELDS = 5, 81
@@ -62,8 +61,8 @@ def _by_fields(nest: Loop) -> list[Loop] | None:
     written = {record: at for record, at in _records(stores, axis.var) if len(at) > max(at) - min(at)}
     if not read and not written:
         return None
-    first = Var("record", axis.var.extent)
-    lanes = Axis(axis.var, first, minimum(first + _WIDTH, axis.stop))
+    tiles, lanes = strip_mined(axis, "record", _WIDTH)
+    first = tiles.var
 
     def turned(record: _Record, fields: dict[int, Load], stores: bool) -> tuple[Transpose, dict[Expr, Read]]:
         low, height = min(fields), max(fields) - min(fields) + 1
@@ -90,7 +89,7 @@ def _by_fields(nest: Loop) -> list[Loop] | None:
         work,
         *(each for each, _ in after),
     )
-    return [loop(Kind.PARALLEL, Axis(first, axis.start, axis.stop, _WIDTH), *steps)]
+    return [loop(Kind.PARALLEL, tiles, *steps)]
 
 
 def _is_plain(statement: Statement) -> bool:

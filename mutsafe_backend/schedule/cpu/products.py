@@ -1,11 +1,10 @@
 """Matrix products with few rows: the large operand is streamed once, through a micro-kernel, for all of those rows."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...ir.arithmetic import minimum
 from ...ir.expr import Expr
-from ...ir.index import Index, Var, hint, stride_along
+from ...ir.index import Var, hint, stride_along
 from ...ir.kernel import Kernel
 from ...ir.layout import iterations
 from ...ir.loops import (
@@ -23,7 +22,7 @@ from ...ir.loops import (
     whole,
 )
 from ...ir.traversal import loads_in
-from ..rewriting import each_loop
+from ..rewriting import each_loop, iteration_number, loops_in, strip_mined
 from .matrices import WEIGHT_TYPES, Scratch, in_memory
 from .tasks import outermost
 
@@ -52,7 +51,7 @@ def contraction_of(kernel: Kernel) -> Contraction | None:
     """None if the kernel has no products, or simplifying has left them without a column. They are sums like others."""
     if not (factors := kernel.factors):
         return None
-    small, large = ({var for factor in side for var in factor.loops} for side in factors)
+    small, large = map(loops_in, factors)
     columns = [var for var in kernel.parallel_axes if var in large - small]
     if not columns:
         return None
@@ -100,21 +99,20 @@ def multiply_in_tiles(roles: Contraction, schedule: Schedule) -> Schedule:
 
     def tiled(nest: Loop) -> list[Loop]:
         *outer, columns = nest.axes
-        first = Var("tile", columns.var.extent)
-        tile = Axis(columns.var, first, minimum(first + width, columns.stop))
+        tiles, tile = strip_mined(columns, "tile", width)
+        first = tile.start
         body: list[Instruction] = []
         totals: dict[Expr, Expr] = {}
         for step in steps:
             small, large = step.terms[0].operands()
             sums = scratch.matrix("sums", height, width)
-            totals[step.state[0]] = sums.at(_number(roles.rows), columns.var - first)
+            totals[step.state[0]] = sums.at(iteration_number(roles.rows), columns.var - first)
             product = Multiply(sums, smalls[small], sums, (height, tile.stop - first, iterations(roles.summed)))
             body += [scratch.cleared(sums, height, tile.stop - first)] if roles.is_across else []
             body.append(_streamed(product, large, tile, roles, scratch))
         statements = replaced((node for node in walk(nest.body) if isinstance(node, Perform)), totals)
         body.append(loop(Kind.PARALLEL, [*whole(roles.rows), tile], *statements))
-        tiles = loop(Kind.PARALLEL, Axis(first, columns.start, columns.stop, width), *body)
-        return [loop(Kind.PARALLEL, outer, *for_each_matrix, tiles)]
+        return [loop(Kind.PARALLEL, outer, *for_each_matrix, loop(Kind.PARALLEL, tiles, *body))]
 
     schedule = each_loop(schedule, tiled, over=roles.column)
     return replace(schedule, body=(*scratch.declarations, *once, *schedule.body))
@@ -126,20 +124,21 @@ def _streamed(product: Multiply, large: Expr, tile: Axis, roles: Contraction, sc
     found = in_memory(large, [tile.var], roles.summed, WEIGHT_TYPES)
     if found and found.strides[0 if roles.is_across else 1] == 1:
         return _in_bands(replace(product, right=found.moved(tile.start, 0), adds=roles.is_across))
-    left, step = Var("panel", tile.var.extent), _NARROW_TILE if roles.is_across else _PANEL
-    panels, panel = Axis(left, tile.start, tile.stop, step), Axis(tile.var, left, minimum(left + step, tile.stop))
+    step = _NARROW_TILE if roles.is_across else _PANEL
+    panels, panel = strip_mined(tile, "panel", step)
+    left = panel.start
     product = replace(product, result=product.result.moved(0, left - tile.start))
     if not roles.is_across:
         piece, filling = scratch.filled(large, [panel], whole(roles.summed), (step, depth))
         part = replace(product, right=piece, sizes=(height, panel.stop - left, depth))
         return loop(Kind.SEQUENTIAL, panels, filling, part)
     *outer, last = roles.summed
-    top = Var("top", last.extent)
-    terms = Axis(last, top, minimum(top + _DEPTH, last.extent))
+    tops, terms = strip_mined(Axis(last, 0, last.extent), "top", _DEPTH)
+    top = terms.start
     piece, filling = scratch.filled(large, [terms], [panel], (_DEPTH, step))
-    small = product.left.moved(0, _number(outer) * last.extent + top)
+    small = product.left.moved(0, iteration_number(outer) * last.extent + top)
     part = Multiply(product.result, small, piece.transposed, (height, panel.stop - left, terms.stop - top), adds=True)
-    return loop(Kind.SEQUENTIAL, [*whole(outer), Axis(top, 0, last.extent, _DEPTH), panels], filling, part)
+    return loop(Kind.SEQUENTIAL, [*whole(outer), tops, panels], filling, part)
 
 
 def _in_bands(product: Multiply) -> Instruction:
@@ -151,7 +150,3 @@ def _in_bands(product: Multiply) -> Instruction:
     sizes = (minimum(_MOST_ROWS, height - top), width, depth)
     band = replace(product, result=product.result.moved(top, 0), left=product.left.moved(top, 0), sizes=sizes)
     return loop(Kind.SEQUENTIAL, Axis(top, 0, height, _MOST_ROWS), band)
-
-
-def _number(loops: Sequence[Var]) -> Index:
-    return sum((var * iterations(loops[depth + 1 :]) for depth, var in enumerate(loops)), start=0)

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import torch
 
-from ...ir.arithmetic import minimum, substitute
+from ...ir.arithmetic import substitute
 from ...ir.expr import HALF_TYPES, TRUE, Expr, Load, Op
 from ...ir.index import Var, stride_along
 from ...ir.kernel import Kernel
 from ...ir.loops import Axis, Kind, Local, Loop, Read, Schedule, Transpose, loop, replaced
 from ...ir.traversal import lookups_in
-from ..rewriting import each_loop
+from ..rewriting import each_loop, strip_mined
 from .tasks import outermost
 
 HEIGHT, WIDTH = 32, 64
@@ -46,15 +46,11 @@ def stage_transposes(down: Var, loads: Sequence[Load], schedule: Schedule) -> Sc
     def tiled(nest: Loop) -> list[Loop]:
         (*outer, tall), (inner,) = nest.axes, nest.body
         assert isinstance(inner, Loop)
-        across = inner.axes[0].var
-        top, left = Var("top", down.extent), Var("left", across.extent)
-        bottom, right = minimum(top + HEIGHT, tall.stop), minimum(left + WIDTH, across.extent)
-        copies, staged = staged_tiles(loads, Axis(down, top, bottom), Axis(across, left, right), HEIGHT)
-        within = loop(
-            Kind.PARALLEL, [Axis(down, top, bottom), Axis(across, left, right)], *replaced(inner.body, staged)
-        )
-        tiles = [*outer, Axis(top, tall.start, tall.stop, HEIGHT), Axis(left, 0, across.extent, WIDTH)]
-        return [loop(Kind.PARALLEL, tiles, *copies, within)]
+        tops, rows = strip_mined(tall, "top", HEIGHT)
+        lefts, columns = strip_mined(inner.axes[0], "left", WIDTH)
+        copies, staged = staged_tiles(loads, rows, columns, HEIGHT)
+        within = loop(Kind.PARALLEL, [rows, columns], *replaced(inner.body, staged))
+        return [loop(Kind.PARALLEL, [*outer, tops, lefts], *copies, within)]
 
     return each_loop(schedule, tiled, over=down)
 

@@ -3,6 +3,8 @@
 from ...ir.loops import Kind, Loop, Schedule, loop, walk
 from ..rewriting import each_loop
 
+LANES = 16  # Floats in the widest vector.
+
 
 def vectorize(schedule: Schedule) -> Schedule:
     """Runs each innermost loop that is parallel in vector lanes."""

@@ -53,15 +53,15 @@ def choose(nest: Nest, rows: int, columns: int) -> Blocks:
 
 def _matrix_tile(nest: MatrixNest, rows: int, columns: int) -> Blocks:
     """Attention takes all its features, or it would repeat its scores. A product is cut finely, for many programs."""
-    height = SCORE_TILE // (1 if has_half_operands(nest) else 2)
+    height = score_side(nest)
     width = 128 if nest.kernel.statements[0].attends else min(max(columns // _BUSY, 32), 64)
     height, width = (max(power_above(min(pair)), LEAST_SIDE) for pair in ((rows, height), (columns, width)))
     return Blocks(height, width if nest.column else 1, 8 if width > 64 else 4)
 
 
-def has_half_operands(nest: Nest) -> bool:
-    """Whether the blocks that it multiplies are likely to be half precision. Float32 takes far more registers."""
-    return any(load.dtype in HALF_TYPES for load in nest.kernel.loads)
+def score_side(nest: Nest) -> int:
+    """The side of a square of scores or sums. Float32 operands take far more registers than half precision."""
+    return SCORE_TILE if any(load.dtype in HALF_TYPES for load in nest.kernel.loads) else SCORE_TILE // 2
 
 
 def _tile(nest: Nest, rows: int, columns: int, size: int) -> tuple[int, int]:

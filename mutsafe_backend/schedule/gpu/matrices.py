@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from ...ir.arithmetic import floordiv, less, mod
-from ...ir.expr import HALF_TYPES, SCORE_TILE, Dot, Expr, Product, Reduce, all_of, apply, const, where
+from ...ir.expr import HALF_TYPES, Dot, Expr, Product, Reduce, all_of, apply, const, where
 from ...ir.index import FloorDiv, Index, Var, hint
 from ...ir.loops import (
     PROGRAM,
@@ -33,9 +33,10 @@ from ...ir.loops import (
 from ...ir.statements import Roles
 from ...ir.traversal import Rewriter, postorder
 from ..monoids import normalizer, rescaling
-from .blocks import LEAST_SIDE, has_half_operands, power_above
+from .blocks import LEAST_SIDE, power_above, score_side
 from .columns import tiles_across
 from .nest import COLS, ROWS, MatrixNest, block
+from .programs import row_start
 
 _ZERO = const(0, torch.float32)
 # The terms in a block. Half precision goes through shared memory, and float32 through registers, which are fewer.
@@ -56,7 +57,7 @@ def attend_in_blocks(nest: MatrixNest, schedule: Schedule) -> Schedule:
     """Takes one block of keys after another into the result, under an online softmax if the form has one."""
     (statement,) = nest.kernel.statements
     attend, _, query, key, feature = Roles.of(statement)
-    first, width = Var("key_start", key.extent), SCORE_TILE // (1 if has_half_operands(nest) else 2)
+    first, width = Var("key_start", key.extent), score_side(nest)
     dots = {dot: _local("dots", query, key) for dot in postorder([attend.body]) if isinstance(dot, Dot)}
     step: list[Instruction] = []
     for dot, total in dots.items():
@@ -81,7 +82,7 @@ def attend_in_blocks(nest: MatrixNest, schedule: Schedule) -> Schedule:
         rounded = weights.to(_common_type(attend.value)).to(torch.float32)
         step += _product(key, first, width, sums, rounded, attend.value)
         state, result = state | {peak: attend.neutral, total: _ZERO}, sums * normalizer(attend.form, total)
-    is_needed = Rewriter({query: _row_start(nest), key: first}).expr(attend.is_needed)
+    is_needed = Rewriter({query: row_start(nest), key: first}).expr(attend.is_needed)
     needed = when(is_needed, block(key, first, key.extent, width, 1, *step))
     keys = loop(Kind.SEQUENTIAL, Axis(first, 0, key.extent, width), *needed)
     declarations = (Declare(each.local, initial) for each, initial in state.items())
@@ -94,12 +95,8 @@ def _in_programs(nest: MatrixNest, schedule: Schedule, *body: Instruction) -> Sc
     number = floordiv(PROGRAM, across)
     if nest.column:
         body = (nest.block(nest.column, mod(PROGRAM, across) * COLS, *body),)
-    places = Bind(nest.batch, floordiv(number, down)), Bind(_row_start(nest), mod(number, down) * ROWS)
-    return replace(schedule, body=(*places, nest.block(nest.row, _row_start(nest), *body)))
-
-
-def _row_start(nest: MatrixNest) -> Var:
-    return Var("row_start", nest.row.extent)
+    places = Bind(nest.batch, floordiv(number, down)), Bind(row_start(nest), mod(number, down) * ROWS)
+    return replace(schedule, body=(*places, nest.block(nest.row, row_start(nest), *body)))
 
 
 def _sum_of_products(term: Var, products: Sequence[tuple[Read, Expr, Expr]]) -> list[Instruction]:

@@ -18,7 +18,7 @@ from ...ir.statements import Roles, Store, Update
 from ...ir.traversal import Rewriter, lookups_in
 from ...ir.values import Value
 from ..plain import with_forward_scans
-from ..rewriting import digits
+from ..rewriting import digits, loops_in
 
 ROWS, COLS = Symbol("ROWS", 1, 1), Symbol("COLS", 1, 1)  # The sides of a block, fixed when a kernel is compiled.
 _WIDE_ROW = 64  # Elements that make a row worth an axis of its own.
@@ -57,7 +57,7 @@ class Nest:
 
     @property
     def axes(self) -> tuple[Var, ...]:
-        return (*self.kernel.parallel_axes, *self.kernel.reduction_axes)
+        return self.kernel.axes
 
     @property
     def is_flat(self) -> bool:
@@ -163,7 +163,7 @@ def _as_matrices(kernel: Kernel) -> MatrixNest | None:
         _, batch, query, _, feature = Roles.of(kernel.statements[0])
         rows, columns, summed = [query], [feature] if feature else [], kernel.reduction_axes
     elif factors := kernel.factors:
-        small, large = ({var for factor in side for var in factor.loops} for side in factors)
+        small, large = map(loops_in, factors)
         rows = [var for var in kernel.parallel_axes if var not in large]
         columns = [var for var in kernel.parallel_axes if var in large - small]
         batch = tuple(var for var in kernel.parallel_axes if var in large & small)
@@ -184,7 +184,7 @@ def _as_matrices(kernel: Kernel) -> MatrixNest | None:
 
 
 def accesses(kernel: Kernel) -> list[Access]:
-    loads = [Access(node.value, node.address, node.dtype) for node in kernel.nodes if isinstance(node, Load)]
+    loads = [Access(node.value, node.address, node.dtype) for node in kernel.loads]
     return loads + [Access(store.result, store.address, store.body.dtype) for store in kernel.stores]
 
 
@@ -210,7 +210,7 @@ def _tile_boundary(kernel: Kernel) -> int:
 
 def _unit_steps(kernel: Kernel) -> Counter[Var]:
     """How many accesses are contiguous along each loop. Those that an inner loop repeats come from the cache."""
-    loops = (*kernel.parallel_axes, *kernel.reduction_axes)
+    loops = kernel.axes
     steps: Counter[Var] = Counter()
     for access in accesses(kernel):
         strides = {var: stride_along(access.address, var) for var in loops}

@@ -38,7 +38,7 @@ _BEGIN, _END = Symbol("begin", 0, 0), Symbol("end", 0, 1)  # Of a program's run 
 
 
 def row_start(nest: Nest) -> Var:
-    """The variable of the loop over the blocks of a run."""
+    """The first row of a block, where that is a variable: in the loop over a run, or in a tile of a matrix."""
     return Var("row_start", nest.row.extent)
 
 
