@@ -13,11 +13,11 @@ from ..compat.calls import call_name
 from ..compat.higher_order import triton_kernel_mutation
 from ..compat.tensor_state import storage_key
 from ..frontend.aot_graph import AOTGraph
-from ..frontend.guards.overlap import picker
 from ..ir.plan import Invoke, Plan, work_in
 from ..ir.program import Call, Output, Path
 from ..ir.values import Value, View
 from ..lowering.use_analysis import COPYING_STORAGE
+from ..runtime.picker import picker
 from .obstacles import callee, calls_of, draws_random_numbers, gpu_of
 
 _WIDEST_VECTOR = 32  # In bytes, of ATen's CUDA kernels.

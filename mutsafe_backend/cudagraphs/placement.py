@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..footprint import Footprint
-from ..frontend.guards.overlap import picker
+from ..runtime.picker import picker
 from .interface import Interface
 
 _RECENT_CALLS = 8  # An input that moves twice within so many calls is moving. A new request's cache moves once.

@@ -6,11 +6,11 @@ is worked out once, and later calls only pick their arguments.
 
 import itertools
 import math
-import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from ...runtime.picker import Picker, picker
 from ...runtime.triton_devices import Gpu, Run, Variant
 from ...schedule.gpu.blocks import VECTOR_BYTES
 from .kernel import Geometry, TritonKernel
@@ -18,8 +18,6 @@ from .sharing import Work, shared_launches
 from .tuning import Tuner
 
 _REMEMBERED_CALLS = 256
-
-_Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
 
 
 class _Place(NamedTuple):
@@ -29,7 +27,7 @@ class _Place(NamedTuple):
 
 
 class _Launches(NamedTuple):
-    launches: list[tuple[Run, int, _Picker]]
+    launches: list[tuple[Run, int, Picker]]
     integers: list[int]
 
 
@@ -41,8 +39,8 @@ class BatchLauncher:
         self._spans = [slice(end - kernel.arity, end) for kernel, end in zip(kernels, ends)]
         positions = [(kernel, range(ends[-1])[span]) for kernel, span in zip(kernels, self._spans)]
         tensors = [own[n] for kernel, own in positions for n in kernel.tensors]
-        self._tensors = _picker(tensors)
-        self._symbols = _picker([n for kernel, own in positions for n in own[kernel.symbols]])
+        self._tensors = picker(tensors)
+        self._symbols = picker([n for kernel, own in positions for n in own[kernel.symbols]])
         addresses = {position: n for n, position in enumerate(tensors)}
         self._places = [_Place(addresses.get(n, len(tensors) + n)) for n in range(ends[-1])]
         self._first_integer = len(tensors) + ends[-1]
@@ -78,7 +76,7 @@ class BatchLauncher:
         integers = list({item for _, _, arguments in launches for item in arguments if isinstance(item, int)})
         places = {integer: _Place(self._first_integer + n) for n, integer in enumerate(integers)}
         runs = [
-            (self._device.runner(variant), programs, _picker([places.get(item, item).position for item in arguments]))
+            (self._device.runner(variant), programs, picker([places.get(item, item).position for item in arguments]))
             for variant, programs, arguments in launches
         ]
         found = _Launches(runs, integers)
@@ -98,9 +96,3 @@ class BatchLauncher:
             if geometry.programs:
                 groups[geometry.variant].append((geometry.programs, kernel.arguments(geometry, self._places[span])))
         return [launch for variant, work in groups.items() for launch in shared_launches(variant, work)]
-
-
-def _picker(positions: Sequence[int]) -> _Picker:
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
