@@ -1,10 +1,10 @@
 """What the launcher needs of an emitter, and what the emitters have in common."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..ir.arithmetic import nonnegative
-from ..ir.index import Atom, Binary, FloorDiv, Index, Min, Mod, leaves_of, terms_of
+from ..ir.index import Atom, Binary, FloorDiv, Index, Min, Mod, terms_of
 from ..ir.kernel import Kernel
 from .words import Word
 
@@ -44,21 +44,21 @@ class IndexSyntax:
     unsigned_div: str
     unsigned_mod: str
 
-    def format(self, index: Index, leaves: Mapping[Atom, str]) -> str:
-        """The source text of an index. `leaves` names the symbols, loop variables and lookups."""
+    def format(self, index: Index, spelled: Callable[[Atom], str]) -> str:
+        """The source text of an index. `spelled` names the symbols, loop variables and lookups."""
         products = []
         for monomial, coefficient in terms_of(index).items():
-            factors = [self._atom(atom, leaves) for atom in monomial]
+            factors = [self._atom(atom, spelled) for atom in monomial]
             products.append("*".join(factors if coefficient == 1 and factors else [str(coefficient), *factors]))
         return " + ".join(products).replace("+ -1*", "- ").replace("+ -", "- ") or "0"
 
-    def _atom(self, atom: Atom, leaves: Mapping[Atom, str]) -> str:
+    def _atom(self, atom: Atom, spelled: Callable[[Atom], str]) -> str:
         if not isinstance(atom, Binary):
-            return leaves[atom]
+            return spelled(atom)
         forms: dict[type, str] = {FloorDiv: self.floordiv, Mod: self.mod, Min: self.minimum}
         if nonnegative(atom.left):
             forms |= {FloorDiv: self.unsigned_div, Mod: self.unsigned_mod}
-        operands = (self.format(part, leaves) for part in (atom.left, atom.right))
+        operands = (self.format(part, spelled) for part in (atom.left, atom.right))
         return forms[type(atom)].format(*(text if text.isalnum() else f"({text})" for text in operands))
 
 
@@ -67,4 +67,4 @@ _PYTHON = IndexSyntax("({} // {})", "({} % {})", "min({}, {})", "({} // {})", "(
 
 def in_python(index: Index) -> str:
     """An index of symbols as Python's source."""
-    return _PYTHON.format(index, {leaf: str(leaf) for leaf in leaves_of(index)})
+    return _PYTHON.format(index, str)

@@ -7,7 +7,8 @@ import torch
 
 from ..compat import cuda_graphs
 from ..compat.higher_order import triton_kernel_mutation
-from ..compat.operators import Operator, bind_arguments
+from ..compat.operators import Operator
+from ..compat.schemas import by_name
 from ..frontend.aot_graph import AOTGraph
 from ..ir.index import Symbol
 from ..ir.plan import Invoke, Launch, Plan
@@ -121,5 +122,4 @@ def _values(call: Call) -> list[Value]:
 
 def _dropout(function: Operator, call: Call) -> Any:
     """The call's `dropout_p`, or None if its operator has none."""
-    names = [parameter.name for parameter in function._schema.arguments]
-    return dict(zip(names, bind_arguments(function, call.args, call.kwargs)[0])).get("dropout_p")
+    return by_name(function, call.args, call.kwargs).get("dropout_p")

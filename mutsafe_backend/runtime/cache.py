@@ -39,7 +39,8 @@ def binary(name: str, build: Callable[[], bytes]) -> Path:
 
     A checksum is appended to the file, where the dynamic loader ignores it.
     """
-    return _find(name, _is_whole) or write(name, build())
+    found = _find(name, _is_whole)
+    return found[0] if found else write(name, build())
 
 
 def write(name: str, contents: bytes) -> Path:
@@ -48,12 +49,8 @@ def write(name: str, contents: bytes) -> Path:
 
 def read(name: str) -> bytes | None:
     """What `write` has stored under this name, unless it is missing or damaged."""
-    with contextlib.suppress(OSError):  # Another process may trim the cache at any moment.
-        data = (path := _usable_directory(configured_directory()) / name).read_bytes()
-        if _is_whole(data):
-            _touch(path)
-            return data[:-_CHECKSUM_BYTES]
-    return None
+    found = _find(name, _is_whole)
+    return found[1][:-_CHECKSUM_BYTES] if found else None
 
 
 def contents_of(path: Path) -> bytes:
@@ -61,18 +58,19 @@ def contents_of(path: Path) -> bytes:
 
 
 def names_like(pattern: str) -> list[str]:
-    return sorted(path.name for path in _usable_directory(configured_directory()).glob(pattern))
+    return sorted(path.name for path in _usable_directory().glob(pattern))
 
 
 def remove(name: str) -> None:
     with contextlib.suppress(OSError):
-        (_usable_directory(configured_directory()) / name).unlink()
+        (_usable_directory() / name).unlink()
 
 
 def source(text: str) -> Path:
     """The path of a Python file that holds `text`, for tools and tracebacks that need a real file."""
     name, content = f"{entry_name(text)}.py", text.encode()
-    return _find(name, lambda data: data == content) or _store(name, content)
+    found = _find(name, lambda data: data == content)
+    return found[0] if found else _store(name, content)
 
 
 def _with_checksum(data: bytes) -> bytes:
@@ -83,24 +81,21 @@ def _is_whole(data: bytes) -> bool:
     return _with_checksum(data[:-_CHECKSUM_BYTES]) == data
 
 
-def _find(name: str, is_whole: Callable[[bytes], bool]) -> Path | None:
-    path = _usable_directory(configured_directory()) / name
+def _find(name: str, is_whole: Callable[[bytes], bool]) -> tuple[Path, bytes] | None:
+    """An entry's path and its bytes, unless it is missing or damaged."""
     try:
-        if not is_whole(path.read_bytes()):
-            return None
-    except OSError:
+        data = (path := _usable_directory() / name).read_bytes()
+    except OSError:  # Another process may trim the cache at any moment.
         return None
-    _touch(path)
-    return path
-
-
-def _touch(path: Path) -> None:
+    if not is_whole(data):
+        return None
     with contextlib.suppress(OSError):
         os.utime(path)  # Trimming removes what was used longest ago.
+    return path, data
 
 
 def _store(name: str, data: bytes) -> Path:
-    directory = _usable_directory(configured_directory())
+    directory = _usable_directory()
     try:
         path = _write(directory / name, data)
     except OSError as error:
@@ -140,14 +135,14 @@ def trim(directory: Path, limit: int) -> None:
                 path.unlink()
 
 
-def _usable_directory(chosen: Path) -> Path:
-    """This user's directory under `chosen`, or a temporary one if that is unwritable or others can write to it.
+def _usable_directory() -> Path:
+    """This user's directory in the cache, or a temporary one if that is unwritable or others can write to it.
 
     Code is loaded from the cache. The check runs at every use, since the directory may be cleaned away and then made by
     somebody else.
     """
     # Windows has neither user numbers nor modes. Its Python makes a directory of mode 0o700 private all the same.
-    has_owners = hasattr(os, "getuid")
+    chosen, has_owners = configured_directory(), hasattr(os, "getuid")
     directory = chosen / (f"kernels-{os.getuid()}" if has_owners else "kernels")
     try:
         chosen.mkdir(mode=0o755, parents=True, exist_ok=True)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from ...ir.arithmetic import floordiv
 from ...ir.expr import TRUE, Const, Expr, Load, Negative, Op, Position, Scalar, identity
-from ...ir.index import Atom, Index, Lookup, Symbol, Var, leaves_of, stride_along
+from ...ir.index import Atom, Index, Lookup, Symbol, Var, stride_along
 from ...ir.loops import (
     Assert,
     Assign,
@@ -277,4 +277,4 @@ class _CPrinter(Printer):
             source = self.names[leaf.source]
             return f"((u64){source} < (u64)({self._index(leaf.extent)}) ? {source} : 0)"
 
-        return INDEX.format(index, {leaf: spelled(leaf) for leaf in leaves_of(index)})
+        return INDEX.format(index, spelled)

@@ -219,7 +219,7 @@ class _TritonPrinter(Printer):
         def spelled(leaf: Atom) -> str:
             return self._lookup(leaf) if isinstance(leaf, Lookup) else self._signature.symbols.get(leaf) or str(leaf)
 
-        return operations.INDICES.format(index, {leaf: spelled(leaf) for leaf in leaves_of(index)})
+        return operations.INDICES.format(index, spelled)
 
     def _lookup(self, lookup: Lookup) -> str:
         source = self.names[lookup.source]
