@@ -32,7 +32,8 @@ ALLOWED = {
     "codegen": {"compat", "errors", "ir", "machine", "options", "runtime", "schedule"},
     "cudagraphs": {"codegen", "compat", "footprint", "frontend", "ir", "lowering", "runtime"},
     "caching": {"codegen", "compat", "cudagraphs", "errors", "frontend", "options", "runtime"},
-    "diagnostics": {"", "codegen", "compat", "cudagraphs", "errors", "frontend", "ir", "options", "runtime", "fusion"},
+    "diagnostics": {"", "codegen", "compat", "cudagraphs", "errors", "frontend", "ir", "options", "runtime"}
+    | {"footprint", "fusion"},
     "backend": {"checker", "codegen", "compat", "cudagraphs", "diagnostics", "errors", "frontend", "ir", "lowering"}
     | {"bufferize", "caching", "fusion", "machine", "options", "runtime"},
     "": {"errors"},

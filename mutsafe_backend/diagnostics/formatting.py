@@ -22,8 +22,8 @@ def duration(seconds: float) -> str:
     return f"{seconds:.3g} s"
 
 
-def tensor_type(dtype: object, shape: Sequence[int | None]) -> str:
-    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
+def tensor_type(dtype: str, shape: Sequence[int | None]) -> str:
+    return f"{dtype}{list(shape)}"
 
 
 def byte_size(size: float) -> str:

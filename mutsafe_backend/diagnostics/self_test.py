@@ -22,12 +22,11 @@ from .record import recording
 def self_test() -> bool:
     """Runs the self-test and prints each result. A target that the machine lacks is no failure."""
     compiler, no_compiler = _compiler()
-    triton = _triton_version()
-    no_triton = None if triton else "Triton is not installed"
+    no_triton = triton_devices.obstacle(torch.device("cpu"))
     _show("mutsafe", __version__)
     _show("python", platform.python_version())
     _show("torch", torch.__version__)
-    _show("triton", triton or "not installed")
+    _show("triton", "not installed" if no_triton else importlib.import_module("triton").__version__)
     _show("C compiler", compiler)
     _show("kernel cache", str(configured_directory()))
     for name in sorted(name for name in os.environ if name.startswith("MUTSAFE_")):
@@ -88,10 +87,6 @@ def _compiler() -> tuple[str, str | None]:
         return toolchain().compiler.command[0], None
     except ToolchainError as error:
         return "none", error.args[0]
-
-
-def _triton_version() -> str | None:
-    return importlib.import_module("triton").__version__ if triton_devices.is_installed() else None
 
 
 def _show(label: str, text: str) -> None:

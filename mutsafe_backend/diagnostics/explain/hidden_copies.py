@@ -9,6 +9,7 @@ import torch
 from ...compat.higher_order import cloned_arguments
 from ...compat.operators import Operator
 from ...compat.schemas import aten, by_name, written_parameters
+from ...cudagraphs.obstacles import callee
 from ...ir.expr import Load
 from ...ir.program import Call, Named, flatten
 from ...ir.statements import Define, Store
@@ -30,7 +31,7 @@ def moved_by(store: Store) -> Value | None:
 
 def copied_by(call: Call) -> list[tuple[View, str]]:
     """Each operand that a library call copies in full, with the reason."""
-    function = resolve(call.function) if isinstance(call.function, str) else None
+    function = callee(call)
     if not isinstance(function, Operator):
         args = [resolve(arg.name) if isinstance(arg, Named) else arg for arg in call.args]
         cloned = cloned_arguments(function, args, call.kwargs)

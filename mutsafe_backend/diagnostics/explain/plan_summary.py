@@ -16,6 +16,7 @@ from ...compat.tensor_state import hint_of, storage_key
 from ...frontend.source import source_line
 from ...ir import plan as ir
 from ...ir.index import hint
+from ...ir.printer import format_dtype
 from ...ir.program import Output, flatten, updates_of
 from ...ir.statements import Define
 from ...ir.values import Origin, View
@@ -115,7 +116,7 @@ class _PlanSummary:
         inputs = {storage_key(_example(node)) for node in graph.find_nodes(op="placeholder")}
         for node, (_, reader) in self._saved.items():
             example = _example(node)
-            dtype, shape = str(example.dtype).removeprefix("torch."), list(map(hint_of, example.shape))
+            dtype, shape = format_dtype(example.dtype), list(map(hint_of, example.shape))
             source = source_line(node if node.meta.get("stack_trace") else reader)
             yield Saved(self._node_name(node), dtype, shape, _bytes(example), storage_key(example) in inputs, source)
 

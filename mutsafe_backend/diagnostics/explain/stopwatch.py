@@ -15,6 +15,7 @@ from ...codegen.launcher import build_launcher
 from ...compat.operator_events import operator_events
 from ...compat.profiler import named_range
 from ...ir.plan import Batch, Invoke, Launch, Plan, Step, Work, buffers_of, work_in
+from ...ir.printer import format_dtype
 from ...ir.program import Call, External
 from ...ir.values import View
 from ..formatting import tensor_type
@@ -98,7 +99,9 @@ class Stopwatch:
     def _describe(self, number: int, size: int, *tensors: Sequence[tuple[torch.dtype, Sequence[int]]]) -> None:
         work = self._work[number]
         self._sizes[work], reading = size, self.readings[work]
-        reading.reads, reading.writes = ([tensor_type(*each) for each in group] for group in tensors)
+        reading.reads, reading.writes = (
+            [tensor_type(format_dtype(dtype), shape) for dtype, shape in group] for group in tensors
+        )
 
 
 def _with_markers(plan: Plan, start: External, stop: External, describe: External) -> Plan:

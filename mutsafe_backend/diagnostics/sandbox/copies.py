@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from ...compat.inspection import rewrapped, with_type_and_bits_of
 from ...compat.tensor_state import StorageKey, autograd_base, inner_tensors, is_wrapper, storage_key
 from ...compat.tensors import is_zero_placeholder
+from ...footprint import neighbourhoods
 
 
 def has_memory(item: Any) -> bool:
@@ -110,20 +111,15 @@ def _is_view(tensor: Tensor) -> bool:
 def _copy_storages(tensors: Iterable[Tensor]) -> dict[StorageKey | None, UntypedStorage]:
     """Copies the tensors' storages. Those that overlap, as from `torch.from_numpy`, are cut from one new block."""
     storages = {storage_key(tensor): tensor.untyped_storage() for tensor in tensors}
-    blocks: list[dict[StorageKey | None, UntypedStorage]] = []
-    device, end = None, 0
-    for key, storage in sorted(storages.items(), key=lambda item: (str(item[1].device), item[1].data_ptr())):
-        if storage.device != device or storage.data_ptr() >= end:
-            blocks.append({})
-            device, end = storage.device, 0
-        blocks[-1][key] = storage
-        end = max(end, storage.data_ptr() + storage.nbytes())
-    return {key: copy for block in blocks for key, copy in zip(block, _copy_block(list(block.values())))}
+    cut: dict[StorageKey | None, UntypedStorage] = {}
+    for device in {storage.device for storage in storages.values()}:
+        keys, local = zip(*(item for item in storages.items() if item[1].device == device))
+        for group in neighbourhoods([each.data_ptr() for each in local], [each.nbytes() for each in local]):
+            cut |= zip((keys[n] for n in group), _copy_block([local[n] for n in group]))
+    return {key: cut[key] if key in cut else storage.clone() for key, storage in storages.items()}
 
 
 def _copy_block(storages: list[UntypedStorage]) -> list[UntypedStorage]:
-    if len(storages) == 1:
-        return [storages[0].clone()]
     start = storages[0].data_ptr() // 64 * 64  # Each keeps its alignment.
     spans = [slice(each.data_ptr() - start, each.data_ptr() - start + each.nbytes()) for each in storages]
     block = UntypedStorage(max(span.stop for span in spans), device=storages[0].device)

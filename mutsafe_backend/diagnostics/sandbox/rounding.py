@@ -63,7 +63,7 @@ class Tolerance:
             return None
         errors, close = (
             _errors(wanted, got, self._before.get(name)),
-            max(_CLOSE.get(_real_type(actual.dtype), 0.0), self._floor),
+            max(_CLOSE.get(actual.dtype.to_real(), 0.0), self._floor),
         )
         found, allowed = _summary(errors), Deviation(close, close)
         for trial in range(_TRIALS + 1):
@@ -98,7 +98,7 @@ def perturbed_rounding(seed: int, inputs: Iterable[Tensor]) -> Iterator[None]:
     generator = functools.cache(lambda device: torch.Generator(device).manual_seed(seed))
 
     def perturb(tensor: Tensor) -> None:
-        if not has_memory(tensor) or _real_type(tensor.dtype) not in _CLOSE or 0 in tensor.stride():
+        if not has_memory(tensor) or tensor.dtype.to_real() not in _CLOSE or 0 in tensor.stride():
             return
         # Whole numbers are counts, masks or positions, which no order of evaluation changes.
         if tensor.is_complex() or not torch.equal(tensor, tensor.round()):
@@ -150,10 +150,6 @@ def _errors(wanted: Tensor, got: Tensor, before: Tensor | None = None) -> Tensor
 
 def _summary(errors: Tensor) -> Deviation:
     return Deviation(errors.max().item(), errors.mean().item())
-
-
-def _real_type(dtype: torch.dtype) -> torch.dtype:
-    return dtype.to_real() if dtype.is_complex else dtype
 
 
 def _number(element: Tensor) -> str:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from ...compat.calls import nested_nodes
 from ...compat.operators import HigherOrderOperator, Operator, OperatorPacket
 from ...compat.tensor_state import storage_key
 from ...options import Options
@@ -78,8 +79,7 @@ def whole_graph(*inputs):
 
 
 def write_reproducer(graph: GraphModule, inputs: Mapping[str, Any], options: Options, difference: str) -> Path:
-    modules = (each for each in graph.modules() if isinstance(each, GraphModule))
-    script = _Script(any(isinstance(node.target, HigherOrderOperator) for each in modules for node in each.graph.nodes))
+    script = _Script(any(isinstance(node.target, HigherOrderOperator) for node in nested_nodes(graph)))
     text = script.text(graph, inputs, options, difference)
     if options.dump_dir:
         folder = new_folder(options.dump_dir, "mismatch")

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from ...compat.aot import plain_function
+from ...compat.calls import nested_nodes
 from ...compat.inspection import held_tensors, is_under_transform
 from ...compat.tensor_state import FakeTensor, inner_tensors
 from ...errors import MismatchError, warn
@@ -117,8 +118,7 @@ class Verifier:
 
 
 def _targets(graph: GraphModule) -> str:
-    modules = (each for each in graph.modules() if isinstance(each, GraphModule))
-    targets = {node.target for module in modules for node in module.graph.nodes if node.op == "call_function"}
+    targets = {node.target for node in nested_nodes(graph) if node.op == "call_function"}
     return " ".join(f"{getattr(target, '__module__', '')} {target}" for target in targets)
 
 
