@@ -1,15 +1,16 @@
 """The `tl` and `libdevice` that an interpreted kernel sees.
 
 Triton switches to its NumPy builder by patching `triton.language` for the whole process, which would break a kernel
-that another thread is compiling. Here a kernel's text is given a `tl` of its own, and nothing is patched.
+that another thread is compiling. Here a kernel's text is given a `tl` of its own, and nothing is patched. It has
+Triton's built-in functions, and reductions and scans in the forms that the emitter prints.
 """
 
 import functools
 import inspect
 import math
-from collections.abc import Callable, Sequence
-from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, Literal
 
 import numpy as np
 import triton.language as tl
@@ -67,56 +68,31 @@ def scalar(value: Any, type_name: str) -> _Tensor:
     return _tensor(np.array([value], _numpy_type(element)), element, is_block=False)
 
 
-class _Operands:
-    """The block, or tuple of blocks, that a reduction or a scan combines.
-
-    Triton's own interpreter calls `combine_fn` once for each element. Here it gets whole arrays.
-    """
-
-    def __init__(self, blocks: _Tensor | Sequence[_Tensor], combine_fn: Callable[..., Any]) -> None:
-        self._is_tuple, self._combine_fn = not isinstance(blocks, tl.tensor), combine_fn
-        self._types = [block.dtype for block in _listed(blocks)]
-        self.arrays = [block.handle.data for block in _listed(blocks)]
-        if len({array.shape for array in self.arrays}) > 1:
-            raise ValueError("the operands of a reduction or a scan must have one shape")
-
-    def combined(self, earlier: Sequence[Any], later: Sequence[Any]) -> list[Any]:
-        results = _listed(self._combine_fn(*self._blocks(earlier), *self._blocks(later)))
-        if [result.dtype for result in results] != self._types:
-            raise TypeError(f"{self._combine_fn.__name__} must return the types of its operands")
-        return [np.broadcast_to(result.handle.data, later[0].shape) for result in results]
-
-    def result(self, arrays: Sequence[Any]) -> Any:
-        blocks = self._blocks([array.copy() for array in arrays])
-        return tuple(blocks) if self._is_tuple else blocks[0]
-
-    def _blocks(self, arrays: Sequence[Any]) -> list[_Tensor]:
-        return [_tensor(np.atleast_1d(a), element, is_block=a.ndim > 0) for a, element in zip(arrays, self._types)]
+def _combined(combine_fn: Callable[..., Any], element: Any, earlier: Any, later: Any) -> Any:
+    """`combine_fn` of two whole arrays. Triton's own interpreter calls it once for each element."""
+    result = combine_fn(*(_tensor(array, element, is_block=True) for array in (earlier, later)))
+    if result.dtype != element:
+        raise TypeError(f"{combine_fn.__name__} must return the type of its operands")
+    return result.handle.data
 
 
-def _listed(blocks: Any) -> list[_Tensor]:
-    return [blocks] if isinstance(blocks, tl.tensor) else list(blocks)
-
-
-def _reduce(input: Any, axis: int, combine_fn: Callable[..., Any], keep_dims: bool = False) -> Any:
+def _reduce(block: _Tensor, axis: int, combine_fn: Callable[..., Any], keep_dims: Literal[True]) -> _Tensor:
     """`tl.reduce`, which combines the two halves of the axis until one element is left, as a GPU does."""
-    operands = _Operands(input, combine_fn)
-    arrays = operands.arrays
-    while arrays[0].shape[axis] > 1:
-        arrays = operands.combined(*zip(*(np.split(array, 2, axis) for array in arrays)))
-    return operands.result(arrays if keep_dims else [array.squeeze(axis) for array in arrays])
+    assert keep_dims
+    array = block.handle.data
+    while array.shape[axis] > 1:
+        array = _combined(combine_fn, block.dtype, *np.split(array, 2, axis))
+    return _tensor(array.copy(), block.dtype, is_block=True)
 
 
-def _associative_scan(input: Any, axis: int, combine_fn: Callable[..., Any], reverse: bool = False) -> Any:
+def _associative_scan(block: _Tensor, axis: int, combine_fn: Callable[..., Any]) -> _Tensor:
     """`tl.associative_scan`, which combines elements that lie 1, 2, 4, ... apart, as the lanes of a warp do."""
-    operands = _Operands(input, combine_fn)
-    direction = -1 if reverse else 1
-    arrays = [array.swapaxes(axis, -1)[..., ::direction] for array in operands.arrays]
-    for distance in (1 << step for step in range(arrays[0].shape[-1].bit_length() - 1)):
+    array = block.handle.data.swapaxes(axis, -1)
+    for distance in (1 << step for step in range(array.shape[-1].bit_length() - 1)):
         # A block's sizes must be powers of two, so the first elements are combined too, and then put back.
-        combined = operands.combined([np.roll(array, distance, -1) for array in arrays], arrays)
-        arrays = [np.concatenate([old[..., :distance], new[..., distance:]], -1) for old, new in zip(arrays, combined)]
-    return operands.result([array[..., ::direction].swapaxes(axis, -1) for array in arrays])
+        combined = _combined(combine_fn, block.dtype, np.roll(array, distance, -1), array)
+        array = np.concatenate([array[..., :distance], combined[..., distance:]], -1)
+    return _tensor(array.swapaxes(axis, -1).copy(), block.dtype, is_block=True)
 
 
 class _Libdevice:
@@ -140,22 +116,11 @@ _NUMPY_NAMES = {"pow": "power", "nearbyint": "rint"}
 _NUMPY_NAMES |= {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2"}
 
 
-def _with_bound_builtins(module: ModuleType) -> dict[str, Any]:
-    names = {name: _bound(item) if tl.core.is_builtin(item) else item for name, item in vars(module).items()}
-    return names | {"reduce": _reduce, "associative_scan": _associative_scan}
-
-
-def _standard_library() -> dict[str, Any]:
-    """The functions of `tl` that are written in Triton, such as `tl.cumsum`, as Python over the built-ins above."""
-    scope = vars(tl.standard) | {"core": SimpleNamespace(**_with_bound_builtins(tl.core))}
-    sources = {name: item.fn for name, item in scope.items() if isinstance(getattr(item, "fn", None), FunctionType)}
-    scope |= {name: FunctionType(fn.__code__, scope, name, fn.__defaults__) for name, fn in sources.items()}
-    return {name: scope[name] for name in sources.keys() & vars(tl)}
-
+_BUILTINS = {name: _bound(item) if tl.core.is_builtin(item) else item for name, item in vars(tl).items()}
 
 # What a kernel's text runs in.
 GLOBALS = {
     "triton": SimpleNamespace(jit=lambda function: function),
-    "tl": SimpleNamespace(**_with_bound_builtins(tl) | _standard_library()),
+    "tl": SimpleNamespace(**_BUILTINS | {"reduce": _reduce, "associative_scan": _associative_scan}),
     "libdevice": _Libdevice(),
 }
