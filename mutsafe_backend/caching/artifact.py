@@ -9,7 +9,7 @@ The format, version 1, is a pickled dict:
 """
 
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -25,6 +25,7 @@ from ..compat.inspection import held_tensors
 from ..compat.operators import HigherOrderOperator, Operator, OperatorPacket, schemas_of
 from ..compat.shape_guards import Knowledge
 from ..errors import MutsafeError, UnsupportedError
+from ..frontend.aot_graph import Function
 from ..frontend.capture.admit import Admitted, admit
 from ..frontend.capture.record import Traced
 from ..frontend.capture.trace import separate_examples
@@ -39,8 +40,6 @@ from .key import SELF_CONTAINED, Uncacheable, describe_inputs, digest
 from .shelves import Bundle
 
 VERSION = 1
-
-Function = Callable[..., Any]
 
 
 class Compiler(Protocol):

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.functions import Max
 
 from .autograd import without_autocast
-from .tensor_state import copy_lazy_bits, storage_key
+from .tensor_state import copy_lazy_bits
 
 __all__ = [
     "FakeTensorMode",
@@ -28,7 +28,6 @@ __all__ = [
     "new_unbacked_bindings",
     "on_new_storage",
     "on_storage",
-    "storage_key",
     "values_of",
 ]
 

@@ -12,6 +12,7 @@ from .schemas import written_parameters
 
 auto_functionalized = auto_functionalize.auto_functionalized
 auto_functionalized_v2 = auto_functionalize.auto_functionalized_v2
+OPERATOR_WRAPPERS = (auto_functionalized, auto_functionalized_v2)
 can_auto_functionalize = auto_functionalize.can_auto_functionalize
 flex_attention, flex_scores_in_eager = torch.ops.higher_order.flex_attention, _math_attention_inner
 flex_attention_backward, flex_backward_in_eager = torch.ops.higher_order.flex_attention_backward, sdpa_dense_backward

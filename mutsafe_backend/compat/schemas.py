@@ -17,6 +17,13 @@ aten = torch.ops.aten
 INPUT_UPDATES = frozenset(
     {aten.copy_.default, aten.set_.source_Tensor, torch.ops.inductor.resize_storage_bytes_.default}
 )
+SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
+# The last argument of each is an offset in the storage of its first.
+STORAGE_READERS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+
+
+def is_builtin(operator: Operator) -> bool:
+    return operator.namespace in ("aten", "prims")
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from ..ir.program import Call, Output, Path
 from ..ir.values import Value, View
 from ..lowering.use_analysis import COPYING_STORAGE
 from ..runtime.picker import picker
-from .obstacles import callee, calls_of, draws_random_numbers, gpu_of
+from .obstacles import callee, calls_of, gpu_of, is_random
 
 _WIDEST_VECTOR = 32  # In bytes, of ATen's CUDA kernels.
 
@@ -35,7 +35,7 @@ class Interface:
         self.device = gpu_of(aot_graph, plan, externals)
         self.constants = [externals[constant.index] for constant in program.constants.values()]
         self.launches = sum(1 for step in plan.steps if work_in(step))
-        self.draws = any(map(draws_random_numbers, calls_of(plan)))
+        self.draws = any(map(is_random, calls_of(plan)))
         self.lends = aot_graph.results is not None
         self.results = len(program.outputs[: aot_graph.results])  # The other outputs are saved for backward.
 
@@ -49,7 +49,7 @@ class Interface:
         self.immovable = addressed | set(range(len(program.inputs), len(items)))
         positions = {plan.entry[value]: position for position, value in values.items()}
         # Dropout deals its random numbers out by the width of its vectors, which follows from its operand's alignment.
-        draws = (step for step in plan.steps if isinstance(step, Invoke) and draws_random_numbers(step.call))
+        draws = (step for step in plan.steps if isinstance(step, Invoke) and is_random(step.call))
         self._drawn_for = sorted({positions[b] for step in draws for b in step.memory.values() if b in positions})
         self.viewed_inputs = {
             place: positions[plan.exit[output.view.value]]
@@ -103,7 +103,7 @@ def _addressed_inputs(aot_graph: AOTGraph, plan: Plan, values: dict[int, Value])
     graph = aot_graph.module.graph
     operands = (node.all_input_nodes for node in graph.nodes if "as_strided" in call_name(node))
     storages = {storage_key(node.meta.get("val")) for nodes in operands for node in nodes} - {None}
-    examples = (node.meta.get("val") for node in graph.find_nodes(op="placeholder"))
+    examples = aot_graph.examples
     calls = (step for step in plan.steps if isinstance(step, Invoke))
     whole = (*COPYING_STORAGE, triton_kernel_mutation, torch.ops.aten.as_strided_copy.default)
     buffers = {buffer for step in calls if callee(step.call) in whole for buffer in step.memory.values()}

@@ -8,7 +8,7 @@ import torch
 from ..compat import cuda_graphs
 from ..compat.higher_order import triton_kernel_mutation
 from ..compat.operators import Operator
-from ..compat.schemas import by_name
+from ..compat.schemas import by_name, draws_random_numbers, is_builtin
 from ..frontend.aot_graph import AOTGraph
 from ..ir.index import Symbol
 from ..ir.plan import Invoke, Launch, Plan
@@ -58,12 +58,8 @@ def callee(call: Call) -> Any:
     return resolve(call.function) if isinstance(call.function, str) else None
 
 
-def draws_random_numbers(call: Call) -> bool:
-    """Whether a call uses the generator. Attention is tagged as random even without dropout, so that is checked."""
-    function = callee(call)
-    if not isinstance(function, Operator) or torch.Tag.nondeterministic_seeded not in function.tags:
-        return False
-    return bool(_dropout(function, call) != 0)
+def is_random(call: Call) -> bool:
+    return draws_random_numbers(callee(call), call.args, call.kwargs)
 
 
 def _obstacle_in(call: Call, externals: Sequence[Any]) -> str | None:
@@ -72,16 +68,16 @@ def _obstacle_in(call: Call, externals: Sequence[Any]) -> str | None:
         return None
     if not isinstance(function, Operator):  # Arithmetic on numbers is fixed by the numbers.
         return "runs in Python" if _values(call) else None
-    is_builtin = function.namespace in ("aten", "prims") or function.name() == "mutsafe::bernoulli_like"
-    if not is_builtin or function is aten._print.default:
+    is_known = is_builtin(function) or function.name() == "mutsafe::bernoulli_like"
+    if not is_known or function is aten._print.default:
         return "may do work on the host, which a replay would leave out"
     opaque = (externals[each.index] for each in flatten((call.args, call.kwargs)) if isinstance(each, External))
     if any(isinstance(each, torch.Generator) for each in opaque):
         return "draws from a generator of its own"
-    if function in _SEEDED_ON_THE_HOST and _dropout(function, call) != 0:
+    if function in _SEEDED_ON_THE_HOST and by_name(function, call.args, call.kwargs)["dropout_p"] != 0:
         return "keeps the seed of its dropout on the host"
     if not any(map(_is_on_gpu, _values(call))):
-        return "draws random numbers on the host" if draws_random_numbers(call) else None
+        return "draws random numbers on the host" if is_random(call) else None
     if function in _TRANSFERS and not all(map(_is_on_gpu, _values(call))):
         return "copies between the host and the GPU"
     if torch.Tag.data_dependent_output in function.tags or any(isinstance(r.item, Symbol) for r in call.returns):
@@ -118,8 +114,3 @@ def _is_on_gpu(value: Value) -> bool:
 def _values(call: Call) -> list[Value]:
     items = (*call.operands, *(each.item for each in call.returns))
     return [item.value for item in items if isinstance(item, View)]
-
-
-def _dropout(function: Operator, call: Call) -> Any:
-    """The call's `dropout_p`, or None if its operator has none."""
-    return by_name(function, call.args, call.kwargs).get("dropout_p")

@@ -8,6 +8,7 @@ form, so `==` proves that two indices are equal; `!=` proves nothing. Division a
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from .interned import Interned
 
 Monomial: TypeAlias = tuple["Atom", ...]
 
+_SERIALS = itertools.count()
+
 
 class Symbolic(metaclass=Interned):
     """An index that is not a constant."""
@@ -25,6 +28,7 @@ class Symbolic(metaclass=Interned):
     atoms: tuple[Atom, ...]  # Its leaves and the divisions and minima around them, inner ones first.
     varies: bool  # Whether it can differ between the iterations of a loop.
     is_wrapped: bool  # Whether there is a `Within` in it.
+    serial: int  # Counts up as indices are built.
 
     def __post_init__(self) -> None:
         parts = [part for part in self.parts() if isinstance(part, Symbolic)]
@@ -36,6 +40,7 @@ class Symbolic(metaclass=Interned):
             atoms=tuple(dict.fromkeys((*inner, self) if isinstance(self, Atom) else inner)),
             varies=any(not isinstance(leaf, Symbol) for leaf in leaves),
             is_wrapped=isinstance(self, Within) or any(part.is_wrapped for part in parts),
+            serial=next(_SERIALS),
         )
 
     def parts(self) -> Iterable[Index]:
@@ -267,5 +272,5 @@ def monomial_order(monomial: Monomial) -> tuple[int, list[tuple[str, int]]]:
 
 
 def _atom_order(atom: Atom) -> tuple[str, int]:
-    # By spelling first, so that generated source, and with it the cache key, is the same in every process.
-    return repr(atom), id(atom)
+    # Not by address, so that generated source, and with it the cache key, is the same in every process.
+    return repr(atom), atom.serial

@@ -56,6 +56,11 @@ class Kernel:
     def axes(self) -> tuple[Var, ...]:
         return (*self.parallel_axes, *self.reduction_axes)
 
+    @property
+    def arity(self) -> int:
+        """How many arguments a launch gives it."""
+        return len(self.values) + len(self.symbols) + len(self.scalars)
+
     def typical(self, size: Index) -> int:
         """What a size is likely to be in the calls whose speed matters."""
         return estimator(iterations(self.axes))(size)

@@ -395,9 +395,10 @@ def transform(body: Iterable[Instruction], rule: Callable[[Instruction], Iterabl
     return tuple(result)
 
 
+def rewritten(body: Iterable[Instruction], rewriter: Rewriter) -> Body:
+    return transform(body, lambda instruction: [instruction.rewritten(rewriter)])
+
+
 def replaced(body: Iterable[Instruction], replacements: Mapping[Expr, Expr]) -> Body:
     """`body` with some expressions standing in for others."""
-    if not replacements:
-        return tuple(body)
-    rewriter = Rewriter(replace=replacements)
-    return transform(body, lambda instruction: [instruction.rewritten(rewriter)])
+    return rewritten(body, Rewriter(replace=replacements)) if replacements else tuple(body)

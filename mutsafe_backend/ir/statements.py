@@ -115,17 +115,17 @@ class Store(Statement):
         assert isinstance(self, Store)
         return replace(Statement.rewritten(self, rewriter), address=rewriter.index(self.address))
 
+    @property
+    def element(self) -> Load:
+        """The load of the element that this iteration stores."""
+        return Load(self.result, self.address, TRUE, self.body.dtype)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Define(Store):
     """A store that gives every element of `result`, each once. `reason` is set on a copy that eager does not make."""
 
     reason: str | None = None
-
-    @property
-    def element(self) -> Load:
-        """What the same iteration of another statement loads to get the body."""
-        return Load(self.result, self.address, TRUE, self.body.dtype)
 
     def iteration_of(self, address: Index) -> dict[Var, Index]:
         """Its loops in the iteration that stores to `address`. The result's layout must be nested."""

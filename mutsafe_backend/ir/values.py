@@ -63,6 +63,11 @@ class View:
     def ndim(self) -> int:
         return len(self.layout.sizes)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it covers exactly the elements of its value."""
+        return self.dtype == self.value.dtype and self.layout.footprint == self.value.layout.footprint
+
     def as_real(self) -> View:
         """The memory of a complex view, with the real and the imaginary part along a last dimension."""
         strides = (*(2 * stride for stride in self.layout.strides), 1)

@@ -7,9 +7,11 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..compat.fakes import is_strided, storage_key
-from ..compat.higher_order import triton_kernel_functional, triton_kernel_mutation
+from ..compat.fakes import is_strided, values_of
+from ..compat.higher_order import OPERATOR_WRAPPERS, triton_kernel_functional, triton_kernel_mutation
 from ..compat.operators import HigherOrderOperator, Operator
+from ..compat.schemas import is_builtin, is_seeded
+from ..compat.tensor_state import storage_key
 from ..ir.layout import Layout
 from ..ir.program import Path, Returned, flatten, subject
 from ..ir.values import Host, Value, View
@@ -17,8 +19,8 @@ from ..quirks import returns_new_tensors
 from ..runtime.intrinsics import CONTROL_FLOW
 from .builder import Builder
 from .sizes import Sizes
-from .table import aten, is_builtin, tensors_in, traced
-from .use_analysis import COPYING_STORAGE, OPERATOR_WRAPPERS
+from .table import aten, tensors_in
+from .use_analysis import COPYING_STORAGE
 
 _COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor")
 _ASSERTIONS = (aten._assert_scalar, aten._assert_async, aten.sym_constrain_range, aten.sym_constrain_range_for_size)
@@ -50,7 +52,7 @@ def call(
     parts = _parts(result, ())
     returns = [Returned(symbol, path) for symbol, path in sizes.bind(parts).items()]
     is_barrier = bool(returns) or getattr(function, "overloadpacket", None) in _ASSERTIONS
-    storages = {storage_key(tensor) for tensor in tensors_in(traced(node.all_input_nodes)) if is_strided(tensor)}
+    storages = {storage_key(tensor) for tensor in tensors_in(values_of(node.all_input_nodes)) if is_strided(tensor)}
     items: dict[Path, View | Host] = {}
     for path, part in parts:
         name = ".".join(map(str, (node.name, *path)))
@@ -108,6 +110,5 @@ def _memory_behind(b: Builder, function: Any, operands: list[Value | Host]) -> t
 
 def _has_effect(function: Any) -> bool:
     if isinstance(function, Operator):
-        is_random = torch.Tag.nondeterministic_seeded in function.tags
-        return not is_builtin(function) or is_random or not function._schema.returns
+        return not is_builtin(function) or is_seeded(function) or not function._schema.returns
     return isinstance(function, HigherOrderOperator) or function in CONTROL_FLOW.values()

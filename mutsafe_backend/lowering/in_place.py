@@ -12,14 +12,16 @@ import torch
 from torch.fx import Node
 
 from ..compat import higher_order
+from ..compat.fakes import values_of
 from ..compat.operators import Operator
+from ..compat.schemas import written_parameters
 from ..ir.layout import Layout
 from ..ir.values import Host, Value, View
 from .builder import Builder
 from .calls import call, whole_view
 from .ops.scatters import slice_region
 from .sizes import Sizes
-from .table import aten, require, traced
+from .table import aten, require
 from .transfers import crosses_devices
 from .writes import as_traced, destination_for, edited, is_same_order
 
@@ -58,7 +60,7 @@ class _Targets:
 
 
 def lower_in_place(b: Builder, sizes: Sizes, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    targets, result = _Targets(b, sizes, node), traced(node)
+    targets, result = _Targets(b, sizes, node), values_of(node)
     if node.target is higher_order.triton_kernel_functional:
         names = kwargs.pop("tensors_to_clone")
         kwargs.pop("tensor_bases", None)  # Newer torch names them for the sake of copies that are not made here.
@@ -89,7 +91,7 @@ def _run_operator(targets: _Targets, op: Operator, kwargs: dict[str, Any], own: 
 
 
 def _first_form(targets: _Targets, op: Operator, kwargs: dict[str, Any], result: Any) -> list[Any]:
-    names = higher_order.written_parameters(op)
+    names = written_parameters(op)
     count = len(result) - len(names)
     for name, written in zip(names, result[count:]):
         kwargs[name] = _mapped(targets.open, kwargs[name], written)
@@ -100,7 +102,7 @@ def _first_form(targets: _Targets, op: Operator, kwargs: dict[str, Any], result:
 
 def _second_form(targets: _Targets, sizes: Sizes, node: Node, op: Any, kwargs: dict[str, Any]) -> list[Any]:
     require(isinstance(op, Operator) and not higher_order.allocates_its_targets(op))
-    bases, traced_bases, result = kwargs["_all_bases"], traced(node.kwargs["_all_bases"]), traced(node)
+    bases, traced_bases, result = kwargs["_all_bases"], values_of(node.kwargs["_all_bases"]), values_of(node)
     count = len(result) - len(bases)
     opened = [targets.open(base, written) for base, written in zip(bases, result[count:])]
 

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ..compat.fakes import values_of
 from ..compat.higher_order import auto_functionalized_v2
 from ..compat.operators import bind_arguments
+from ..compat.schemas import STORAGE_READERS
 from ..ir.program import Returned
 from ..ir.values import Host, View
 from ..runtime.intrinsics import real_offset
 from .builder import Builder
 from .sizes import Sizes
-from .table import traced
-from .use_analysis import STORAGE_READERS
 
 _SUFFIX = "_storage_offset"
 
@@ -36,9 +36,9 @@ def with_real_offsets(b: Builder, sizes: Sizes, node: Node, arguments: Arguments
     args, kwargs = arguments[0], dict(arguments[1])
     if target in STORAGE_READERS:
         (*others, offset), kwargs = bind_arguments(target, args, kwargs)
-        args = (*others, moved(offset, others[0], traced(node.args[0])))
+        args = (*others, moved(offset, others[0], values_of(node.args[0])))
     elif target is auto_functionalized_v2:
         for name in [name for name in kwargs if name.startswith("_") and name.endswith(_SUFFIX)]:
             base = kwargs[f"{name.removesuffix(_SUFFIX)}_base_index"]
-            kwargs[name] = moved(kwargs[name], kwargs["_all_bases"][base], traced(node.kwargs["_all_bases"])[base])
+            kwargs[name] = moved(kwargs[name], kwargs["_all_bases"][base], values_of(node.kwargs["_all_bases"])[base])
     return args, kwargs

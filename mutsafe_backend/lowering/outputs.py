@@ -7,12 +7,13 @@ from typing import Any
 
 from torch.fx import Node
 
-from ..compat.fakes import storage_key
+from ..compat.fakes import values_of
+from ..compat.tensor_state import storage_key
 from ..ir.program import Output
 from ..ir.values import Host, Value, View
 from .builder import Builder
-from .table import aten, is_view, traced
-from .writes import assign, is_same_order, is_whole
+from .table import aten, is_view
+from .writes import assign, is_same_order
 
 
 class Boundary:
@@ -24,7 +25,7 @@ class Boundary:
 
     def current(self, node: Node, view: View) -> View:
         """`view`, or what has become of it if it is an input that was updated since."""
-        if view.value in self.obligations and storage_key(traced(node)) == self.given[view.value]:
+        if view.value in self.obligations and storage_key(values_of(node)) == self.given[view.value]:
             return replace(view, value=self.obligations[view.value])
         return view
 
@@ -33,7 +34,7 @@ class Boundary:
         b, target = self._b, original.value
         now = replace(original, value=self.obligations.get(target, target))
         final = b.history.already_written(now, source)
-        is_own = is_whole(source) and is_same_order(source.layout, now.layout) and source.dtype == now.dtype
+        is_own = source.is_whole and is_same_order(source.layout, now.layout) and source.dtype == now.dtype
         if not final and is_own and source.value.device == target.device and source.value not in self._finals:
             # A value that a kernel computes anyway can be computed straight into the input.
             is_plain = (source.conjugated, source.negated) == (now.conjugated, now.negated)
@@ -47,7 +48,7 @@ class Boundary:
         """The program's outputs. They share memory, with each other and inputs, exactly where traced tensors do."""
         inputs = set(self.given.values())
         owned = inputs | {
-            storage_key(traced(node))
+            storage_key(values_of(node))
             for node, item in zip(nodes, items)
             if isinstance(item, View) and not is_view(node)
         }
@@ -57,7 +58,7 @@ class Boundary:
         for node, view in zip(nodes, items):
             if not isinstance(view, View) or node in made:
                 continue
-            value, storage = view.value, storage_key(traced(node))
+            value, storage = view.value, storage_key(values_of(node))
             if storage not in inputs and (self._outlives_call(value) or owners.setdefault(value, storage) != storage):
                 if (value, storage) not in copies:
                     copy = self._b.temporary(value.dtype, value.layout, value.device)

@@ -3,10 +3,11 @@
 import torch
 from torch.fx import Node
 
+from ..compat.higher_order import OPERATOR_WRAPPERS
 from ..compat.operators import HigherOrderOperator, Operator
+from ..compat.schemas import is_builtin
 from ..quirks import eager_refuses_types
-from .table import COMPLEX_RULES, RULES, fits_kernel, is_builtin, kernel_device, tensors_of
-from .use_analysis import OPERATOR_WRAPPERS
+from .table import COMPLEX_RULES, RULES, fits_kernel, kernel_device, tensors_of
 
 NO_COPY_KERNEL = "no kernel can access both the source and the target of this copy"
 RANDOM = "ATen draws the random numbers, so that they are eager's"

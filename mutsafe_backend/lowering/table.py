@@ -12,8 +12,9 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch.fx import Node
 
-from ..compat.fakes import is_strided
+from ..compat.fakes import is_strided, values_of
 from ..compat.operators import Operator, OperatorPacket
+from ..compat.schemas import SIZE_QUERIES, is_builtin
 from ..ir.expr import COMPLEX_TYPES, KERNEL_TYPES
 from ..ir.program import flatten
 from ..quirks import eager_refuses_types
@@ -28,8 +29,6 @@ RULES: dict[Any, Rule] = {}
 COMPLEX_RULES: dict[Any, Rule] = {}  # For calls with a complex operand or result.
 # The operators that kernels fuse. These two are lowered as writes through a view, and not by a rule.
 FUSIBLE: set[Any] = {aten.slice_scatter.default, aten.select_scatter.default}
-
-SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
 
 
 class Decline(Exception):
@@ -62,22 +61,13 @@ def rule(*operators: Operator | OperatorPacket, fusible: bool = True) -> Callabl
     return register
 
 
-def traced(node: Any) -> Any:
-    """The fake tensors and symbolic numbers that stand for a node, or for the nodes in an argument."""
-    return torch.fx.map_arg(node, lambda each: each.meta.get("val"))
-
-
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in flatten(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def tensors_of(node: Node) -> list[torch.Tensor]:
     """The traced results and operands of a node."""
-    return tensors_in(traced([node, *node.all_input_nodes]))
-
-
-def is_builtin(op: Operator) -> bool:
-    return op.namespace in ("aten", "prims")
+    return tensors_in(values_of([node, *node.all_input_nodes]))
 
 
 def is_view(node: Node) -> bool:
@@ -91,7 +81,7 @@ def fits_kernel(tensor: torch.Tensor) -> bool:
 
 def kernel_device(node: Node) -> torch.device | None:
     """The device of a kernel that could compute this node. A CPU scalar goes with any device, as in eager."""
-    operands, results = tensors_in(traced(node.all_input_nodes)), tensors_in(traced(node))
+    operands, results = tensors_in(values_of(node.all_input_nodes)), tensors_in(values_of(node))
     if not results or not all(map(fits_kernel, operands + results)) or eager_refuses_types(node):
         return None
     device = results[0].device

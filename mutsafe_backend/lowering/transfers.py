@@ -5,15 +5,16 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ..compat.fakes import storage_key
+from ..compat.fakes import values_of
 from ..compat.operators import bind_arguments
-from .table import aten, traced
+from ..compat.tensor_state import storage_key
+from .table import aten
 
 
 def crosses_devices(node: Node) -> bool:
     if node.target not in (aten._to_copy.default, aten.copy.default):
         return False
-    return bool(traced(_source(node)).device != traced(node).device)
+    return bool(values_of(_source(node)).device != values_of(node).device)
 
 
 def made_safe(node: Node, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -32,15 +33,15 @@ def made_safe(node: Node, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[
 
 
 def _host_side_is_left_alone(node: Node) -> bool:
-    source: torch.Tensor = traced(_source(node))
+    source: torch.Tensor = values_of(_source(node))
     if source.is_cpu:
         inputs = node.graph.find_nodes(op="placeholder")
         unwritten = (each for each in inputs if all(user.target is not aten.copy_.default for user in each.users))
         return any(
-            isinstance(value := traced(each), torch.Tensor) and storage_key(value) == storage_key(source)
+            isinstance(value := values_of(each), torch.Tensor) and storage_key(value) == storage_key(source)
             for each in unwritten
         )
-    return not traced(node).is_cpu or all(user.op == "output" for user in node.users)
+    return not values_of(node).is_cpu or all(user.op == "output" for user in node.users)
 
 
 def _source(node: Node) -> Any:

@@ -8,9 +8,14 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from ..compat.fakes import is_strided, storage_key
-from ..compat.higher_order import auto_functionalized, auto_functionalized_v2, triton_kernel_functional
-from .table import RULES, aten, is_view, tensors_in, traced
+from ..compat.fakes import is_strided, values_of
+from ..compat.higher_order import (
+    OPERATOR_WRAPPERS,
+    triton_kernel_functional,
+)
+from ..compat.schemas import STORAGE_READERS
+from ..compat.tensor_state import storage_key
+from .table import RULES, aten, is_view, tensors_in
 
 VIEW_SCATTERS: dict[Any, Any] = {
     aten.slice_scatter.default: aten.slice.Tensor,
@@ -18,9 +23,6 @@ VIEW_SCATTERS: dict[Any, Any] = {
     aten.diagonal_scatter.default: aten.diagonal.default,
     aten.as_strided_scatter.default: aten.as_strided.default,
 }
-# The last argument of each is an offset in the storage of its first.
-STORAGE_READERS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
-OPERATOR_WRAPPERS = (auto_functionalized, auto_functionalized_v2)
 _WRAPPERS = (*OPERATOR_WRAPPERS, triton_kernel_functional)
 # These start from a copy of an argument's whole storage, so their results lie where that argument does.
 COPYING_STORAGE = (*VIEW_SCATTERS, *_WRAPPERS, aten.copy.default)
@@ -60,14 +62,14 @@ def observed_storages(graph: Graph) -> set[Hashable]:
     readers = [
         node.args[0] for target in STORAGE_READERS for node in graph.find_nodes(op="call_function", target=target)
     ]
-    tensors = tensors_in(traced([readers, graph.output_node().args]))
+    tensors = tensors_in(values_of([readers, graph.output_node().args]))
     observed: set[Hashable] = {storage_key(tensor) for tensor in tensors if is_strided(tensor)}
     for node in reversed(graph.nodes):
-        results = tensors_in(traced(node)) if node.op == "call_function" and not is_view(node) else ()
+        results = tensors_in(values_of(node)) if node.op == "call_function" and not is_view(node) else ()
         seen = [result for result in results if is_strided(result) and storage_key(result) in observed]
         # A new tensor with an offset has inherited that, as from the pure form of `_foreach_copy_`.
         if node.target in COPYING_STORAGE or not all(statically_known_true(x.storage_offset() == 0) for x in seen):
-            sources = tensors_in(traced(node.all_input_nodes if node.target in _WRAPPERS else node.args[:1]))
+            sources = tensors_in(values_of(node.all_input_nodes if node.target in _WRAPPERS else node.args[:1]))
             observed.update(storage_key(each) for each in sources if any(_is_same(each.shape, x.shape) for x in seen))
     return observed
 

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ..compat.fakes import is_strided, storage_key
+from ..compat.fakes import is_strided, values_of
 from ..compat.operators import bind_arguments
+from ..compat.tensor_state import storage_key
 from ..ir.arithmetic import exact_quotient, nonnegative
 from ..ir.layout import Layout
 from ..ir.values import View
 from .builder import Builder
 from .ops.scatters import diagonal_region, normalized_index, select_region, sliced
 from .sizes import Sizes
-from .table import aten, is_view, require, traced
+from .table import aten, is_view, require
 from .use_analysis import VIEW_SCATTERS
 from .writes import assign, destination_for, is_same_order
 
@@ -37,7 +38,7 @@ def view_of(sizes: Sizes, source: View, traced_source: torch.Tensor, result: Any
 
 
 def scatter_to_view(b: Builder, sizes: Sizes, node: Node, base: View, source: View, parameters: list[Any]) -> View:
-    traced_base = traced(node.args[0])
+    traced_base = values_of(node.args[0])
     require(source.dtype == base.dtype and source.value.device == base.value.device)
     destination = destination_for(b, base, b.out)
     has_traced_strides = is_same_order(replace(destination.layout, offset=0), sizes.layout(traced_base))
@@ -45,7 +46,7 @@ def scatter_to_view(b: Builder, sizes: Sizes, node: Node, base: View, source: Vi
         require(has_traced_strides)
         region = _strided_region(sizes, destination, traced_base, *parameters)
     elif has_traced_strides and (twin := _view_with_same_parameters(node)):
-        region = view_of(sizes, destination, traced_base, traced(twin)).layout
+        region = view_of(sizes, destination, traced_base, values_of(twin)).layout
     elif node.target is aten.slice_scatter.default:
         # Where the slice's end is clamped may be unknown, but its length is that of the source.
         dim, start, _, step = parameters

@@ -9,9 +9,10 @@ import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..compat.fakes import storage_key
+from ..compat.fakes import values_of
 from ..compat.operators import HigherOrderOperator, Operator, bind_arguments
-from ..compat.schemas import with_effects
+from ..compat.schemas import SIZE_QUERIES, with_effects
+from ..compat.tensor_state import storage_key
 from ..ir.expr import Expr
 from ..ir.index import Index
 from ..ir.program import External, Program, flatten
@@ -25,7 +26,7 @@ from .ops.factories import literal
 from .outputs import Boundary
 from .reasons import UNKNOWN_SIZE, why_no_rule
 from .sizes import Sizes, UnknownSize
-from .table import SIZE_QUERIES, Decline, EmitterChoice, aten, is_view, require, rule_for, tensors_in, traced
+from .table import Decline, EmitterChoice, aten, is_view, require, rule_for, tensors_in
 from .transfers import made_safe
 from .use_analysis import VIEW_SCATTERS, observed_storages, read_by_kernels, written_back_nodes
 from .views import scatter_to_view, view_of
@@ -63,7 +64,7 @@ class _Walk:
     def run(self, donated: Collection[int]) -> tuple[Program, list[Any]]:
         graph = self._module.graph
         placeholders = graph.find_nodes(op="placeholder")
-        symbols = self._sizes.bind([((place,), traced(node)) for place, node in enumerate(placeholders)])
+        symbols = self._sizes.bind([((place,), values_of(node)) for place, node in enumerate(placeholders)])
         inputs = tuple(map(self._input, placeholders))
         for node in _arithmetic_first(graph):
             if node.op in ("call_function", "call_method", "get_attr"):
@@ -86,7 +87,7 @@ class _Walk:
         return program, self._b.externals.objects
 
     def _input(self, node: Node) -> View | Host:
-        example = traced(node)
+        example = values_of(node)
         if not is_plain(example) or _is_token(node):
             host = Host(node.name)
             self._lowered[node] = self._sizes.index(example) if isinstance(example, torch.SymInt) else host
@@ -114,7 +115,7 @@ class _Walk:
         return self._boundary.current(node, item) if isinstance(item, View) else item
 
     def _rule_operand(self, node: Node) -> Any:
-        item, example = self._operand(node), traced(node)
+        item, example = self._operand(node), values_of(node)
         is_huge = isinstance(example, torch.SymInt) and self._sizes.may_need_65_bits(example)
         require(not is_huge, "an integer may not fit in 64 bits")
         if not isinstance(item, Host):
@@ -148,20 +149,20 @@ class _Walk:
         return self._as_call(node)
 
     def _as_index(self, node: Node) -> Index:
-        require(isinstance(traced(node), torch.SymInt) or node.target in SIZE_QUERIES)
+        require(isinstance(values_of(node), torch.SymInt) or node.target in SIZE_QUERIES)
         # A number that was read from data stays a host, so that the assertions about it test the real thing.
         require(node.target in SIZE_QUERIES or all(isinstance(self._operand(n), Index) for n in node.all_input_nodes))
         require(node.target in SIZE_QUERIES or not isinstance(node.target, Operator | HigherOrderOperator))
-        return (self._sizes.index if node.target in SIZE_QUERIES else self._sizes.exact_index)(traced(node))
+        return (self._sizes.index if node.target in SIZE_QUERIES else self._sizes.exact_index)(values_of(node))
 
     def _as_view(self, node: Node) -> Any:
         source = node.args[0] if is_view(node) else None
-        require(isinstance(source, Node) and isinstance(self._operand(source), View) and traced(source) is not None)
+        require(isinstance(source, Node) and isinstance(self._operand(source), View) and values_of(source) is not None)
         assert isinstance(source, Node)
-        return view_of(self._sizes, self._operand(source), traced(source), traced(node))
+        return view_of(self._sizes, self._operand(source), values_of(source), values_of(node))
 
     def _by_rule(self, node: Node) -> Any:
-        b, result = self._b, traced(node)
+        b, result = self._b, values_of(node)
         rule = rule_for(node, b.emitter_for)
         if not rule and node.target not in VIEW_SCATTERS:
             raise Decline(why_no_rule(node))
@@ -204,7 +205,7 @@ class _Walk:
         return as_traced(self._b, made, value) if isinstance(made, View) else self._b.define(value, made)
 
     def _in_place(self, node: Node) -> Any:
-        for example in tensors_in(traced(node)):
+        for example in tensors_in(values_of(node)):
             require(is_plain(example))
             self._require_unobserved_surroundings(example)
         args, kwargs = made_safe(node, *map_arg((node.args, node.kwargs), self._operand))
@@ -220,7 +221,7 @@ class _Walk:
         )
         if function is call_method:
             arguments = (node.target, *arguments[0]), arguments[1]
-        return call(self._b, self._sizes, node, function, self._seen_through(arguments, function), traced(node))
+        return call(self._b, self._sizes, node, function, self._seen_through(arguments, function), values_of(node))
 
     def _compiled_operand(self, node: Node) -> Any:
         if node.op != "get_attr" or not isinstance(body := self._attribute(node), GraphModule):
@@ -244,7 +245,7 @@ def _arithmetic_first(graph: Graph) -> list[Node]:
     early: set[Node] = set()
     for node in graph.nodes:
         is_operator = isinstance(node.target, Operator | HigherOrderOperator)
-        if isinstance(traced(node), torch.SymInt) and not is_operator and early.issuperset(node.all_input_nodes):
+        if isinstance(values_of(node), torch.SymInt) and not is_operator and early.issuperset(node.all_input_nodes):
             early.add(node)
     return sorted(graph.nodes, key=lambda node: node not in early)
 
@@ -259,7 +260,7 @@ def _is_token(node: Node) -> bool:
 
 
 def _is_literal(node: Node, source: Node) -> bool:
-    return node.target is aten.lift_fresh_copy.default and source.op == "get_attr" and traced(node).numel() == 1
+    return node.target is aten.lift_fresh_copy.default and source.op == "get_attr" and values_of(node).numel() == 1
 
 
 def _operator_name(node: Node) -> str:
@@ -273,5 +274,5 @@ def _has_compiled_bodies(name: str, node: Node) -> bool:
     """Whether a higher-order operator runs as one of our loops or branches. Only torch can stack no rows."""
     if name not in CONTROL_FLOW or node.kwargs:
         return False
-    rows = traced(node.args[-2]) if name in ("scan", "map_impl") else None
+    rows = values_of(node.args[-2]) if name in ("scan", "map_impl") else None
     return rows is None or (bool(rows) and statically_known_true(rows[0].shape[0] > 0))

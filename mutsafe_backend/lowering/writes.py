@@ -13,11 +13,6 @@ from .reasons import NO_COPY_KERNEL
 from .table import aten
 
 
-def is_whole(view: View) -> bool:
-    """Whether the view covers exactly the elements of its value."""
-    return view.dtype == view.value.dtype and view.layout.footprint == view.value.layout.footprint
-
-
 def destination_for(b: Builder, base: View, result: View) -> View:
     """The tensor to edit, so as to get `result` from `base`.
 
@@ -27,7 +22,7 @@ def destination_for(b: Builder, base: View, result: View) -> View:
     if b.is_written_back:
         base = b.history.behind_stand_ins(base)
     is_safe = base.layout.is_nested and not base.conjugated and not base.negated and base.value not in b.borrows
-    if is_safe and (b.is_written_back or (is_whole(base) and is_same_order(base.layout, result.layout))):
+    if is_safe and (b.is_written_back or (base.is_whole and is_same_order(base.layout, result.layout))):
         return base
     return b.copy(base, b.temporary(base.dtype, result.layout, base.value.device))
 
@@ -80,7 +75,7 @@ def assign(b: Builder, destination: View, region: Layout, source: View) -> View:
         return result
     at = axes(pair[0].sizes)
     element = Load.of(pair[1], at)
-    if is_whole(target):
+    if target.is_whole:
         value = b.temporary(target.dtype, region, target.value.device)
         b.define(value, element)
         return replace(destination, value=value)

@@ -40,7 +40,7 @@ class TritonKernel:
         self.kernel, self._shared, self.device = kernel, shared, device
         self.nest, self._offsets, self._trace = fold_axes(shared.kernel), shared.offsets, trace
         self.signature = Signature(self.nest)
-        self.arity = len(kernel.values) + len(kernel.symbols) + len(kernel.scalars)
+        self.arity = kernel.arity
         # Folding simplifies, which may drop or reorder what the kernel is given.
         self.tensors = [kernel.values.index(value) for value in self.signature.pointers]
         self.symbols = slice(len(kernel.values), len(kernel.values) + len(kernel.symbols))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...compat.higher_order import cloned_arguments
-from ...compat.operators import Operator
+from ...compat.operators import Operator, overloads_of
 from ...compat.schemas import aten, by_name, written_parameters
 from ...cudagraphs.obstacles import callee
 from ...ir.expr import Load
@@ -53,9 +53,9 @@ def _cloned_parameters(operator: Operator) -> set[str]:
         return {"self"}
     # Torch generates a functional form from the one that writes.
     writer = getattr(aten, name.removesuffix("_functional") if name.endswith("_functional") else f"{name}_", None)
-    if torch.Tag.generated not in operator.tags or writer is None:
+    if torch.Tag.generated not in operator.tags:
         return set()
-    return {each for overload in writer.overloads() for each in written_parameters(getattr(writer, overload))}
+    return {each for overload in overloads_of(writer) for each in written_parameters(overload)}
 
 
 def _views(arguments: Sequence[Any], reason: str) -> list[tuple[View, str]]:

@@ -36,7 +36,7 @@ def traffic_of(step: Work) -> Traffic:
 
 
 def _of_kernel(kernel: Kernel) -> Traffic:
-    reads = [(load.value, iterations(list(load.loops)) * load.dtype.itemsize) for load in kernel.loads]
+    reads = [(load.value, iterations(load.loops) * load.dtype.itemsize) for load in kernel.loads]
     writes = [(store.result, iterations(store.loops) * store.body.dtype.itemsize) for store in kernel.stores]
     for store, (_, size) in zip(kernel.stores, writes):
         if isinstance(store, Update) and store.combiner:

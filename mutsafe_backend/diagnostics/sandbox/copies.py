@@ -8,7 +8,7 @@ from torch import Tensor, UntypedStorage
 from torch.nn.parameter import is_lazy
 
 from ...compat.inspection import rewrapped, with_type_and_bits_of
-from ...compat.tensor_state import StorageKey, autograd_base, inner_tensors, is_wrapper, storage_key
+from ...compat.tensor_state import StorageKey, autograd_base, inner_tensors, is_wrapper, lazy_bits, storage_key
 from ...compat.tensors import is_zero_placeholder
 from ...footprint import neighbourhoods
 
@@ -103,7 +103,7 @@ def _is_view(tensor: Tensor) -> bool:
         and has_memory(tensor)
         and storage_key(tensor) == storage_key(base)
         and type(tensor) is Tensor
-        and (tensor.dtype, tensor.is_conj(), tensor.is_neg()) == (base.dtype, base.is_conj(), base.is_neg())
+        and (tensor.dtype, lazy_bits(tensor)) == (base.dtype, lazy_bits(base))
         and not (tensor.is_leaf and base.requires_grad)
     )
 

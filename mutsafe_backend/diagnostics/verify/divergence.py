@@ -143,7 +143,7 @@ def _stored(batch: Batch, arguments: Sequence[Any]) -> Iterator[tuple[Value, Ten
         memory = dict(zip(kernel.values, arguments[start:]))
         edited = {store.destination for store in kernel.stores if isinstance(store, Update)}
         yield from ((store.result, memory[store.result]) for store in kernel.stores if store.result not in edited)
-        start += len(kernel.values) + len(kernel.symbols) + len(kernel.scalars)
+        start += kernel.arity
 
 
 def _strides(layout: Layout, like: Tensor) -> tuple[int, ...]:

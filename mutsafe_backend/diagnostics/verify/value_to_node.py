@@ -58,5 +58,4 @@ def _is_like(value: Value, example: Any) -> bool:
 
 
 def _is_all_of_its_value(view: View) -> bool:
-    is_plain = view.dtype == view.value.dtype and not (view.conjugated or view.negated)
-    return is_plain and view.layout.footprint == view.value.layout.footprint
+    return view.is_whole and not (view.conjugated or view.negated)

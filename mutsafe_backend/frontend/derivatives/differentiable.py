@@ -11,9 +11,9 @@ from torch import Tensor
 from ...compat import autograd
 from ...compat.dynamo import never_traced
 from ...errors import UnsupportedError
+from ...runtime.picker import picker
 from ..aot_graph import Function
 from ..capture.unused_results import absent_tangents
-from ..guards.overlap import picker
 from ..refusals import Refusals, Unrepresentable
 from ..source import first_line
 from . import transforms

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from ...compat.min_cut import is_tangent, traced_in_backward
+from ...compat.schemas import STORAGE_READERS
 from ...compat.symbols import evaluated
 from ..passes.rng_ordering import may_use_rng
 
@@ -22,7 +23,6 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.d
 # A trace with static sizes leaves out some of these that one with symbols has.
 _IDLE_IF_ALIKE = (*_RESHAPES, aten.expand.default, aten.slice.Tensor)
 _OVERWRITES = (aten.copy.default, aten.slice_scatter.default)  # Of all elements, if the source has as many.
-_ADDRESSING = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 
 
 @dataclass(eq=False, slots=True)
@@ -78,7 +78,7 @@ class Numbering:
             return self._numbers[args[1]]
         if target in _RESHAPES:
             target, args = aten.view.default, (args[0], value.shape)
-        if target in _ADDRESSING:
+        if target in STORAGE_READERS:
             source = self._values[args[0]]
             args = (*args, source.stride(), source.storage_offset())
         key: Hashable = (target, self._key(args), self._key(origin.kwargs))

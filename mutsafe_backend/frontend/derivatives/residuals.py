@@ -17,7 +17,7 @@ from ...compat.aot import editable_copy
 from ...compat.fakes import on_storage
 from ...compat.min_cut import is_tangent
 from ...compat.pure_trace import tree_leaves, tree_map
-from ...compat.schemas import is_seeded, with_effects
+from ...compat.schemas import SIZE_QUERIES, is_seeded, with_effects
 from ...compat.symbols import expression_of
 from ...compat.tensor_state import lazy_bits, storage_key
 from ...footprint import Footprint
@@ -32,8 +32,6 @@ from ..source import source_line
 from .numbering import ORIGIN, Numbering, Origin
 
 aten = torch.ops.aten
-
-_SIZES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
 
 
 @dataclass(frozen=True)
@@ -111,7 +109,10 @@ class _Rebasing:
     def _visit(self, node: Node) -> None:
         if is_view(node):
             _follow_source(node)
-        if node.target in _SIZES and (size := add_size(self._graph, node.meta["val"], self._integers)) is not None:
+        if (
+            node.target in SIZE_QUERIES
+            and (size := add_size(self._graph, node.meta["val"], self._integers)) is not None
+        ):
             for user in list(node.users):
                 replace_argument(user, node, size)
         elif self._is_spent_token(node):

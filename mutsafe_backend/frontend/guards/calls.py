@@ -7,6 +7,7 @@ from torch.fx import GraphModule
 
 from ...compat.aot import plain_function
 from ...compat.tensor_state import bump_versions, storage_key
+from ...runtime.picker import picker
 from ..capture.admit import Admitted
 from ..capture.fake_kernel_check import with_fake_kernel_check
 from ..capture.record import Effects
@@ -14,7 +15,7 @@ from ..capture.returned_views import Rebuild
 from ..capture.trace import CompileGraph
 from ..derivatives import transforms
 from ..refusals import Refusals, Unrepresentable
-from .overlap import Overlap, OverlapGuard, picker
+from .overlap import Overlap, OverlapGuard
 from .variants import Variant, Variants
 
 

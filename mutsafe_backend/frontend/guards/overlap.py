@@ -1,8 +1,7 @@
 """The overlap guard: checks on every call that no input which a graph writes shares a byte with another."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
-from operator import itemgetter
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +9,7 @@ from torch import Tensor
 from ...compat.tensor_state import FakeTensor, inner_tensors, is_wrapper
 from ...footprint import Footprint, collisions, neighbourhoods
 from ...runtime.memory import address_reader
+from ...runtime.picker import picker
 
 # The positions of a written input and of another that it overlaps.
 Overlap = tuple[int, int]
@@ -65,13 +65,6 @@ class OverlapGuard:
         # Meta tensors all claim to lie at address zero.
         real = ((a, b) for a, b in pairs if tensors[a].device == tensors[b].device and not tensors[a].is_meta)
         return [(self._positions[a], self._positions[b]) for a, b in real]
-
-
-def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """A function like `itemgetter(*positions)`, which gives a sequence however few the positions are."""
-    if len(positions) > 1:
-        return itemgetter(*positions)
-    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 def _unwrap(arguments: Sequence[Any]) -> list[Tensor]:

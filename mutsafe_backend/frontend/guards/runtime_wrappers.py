@@ -8,11 +8,12 @@ from torch.fx import Node
 
 from ...compat.tensor_state import StorageKey, bump_versions, storage_key, untracked
 from ...footprint import Footprint
+from ...runtime.picker import picker
 from ..aot_graph import AOTGraph, BoxedFunction
 from ..passes.mutation_check import updated_inputs
 from ..refusals import Refusals, Unrepresentable
 from ..source import source_line
-from .overlap import OverlapGuard, picker
+from .overlap import OverlapGuard
 
 
 def hide_from_autograd(

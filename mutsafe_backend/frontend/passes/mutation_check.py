@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ...compat.higher_order import auto_functionalized, auto_functionalized_v2, triton_kernel_mutation
+from ...compat.higher_order import (
+    OPERATOR_WRAPPERS,
+    triton_kernel_mutation,
+)
 from ...compat.operators import Operator
 from ...compat.schemas import INPUT_UPDATES, by_name, with_effects, written_parameters
 from ...errors import MutationError
@@ -54,7 +57,7 @@ def _check_writes(module: GraphModule, stage: str, *, may_update_inputs: bool) -
             )
         for name, subgraph in _subgraphs(module, node):
             # These wrappers run their operator on copies, so what its subgraphs update is private.
-            wrapped = node.target in (auto_functionalized, auto_functionalized_v2)
+            wrapped = node.target in OPERATOR_WRAPPERS
             _check_writes(subgraph, f"subgraph {name} of the {stage}", may_update_inputs=wrapped)
 
 

@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from ...compat.min_cut import keep_in_backward, keep_in_own_pass, traced_in_backward
 from ...compat.operators import HigherOrderOperator, Operator
-from ...compat.schemas import draws_random_numbers, is_seeded
+from ...compat.schemas import draws_random_numbers, is_builtin, is_seeded
 from ..capture.writes import tensors_in
 
 _ANCHOR = torch.ops.aten._assert_tensor_metadata.default
@@ -30,7 +30,7 @@ def may_use_rng(node: Node) -> bool:
         return isinstance(node.target, HigherOrderOperator)
     if is_seeded(node.target):
         return draws_random_numbers(node.target, node.args, node.kwargs)
-    return node.target.namespace not in ("aten", "prims")
+    return not is_builtin(node.target)
 
 
 def pin_rng_operators(joint: Graph) -> bool:

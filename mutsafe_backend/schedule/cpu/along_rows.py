@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ...ir.arithmetic import floordiv, less
-from ...ir.expr import Combiner, Expr, Op, work_of
+from ...ir.expr import Combiner, Expr, uncast, work_of
 from ...ir.index import Index, Var
 from ...ir.layout import iterations
 from ...ir.loops import (
@@ -94,7 +94,7 @@ def distribute_scans(schedule: Schedule) -> Schedule:
         for scan in scans:
             (state,), (term,) = scan.state, scan.terms
             # Later loops reuse the term, which they would mostly need as it was before it was widened.
-            source = term.args[0] if isinstance(term, Op) and term.name == "cast" else term
+            source = uncast(term)
             if source not in results:
                 slot = kept("terms", source)
                 body.append(loop(Kind.PARALLEL, part, *replaced([assign(slot, source)], results)))

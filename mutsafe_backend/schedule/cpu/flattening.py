@@ -9,7 +9,7 @@ from dataclasses import replace
 from ...ir.expr import Expr, work_of
 from ...ir.index import Index, Var, stride_along
 from ...ir.kernel import Kernel
-from ...ir.loops import Assign, Axis, Declare, Kind, Local, Loop, Read, Schedule, loop, transform
+from ...ir.loops import Assign, Axis, Declare, Kind, Local, Loop, Read, Schedule, loop, rewritten
 from ...ir.traversal import Rewriter, lookups_in
 from ..rewriting import each_loop, strip_mined
 from .tasks import ENOUGH_TASKS
@@ -49,8 +49,7 @@ def flatten_rows(operands: Sequence[Expr], schedule: Schedule) -> Schedule:
         tiles = [Local(f"spread{n}", each.dtype, size=flat.extent) for n, each in enumerate(operands)]
         fill = Assign(tuple(Read(tile, place) for tile in tiles), tuple(operands))
         spread: dict[Expr, Expr] = {each: Read(tile, flat) for each, tile in zip(operands, tiles)}
-        rewriter = Rewriter({rows.var: top, columns.var: flat}, replace=spread)
-        work = transform(nest.body, lambda instruction: [instruction.rewritten(rewriter)])
+        work = rewritten(nest.body, Rewriter({rows.var: top, columns.var: flat}, replace=spread))
         body = (
             *map(Declare, tiles),
             loop(Kind.PARALLEL, [down, columns], fill),

@@ -99,7 +99,7 @@ def _is_plain(statement: Statement) -> bool:
 
 def _target(store: Statement) -> Expr:
     assert isinstance(store, Store)
-    return Load(store.result, store.address, TRUE, store.body.dtype)
+    return store.element
 
 
 def _records(accesses: Iterable[Expr], var: Var) -> Iterator[tuple[_Record, dict[int, Load]]]:

@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 import torch
 
 from ...ir.arithmetic import substitute
-from ...ir.expr import HALF_TYPES, TRUE, Expr, Load, Op, const
+from ...ir.expr import HALF_TYPES, TRUE, Expr, Load, const, uncast
 from ...ir.index import Index, Var, stride_along
 from ...ir.layout import Layout
 from ...ir.loops import Axis, Declare, Kind, Local, Loop, Matrix, Read, assign, loop, whole
@@ -19,7 +19,7 @@ def in_memory(
     element: Expr, down: Sequence[Var], across: Sequence[Var], types: Container[torch.dtype] = (torch.float32,)
 ) -> Matrix | None:
     """The matrix of `element` over two nests of loops, if that is a plain load of one of `types`, at even steps."""
-    load = element.args[0] if isinstance(element, Op) and element.name == "cast" else element
+    load = uncast(element)
     if not isinstance(load, Load) or load.mask is not TRUE or load.dtype not in types:
         return None
     loops = (*down, *across)
@@ -33,7 +33,7 @@ def in_memory(
 def _stride(address: Index, loops: Sequence[Var]) -> Index | None:
     """How far `address` moves from one iteration of a nest to the next, if that is always the same."""
     step = stride_along(address, loops[-1]) if loops else 0
-    counts = Layout.contiguous([var.extent for var in loops]).strides
+    counts = Layout.over(loops).strides
     is_even = step is not None and all(stride_along(address, var) == step * n for var, n in zip(loops, counts))
     return step if is_even else None
 

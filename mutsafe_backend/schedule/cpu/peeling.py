@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from ...ir.arithmetic import bounds, floordiv, maximum, minimum, nonnegative, substitute
 from ...ir.expr import FALSE, TRUE, Expr, Negative, all_of
 from ...ir.index import Binary, Index, Min, Mod, Var, atoms_of, hint, leaves_of, stride_along, varies
-from ...ir.loops import Axis, Body, Instruction, Kind, Loop, Schedule, replaced, roots_in, transform, when
+from ...ir.loops import Axis, Body, Instruction, Kind, Loop, Schedule, replaced, rewritten, roots_in, when
 from ...ir.traversal import Rewriter, lookups_in, postorder
 from ..hoisting import bound_in
 from ..rewriting import each_loop
@@ -164,8 +164,7 @@ def _with_joined_borders(segments: Iterable[_Segment]) -> list[_Segment]:
 
 
 def _specialized(body: Body, segment: _Segment) -> Body:
-    rewriter = _Straightening(segment)
-    return transform(body, lambda instruction: [instruction.rewritten(rewriter)])
+    return rewritten(body, _Straightening(segment))
 
 
 class _Straightening(Rewriter):

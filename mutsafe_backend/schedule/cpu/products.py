@@ -65,7 +65,7 @@ def contraction_of(kernel: Kernel) -> Contraction | None:
         """The elements that lie in sequence along `var`, so that a weight counts for more than its scales."""
         is_long = hint(var.extent) >= 16
         along = (load for load in loads if stride_along(load.address, var) in (1, -1))
-        return is_long * sum(hint(iterations(list(load.loops))) for load in along), is_long
+        return is_long * sum(hint(iterations(load.loops)) for load in along), is_long
 
     column = max(reversed(columns), key=contiguity)
     along = max(reversed(kernel.reduction_axes), key=contiguity)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...ir.arithmetic import ceildiv, minimum, mod
-from ...ir.expr import TRUE, Expr, Load, below, where
+from ...ir.expr import TRUE, Expr, below, where
 from ...ir.index import Index, Var
 from ...ir.layout import Layout, iterations
 from ...ir.loops import (
@@ -73,7 +73,7 @@ def _contents(store: Store) -> Expr:
     """What the element holds after the store."""
     if not isinstance(store, Update):
         return store.body
-    return where(store.mask, store.body, Load(store.result, store.address, TRUE, store.body.dtype))
+    return where(store.mask, store.body, store.element)
 
 
 def _storing(store: Store, body: Expr) -> Store:
