@@ -22,6 +22,11 @@ SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, 
 STORAGE_READERS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 
 
+def is_token(node: torch.fx.Node) -> bool:
+    """Whether the node is an effect token, which only orders effects. AOTAutograd passes None for it."""
+    return any(user.target is with_effects and user.args[0] is node for user in node.users)
+
+
 def is_builtin(operator: Operator) -> bool:
     return operator.namespace in ("aten", "prims")
 

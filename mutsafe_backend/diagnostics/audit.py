@@ -6,7 +6,6 @@ from typing import Any
 
 from ..compat.inspection import captured_graphs
 from ..errors import OptionError
-from ..options import parse_options
 from .formatting import counted, error_summary
 from .sandbox.comparison import Comparison, compare
 from .sandbox.lazy_modules import initialized
@@ -47,8 +46,6 @@ def audit(
     require_callable(fn, "audit")
     if type(order) is not int or order < 1:
         raise OptionError(f"`order` takes a whole number from 1 up, not {order!r}")
-    if backend == "mutsafe":
-        parse_options(None, options)
     compiled = Compiler(backend, dynamic, fullgraph, options)
     compiled(lambda: None)  # An unknown backend is the caller's mistake, and no finding.
 

@@ -43,6 +43,16 @@ def _innermost_frame(stack_trace: str) -> re.Match[str] | None:
     return next((frame for frame in frames if not is_in_torch(frame["file"])), next(iter(frames), None))
 
 
+def locate_torch_modules(graph: Graph) -> None:
+    """Place each node that has no frame, as in a bare `nn.Sequential`, at the `forward` of its module."""
+    for node in graph.nodes:
+        if not node.meta.get("stack_trace") and (modules := node.meta.get("nn_module_stack")):
+            _, kind = list(modules.values())[-1]
+            if code := getattr(getattr(kind, "forward", None), "__code__", None):
+                place = f'File "{code.co_filename}", line {code.co_firstlineno}'
+                node.meta["stack_trace"] = f"  {place}, in forward\n    {kind.__name__}.forward"
+
+
 def is_in_torch(file: str) -> bool:
     return file.startswith(_TORCH_FOLDER)
 

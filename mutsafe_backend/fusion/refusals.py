@@ -10,6 +10,7 @@ from ..ir.values import Origin, Value
 _RECOMPUTE = "give the consumer the producer's shape, or slice, index or broadcast the producer's inputs instead"
 _SAME_DIMENSION = "reduce and scan along the same dimension in both, if the program allows it"
 _VALID_INDICES = "compute the indices from `arange` or use slices, which need no bounds check"
+_CALL_BETWEEN = "no kernel spans a library call, so mend the reason for that call, or do without its result"
 _ONE_OPERATOR = "these are passes of one operator, which only another dimension, layout or size could avoid"
 
 
@@ -17,10 +18,7 @@ class Obstacle(Enum):
     """A reason, in which `{}` stands for its subject, and the advice that goes with it."""
 
     DEVICES = "they are on different devices", "create both tensors on one device"
-    STEP_BETWEEN = (
-        "{} has to run between them",
-        "remove the dependence on that step, or give its operator a decomposition if it is a library call",
-    )
+    STEP_BETWEEN = "{} has to run between them", "mend what keeps that kernel apart, or do without its result"
     ATTENTION = "attention has loops of its own", "move work on the scores into the score function"
     SCATTER = "a scatter has a loop order of its own", "write through a slice or a mask, if the indices are regular"
     INCOMPLETE = "{} must be complete before it is updated", "build the tensor in one expression, with `where` or `cat`"
@@ -82,5 +80,7 @@ class Refused(NamedTuple):
 
     @property
     def advice(self) -> str:
+        if isinstance(self.subject, Call):
+            return _CALL_BETWEEN
         is_one_operator = self.producer is self.consumer and self.obstacle is not Obstacle.OVERWRITTEN
         return _ONE_OPERATOR if is_one_operator else self.obstacle.advice

@@ -5,7 +5,7 @@ from torch.fx import Node
 
 from ..compat.higher_order import OPERATOR_WRAPPERS
 from ..compat.operators import HigherOrderOperator, Operator
-from ..compat.schemas import is_builtin
+from ..compat.schemas import is_builtin, with_effects
 from ..quirks import eager_refuses_types
 from .table import COMPLEX_RULES, RULES, fits_kernel, kernel_device, tensors_of
 
@@ -27,6 +27,8 @@ def why_no_rule(node: Node) -> str:
     is_custom = isinstance(target, Operator) and not is_builtin(target)
     if is_custom or target in OPERATOR_WRAPPERS:
         return "it is not one of ATen's operators; it would fuse if it had an entry in `decompositions`"
+    if target is with_effects:
+        return "it has an effect, such as printing or raising, which must keep its place"
     if isinstance(target, HigherOrderOperator):
         return "it runs a subgraph or a kernel of the program's own"
     if not tensors or not isinstance(target, Operator):

@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..compat.fakes import values_of
 from ..compat.operators import HigherOrderOperator, Operator, bind_arguments
-from ..compat.schemas import SIZE_QUERIES, with_effects
+from ..compat.schemas import SIZE_QUERIES, is_token, with_effects
 from ..compat.tensor_state import storage_key
 from ..ir.expr import Expr
 from ..ir.index import Index
@@ -88,7 +88,7 @@ class _Walk:
 
     def _input(self, node: Node) -> View | Host:
         example = values_of(node)
-        if not is_plain(example) or _is_token(node):
+        if not is_plain(example) or is_token(node):
             host = Host(node.name)
             self._lowered[node] = self._sizes.index(example) if isinstance(example, torch.SymInt) else host
             return host
@@ -254,11 +254,6 @@ def _is_stored_as_seen(item: Any) -> bool:
     return is_plain(item) and not item.is_conj() and not item.is_neg()
 
 
-def _is_token(node: Node) -> bool:
-    """Whether the node is an effect token, which only orders effects. AOTAutograd passes None for it."""
-    return any(user.target is with_effects and user.args[0] is node for user in node.users)
-
-
 def _is_literal(node: Node, source: Node) -> bool:
     return node.target is aten.lift_fresh_copy.default and source.op == "get_attr" and values_of(node).numel() == 1
 
@@ -266,7 +261,7 @@ def _is_literal(node: Node, source: Node) -> bool:
 def _operator_name(node: Node) -> str:
     if isinstance(node.target, Operator | str):
         return str(node.target)
-    wrapped = node.args[0] if node.args else None
+    wrapped = node.args[int(node.target is with_effects)] if node.args else None
     return str(wrapped) if isinstance(wrapped, Operator) else getattr(node.target, "__name__", repr(node.target))
 
 

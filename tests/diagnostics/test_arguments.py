@@ -65,3 +65,10 @@ def test_lazy_modules_are_compared_and_explained_and_stay_lazy(options, kernels_
 def test_a_fault_is_found_in_a_lazy_module(options, miscompile):
     miscompile("tanh")
     assert "DIFFERS" in str(audit(nn.Sequential(nn.LazyLinear(3), nn.Tanh()), **options)(mixed(8, 4)))
+
+
+@pytest.mark.parametrize("tool", [audit, explain])
+@pytest.mark.parametrize(("keyword", "hint"), [("options", "a keyword of its own"), ("mode", "`autotune`")])
+def test_a_keyword_of_torch_compile_gets_a_hint(tool, keyword, hint):
+    with pytest.raises(OptionError, match=hint):
+        tool(torch.sin, **{keyword: None})

@@ -10,7 +10,7 @@ from torch import nn
 
 from mutsafe_backend import explain
 from mutsafe_backend.diagnostics import journal
-from mutsafe_backend.diagnostics.explain import clock, stopwatch
+from mutsafe_backend.diagnostics.explain import clock, profile, stopwatch
 
 from ..support import mixed, ramp
 from .test_explain import MARKUP, Parsed, layer, only
@@ -133,3 +133,27 @@ def test_the_graph_cache_keeps_no_stopwatch(options, monkeypatch):
     monkeypatch.setattr(stopwatch.Stopwatch, "__call__", lambda *_: pytest.fail("a plain call was timed"))
     monkeypatch.setattr(journal, "is_recording", lambda: False)  # Or nothing would be loaded.
     torch.testing.assert_close(torch.compile(function, backend="mutsafe", options=options)(ramp(3)), ramp(3).sinh())
+
+
+def test_operands_of_one_shape_are_counted(options):
+    text, _ = profiled(explain(lambda a, b: (a @ b).sin(), **options)(mixed(40, 40), mixed(40, 40)))
+    assert "2x float32[40, 40] -> float32[40, 40]" in text
+
+
+def test_the_time_outside_the_graphs_is_given_with_what_ran_there(options, monkeypatch):
+    ticks = itertools.count()  # The sandbox cannot rewind an iterator.
+    for module in (stopwatch, profile):
+        monkeypatch.setattr(module, "synchronized_clock", lambda devices: next(ticks) * 1e-6)
+
+    @torch.compiler.disable
+    def slow(x):
+        next(itertools.islice(ticks, 7000, None))
+
+    def f(x):
+        slow(x)
+        return x.sin()
+
+    report = explain(f, **options)(ramp(4))
+    assert report.to_dict()["uncompiled_seconds"] is None
+    assert re.search(r"ran uncompiled: 7 ms\n.*\n.*test_profile.py:\d+ +graph break", str(report.profile()))
+    assert report.to_dict()["uncompiled_seconds"] == pytest.approx(7e-3, abs=1e-5)

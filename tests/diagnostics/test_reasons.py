@@ -67,7 +67,7 @@ def test_a_refused_fusion_names_the_step_between_and_gives_advice(options):
     assert graph["steps"][refused["between"]]["name"] == "reasons.twice.default"
     line = place_of(around, "twice").split(":")[1]
     assert refused["reason"] == f"step 1 (reasons.twice at test_reasons.py:{line}) has to run between them"
-    assert "decomposition" in refused["advice"] and f"{refused['reason']}\n        to fuse: {refused['advice']}" in text
+    assert "library call" in refused["advice"] and f"{refused['reason']}\n        to fuse: {refused['advice']}" in text
 
 
 def test_the_passes_of_one_operator_are_not_blamed_on_the_program(options):
@@ -135,7 +135,7 @@ def test_a_frame_that_dynamo_gives_up_has_its_reason_and_line(options):
     report = explain(noisy, **options)(ramp(3), torch.Generator())
     skipped = only(report.to_dict()["uncompiled"])
     assert (skipped["kind"], skipped["source"]) == ("frame", place_of(noisy, "torch.rand"))
-    assert re.match(r"Dynamo skipped noisy: .*(Generator|generator|proxy).*loop", skipped["reason"]), skipped
+    assert re.match(r"Dynamo skipped noisy: .*Generator.*loop", skipped["reason"]), skipped
     assert "0 compiled graphs" in str(report) and skipped["reason"] in str(report)
 
 
@@ -147,3 +147,56 @@ def test_a_call_that_dynamo_does_not_trace_says_so(options, caplog):
         assert re.search("Dynamo skipped plain: .*disable", str(report := explain(plain, **options)(ramp(3))))
     assert str(report.profile()).startswith("plain: ") and not caplog.text
     assert re.search("No ops traced|no tensor operation|No tensor", str(explain(lambda n: n + 1, **options)(3)))
+
+
+def test_recompilations_and_their_limit_are_reported_with_the_guard(options):
+    def scaled(x, alpha):
+        return x.add(x, alpha=alpha)
+
+    def f(x):
+        for step in range(5):
+            torch._dynamo.graph_break()
+            x = scaled(x, step + 0.5)
+        return x
+
+    with torch._dynamo.config.patch(recompile_limit=3):
+        data = explain(f, **options)(ramp(4)).to_dict()
+    assert re.fullmatch(
+        r"scaled \(.*\) was compiled 3 times, last because this guard failed: .*alpha.*", *data["notes"]
+    )
+    assert re.match("scaled reached Dynamo's limit of recompilations, .*alpha", data["uncompiled"][-1]["reason"])
+
+
+def test_a_bare_module_of_torchs_is_placed_at_its_forward(options):
+    model = torch.nn.Sequential(torch.nn.Linear(40, 40), torch.nn.Tanh())
+    for graph in explain(model, **options)(mixed(40, 40)).to_dict()["halves"]:
+        lines = {source.partition(": ")[2] for step in graph["steps"] for source in step["sources"]}
+        assert lines == {"Linear.forward", "Tanh.forward"}
+
+
+def test_an_effect_is_named_and_hides_no_input(options):
+    def f(table, rows, matrix):
+        return table.index_put((rows,), table[:2], accumulate=True), torch.linalg.inv(matrix)
+
+    (graph,) = explain(f, **options)(mixed(8, 8), torch.arange(2), torch.eye(3)).to_dict()["halves"]
+    assert only(graph["copies"])["tensor"] == "table"
+    assert "with_effects" not in str(graph["steps"]) and "program's own" not in str(graph["steps"])
+
+
+def test_a_factor_that_blas_cannot_read_is_listed_as_copied(options):
+    def f(x, w):
+        return (x[:, ::2] @ w.T).sin()
+
+    report = explain(f, **options)(mixed(40, 80), mixed(40, 40))
+    copy = only(only(report.to_dict()["halves"])["copies"])
+    assert (copy["kind"], copy["tensor"], copy["bytes"]) == ("library", "x", 4 * 40 * 40)
+
+
+def test_copies_around_a_convolution_name_the_layout_that_avoids_them():
+    def copies(layout):
+        x, weight = (each.contiguous(memory_format=layout) for each in (mixed(2, 4, 32, 32), mixed(8, 4, 3, 3)))
+        report = explain(lambda x, weight: torch.conv2d(x, weight), target="c")(x, weight)
+        return [copy["reason"] for copy in only(report.to_dict()["halves"])["copies"]]
+
+    assert ["channels-last" in reason for reason in copies(torch.contiguous_format)] == [True] * 3
+    assert copies(torch.channels_last) == []

@@ -119,3 +119,4 @@ class Findings:
     uncompiled: list[Uncompiled]
     notes: list[str]
     profile: list[Timing] | None = None  # Slowest first. None until the report is profiled.
+    uncompiled_seconds: float | None = None  # The call's time outside its graphs, if profiled and any is uncompiled.

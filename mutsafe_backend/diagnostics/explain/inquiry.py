@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...compat.dynamo_frames import watching_frames
+from ...compat.schemas import is_token
 from ...cudagraphs import trial_captures
 from ...errors import MutsafeWarning
 from ...options import parse_options
@@ -18,13 +19,13 @@ from ..sandbox.user_call import Compiler, UserCall, fresh_dynamo
 from .findings import AOTGraphFindings, Findings, Uncompiled
 from .plan_summary import summarize_plan
 from .profile import Profiler
-from .uncompiled import left_by_dynamo
+from .uncompiled import left_by_dynamo, recompilations
 
 _ENTRIES = ("inference", "forward")
 
 
 def examine(call: UserCall, compiler: Compiler) -> Findings:
-    return _run(call, compiler)[0]
+    return _run(call, compiler, None)
 
 
 def examine_and_time(call: UserCall, compiler: Compiler) -> Findings:
@@ -32,31 +33,31 @@ def examine_and_time(call: UserCall, compiler: Compiler) -> Findings:
     compiler = replace(compiler, options={**compiler.options, "verify": False, "dump_dir": None})
     profiler = Profiler(parse_options(None, compiler.options))
     with intercepting(profiler.intercept):
-        findings, halves = _run(call, compiler)
-    return replace(findings, profile=profiler.timings(halves))
+        return _run(call, compiler, profiler)
 
 
-def _run(call: UserCall, compiler: Compiler) -> tuple[Findings, list[Compilation]]:
-    """The findings, and the compilation behind each of their `halves`."""
+def _run(call: UserCall, compiler: Compiler, profiler: Profiler | None) -> Findings:
     with (
         initialized(call) as inputs,
         fresh_dynamo(),
         recording() as compilations,
         recording(Refusal) as refusals,
-        watching_frames() as incidents,
         trial_captures(),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "mutsafe: a graph runs uncompiled", MutsafeWarning)  # The report says so.
-        seen = observe(call.through(compiler), inputs)
-    if seen.error:
-        raise seen.error
-    uncompiled = [Uncompiled("graph", each.reason, each.source) for each in refusals]
-    uncompiled += dict.fromkeys(left_by_dynamo(incidents, has_graphs=bool(compilations or refusals)))
-    pairs = list(_summaries(compilations))
-    summaries = [summary for _, summary in pairs]
-    notes = list(_notes(summaries, uncompiled, seen.backward_error))
-    return Findings(call.name, summaries, uncompiled, notes), [compilation for compilation, _ in pairs]
+        with watching_frames() as incidents:
+            seen = observe(call.through(compiler), inputs)
+        if seen.error:
+            raise seen.error
+        uncompiled = [Uncompiled("graph", each.reason, each.source) for each in refusals]
+        uncompiled += dict.fromkeys(left_by_dynamo(incidents, has_graphs=bool(compilations or refusals)))
+        pairs = list(_summaries(compilations))
+        summaries = [summary for _, summary in pairs]
+        notes = [*_notes(summaries, uncompiled, seen.backward_error), *recompilations(incidents)]
+        timings = profiler.timings([compilation for compilation, _ in pairs]) if profiler else None
+        outside = profiler.seconds_outside(call.through(compiler), inputs) if profiler and uncompiled else None
+    return Findings(call.name, summaries, uncompiled, notes, timings, outside)
 
 
 def _summaries(compilations: Sequence[Compilation]) -> Iterator[tuple[Compilation, AOTGraphFindings]]:
@@ -65,6 +66,7 @@ def _summaries(compilations: Sequence[Compilation]) -> Iterator[tuple[Compilatio
         entries = [each for each in own if each.aot_graph.kind in _ENTRIES]
         backward = next((each for each in own if each.aot_graph.kind == "backward"), None)
         placeholders = entries[-1].aot_graph.module.graph.find_nodes(op="placeholder")
+        placeholders = [node for node in placeholders if not is_token(node)]
         is_as_captured = len(entries) == 1 and len(placeholders) == len(graph.input_names)
         names = {node.name: name for node, name in zip(placeholders, graph.input_names) if is_as_captured}
         for each in sorted(own, key=lambda each: each.aot_graph.kind == "subgraph"):

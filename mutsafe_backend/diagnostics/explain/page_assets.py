@@ -2,7 +2,7 @@
 
 STYLE = """
 :root { color-scheme: light dark; --rule: #8884; --faint: #888; --picked: #f5c21140;
-  --input: #3b82d6; --output: #2f9e62; --temporary: #999; --copy: #d9482f; --call: #d9992f }
+  --input: #3b82d6; --output: #2f9e62; --temporary: #999; --copy: #d9482f; --call: #d9992f; --kernel: #8a63d2 }
 body { margin: 0; height: 100vh; display: grid; grid-template: auto minmax(0, 1fr) / minmax(0, 1fr) minmax(0, 2fr);
   font: 13px/1.5 system-ui, sans-serif }
 header { grid-column: 1 / 3; padding: 10px 16px; border-bottom: 1px solid var(--rule) }
@@ -42,7 +42,7 @@ label, summary { cursor: pointer }
 .chart .time { width: 26% } .chart .rate { width: 10% }
 .chart .figure { text-align: right; white-space: nowrap }
 .meter div { height: 14px; min-width: 1px; border-radius: 2px; background: currentColor }
-.of-kernel { color: var(--input) } .of-call { color: var(--call) } .of-copy { color: var(--copy) }
+.of-kernel { color: var(--kernel) } .of-call { color: var(--call) } .of-copy { color: var(--copy) }
 .of-rate { color: var(--output); background: var(--rule); border-radius: 2px } .of-rate div { height: 7px }
 .copy, .note { color: var(--copy) }
 .input { color: var(--input) } .output { color: var(--output) } .temporary { color: var(--temporary) }
@@ -55,6 +55,16 @@ label, summary { cursor: pointer }
   height: 8px; box-sizing: border-box; border: 1.5px solid; border-radius: 50% }
 .lanes .first::after { top: 4px }
 .lanes .write::after { background: currentColor }
+@media (max-width: 900px) {
+  body { height: auto; grid-template: none / minmax(0, 1fr) }
+  header { grid-column: auto }
+  aside { order: 1; border-right: 0 }
+  .chart tr { display: grid; grid-template-columns: 1fr 5em 2.5em 5.5em 3.5em; align-items: center }
+  .chart tr:first-child, .chart .rate { display: none }
+  .chart td { border: 0; padding-right: 4px }
+  .chart .label { grid-column: 1 / -1; width: auto; border-top: 1px solid var(--rule) }
+  .chart .time { width: auto }
+}
 """
 
 LEGEND = """<p>Click a line or a step to see what belongs to it, and a kernel for its code. Point at a bar for its

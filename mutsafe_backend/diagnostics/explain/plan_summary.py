@@ -19,7 +19,7 @@ from ...ir.index import hint
 from ...ir.printer import format_dtype
 from ...ir.program import Output, flatten, updates_of
 from ...ir.statements import Define
-from ...ir.values import Origin, View
+from ...ir.values import Origin, Value, View
 from ..formatting import short_operator, short_source
 from ..record import Compilation
 from .findings import AOTGraphFindings, Copied, CudaGraph, Lifetime, Role, Saved, Step, Unfused, Write
@@ -27,6 +27,7 @@ from .hidden_copies import copied_by, moved_by
 
 _COPY_BACK = "autograd tracks the write, so AOTAutograd copies the whole tensor back after the graph"
 _SAVED_COPY = "backward reads it, and it may be overwritten before then"
+_CHANNELS_LAST = "; convolutions run channels-last, so tensors in that layout need no such copy"
 
 # Each tensor that forward saves, with its position among the outputs and its first reader in backward.
 _SavedNodes = Mapping[Node, tuple[int, Node]]
@@ -58,6 +59,7 @@ class _PlanSummary:
         self._compilation, self._plan, self._names, self._saved = compilation, compilation.plan, names, saved
         self._inputs = {self._plan.entry[value] for value in self._plan.program.obligations}  # Those that are updated.
         self.work = list(numbered_work(compilation))
+        self._convolves = any("convolution" in step.origin.operator for step in self.work)
         sources = {origin.source for step in self.work for origin in _origins(step)}
         self._rewording = {source: short_source(source) for source in sources} | dict(names)
         copies = (step for step in self.work if isinstance(step, ir.Copy))
@@ -172,6 +174,8 @@ class _PlanSummary:
             if isinstance(store, Define) and not store.reason and not is_listed and (source := moved_by(store)):
                 tensor, origin = self._label(step.memory[source]), store.origin
                 reason = f"{short_operator(origin.operator)} makes a new tensor, {self._use_of(target, number)}"
+                if self._convolves and _is_channels_last(source) != _is_channels_last(store.result):
+                    reason += _CHANNELS_LAST
                 yield Copied("clone", tensor, store.result.bytes_hint, number, reason, origin.source)
 
     def _use_of(self, buffer: ir.Buffer, after: int) -> str:
@@ -232,6 +236,10 @@ def _original_of(node: Node) -> Node | None:
         return None
     (copied,) = clone.all_input_nodes
     return copied.all_input_nodes[0] if copied.target is torch.ops.aten.as_strided.default else copied
+
+
+def _is_channels_last(value: Value) -> bool:
+    return len(value.layout.sizes) >= 4 and value.layout.is_channels_last
 
 
 def _origins(step: ir.Work) -> list[Origin]:

@@ -1,15 +1,18 @@
 """`report.profile()`: the time of each step, beside the bytes that it moves."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
 from ...codegen.targets import Targets
+from ...compat.dynamo_frames import frames_traced
 from ...frontend.aot_graph import BoxedFunction
 from ...ir.plan import buffers_of
 from ...options import Options
 from ..record import Compilation
-from .clock import copy_bandwidth
+from ..sandbox.observation import observe
+from .clock import copy_bandwidth, synchronized_clock
 from .findings import Timing
 from .plan_summary import numbered_work
 from .stopwatch import Stopwatch
@@ -32,6 +35,22 @@ class Profiler:
         """The steps that ran, slowest first. `halves` has the graphs in the order of the report."""
         found = (timing for half, each in enumerate(halves) for timing in self._timings(half, each))
         return sorted(found, key=lambda timing: -timing.seconds)
+
+    def seconds_outside(self, function: Callable[..., Any], inputs: Mapping[str, Any]) -> float | None:
+        """What one more call spends outside its compiled graphs. None if it raises, or if Dynamo traces again."""
+        stopwatches, traced, laps = list(self._stopwatches.values()), frames_traced(), []
+        devices = {device for each in stopwatches for device in each.devices}
+        for each in stopwatches:
+            each.plain_seconds = 0
+
+        def timed(*values: Any) -> None:
+            began = synchronized_clock(devices)
+            function(*values)
+            laps.append(synchronized_clock(devices) - began)
+
+        observe(timed, inputs, order=0)
+        inside = sum(each.plain_seconds or 0 for each in stopwatches)
+        return laps[0] - inside if laps and frames_traced() == traced else None
 
     def _timings(self, half: int, compilation: Compilation) -> Iterator[Timing]:
         stopwatch = self._stopwatches.get(id(compilation))

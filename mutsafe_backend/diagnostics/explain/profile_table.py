@@ -1,13 +1,14 @@
 """Lays out a profile, for the terminal and for the HTML page's chart."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..formatting import byte_size, counted, duration, plural, short_operator
 from .findings import Findings, Step, Timing
 from .folding import groups_of, numbers
 from .layout import Row, Table, aligned
-from .tables import places
+from .tables import places, uncompiled_table
 
 _LONGEST = 20  # Rows that are printed.
 _MOST_OPERATORS, _MOST_TENSORS = 4, 3
@@ -43,13 +44,13 @@ class Bar(NamedTuple):
 
     @property
     def what(self) -> str:
-        return _some([short_operator(name) for name in self.step.operators], _MOST_OPERATORS) or self.step.name
+        return _some(list(dict.fromkeys(map(short_operator, self.step.operators))), _MOST_OPERATORS) or self.step.name
 
     @property
     def shapes(self) -> str:
         first = self.timings[0]
-        text = " -> ".join(_some(tensors, _MOST_TENSORS) for tensors in (first.reads, first.writes)).strip()
-        copies = _some([str(shape) for shape in first.inner_copies], _MOST_TENSORS)
+        text = " -> ".join(map(_tallied, (first.reads, first.writes))).strip()
+        copies = _tallied(map(str, first.inner_copies))
         return (text if first.reads or first.writes else "") + f"; copies {copies} inside" * bool(copies)
 
 
@@ -93,16 +94,21 @@ def profile_table(bars: Sequence[Bar]) -> Table:
 
 
 def profile_text(findings: Findings) -> str:
-    if not (bars := bars_of(findings)):
-        return f"{findings.function}: no compiled step ran"
+    bars = bars_of(findings)
     table = profile_table(bars)
-    lines = [f"{findings.function}: {table.title}", *aligned(table._replace(rows=table.rows[:_LONGEST]), "  ")]
+    title = table.title if bars else "no compiled step ran"
+    lines = [f"{findings.function}: {title}", *aligned(table._replace(rows=table.rows[:_LONGEST]), "  ")]
     if rest := bars[_LONGEST:]:
         steps = counted(sum(len(bar.timings) for bar in rest), "other step")
         lines.append(f"  {duration(sum(bar.seconds for bar in rest))} in {steps}")
+    if (table := uncompiled_table(findings)).rows:
+        lines += [table.title, *aligned(table, "  ")]
     return "\n".join(lines)
 
 
 def _some(items: Sequence[str], most: int) -> str:
-    distinct = list(dict.fromkeys(items))
-    return ", ".join(distinct[:most]) + f", {len(distinct) - most} more" * (len(distinct) > most)
+    return ", ".join(items[:most]) + f", {len(items) - most} more" * (len(items) > most)
+
+
+def _tallied(items: Iterable[str]) -> str:
+    return _some([f"{count}x " * (count > 1) + item for item, count in Counter(items).items()], _MOST_TENSORS)

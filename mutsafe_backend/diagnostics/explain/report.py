@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...options import parse_options
 from ..sandbox.modes import Modes
 from ..sandbox.user_call import Compiler, UserCall, require_callable
 from .findings import Findings
@@ -65,7 +64,6 @@ def explain(
     Like `torch.compiler.reset()`, it makes compiled functions compile again on their next call.
     """
     require_callable(fn, "explain")
-    parse_options(None, options)
     compiler = Compiler("mutsafe", dynamic, fullgraph, options)
 
     def run(*args: Any, **kwargs: Any) -> Report:

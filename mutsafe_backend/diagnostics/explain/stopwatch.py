@@ -47,15 +47,21 @@ class Stopwatch:
         self._compilation, self._work = compilation, compilation.plan.work
         self.readings: defaultdict[Work, Reading] = defaultdict(Reading)
         self._laps: defaultdict[Work, list[float]] = defaultdict(list)
-        self._devices = {buffer.first.device for work in self._work for buffer in buffers_of(work)}
+        self.devices = {buffer.first.device for work in self._work for buffer in buffers_of(work)}
         self._range = contextlib.ExitStack()
         externals = compilation.launcher.externals
         plan = _with_markers(compilation.plan, *(External(len(externals) + place) for place in range(3)))
         markers = self._start, self._stop, self._describe
         self._marked = build_launcher(plan, [*externals, *markers], emitter_for, trusts_inputs=False).run
         self._sizes: dict[Work, int] = {}
+        self.plain_seconds: float | None = None  # Once it is set, calls run plainly and add their time to it.
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
+        if self.plain_seconds is not None:
+            began = synchronized_clock(self.devices)
+            results = self._compilation.run(inputs)
+            self.plain_seconds += synchronized_clock(self.devices) - began
+            return results
         for _ in range(_RUNS):
             self._dry_run(inputs)
         for work, laps in self._laps.items():
@@ -89,10 +95,10 @@ class Stopwatch:
 
     def _start(self, number: int) -> None:
         self._range.enter_context(named_range(f"{_RANGE}{number}"))
-        self._began = synchronized_clock(self._devices)
+        self._began = synchronized_clock(self.devices)
 
     def _stop(self, number: int) -> None:
-        elapsed = synchronized_clock(self._devices) - self._began
+        elapsed = synchronized_clock(self.devices) - self._began
         self._laps[self._work[number]].append(elapsed)
         self._range.close()
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 
-from ..formatting import byte_size, counted, parse_source, short_operator, short_source, tensor_type
+from ..formatting import byte_size, counted, duration, parse_source, short_operator, short_source, tensor_type
 from .findings import AOTGraphFindings, Findings, Step
 from .folding import folded, groups_of
 from .layout import Row, Table, aligned
@@ -64,7 +64,7 @@ def _call_table(aot_graph: AOTGraphFindings) -> Table:
         operators = ", ".join(dict.fromkeys(map(what_runs, calls)))
         sources = list(dict.fromkeys(source for call in calls for source in call.sources))
         rows.append(Row((str(len(calls)), operators, calls[0].reason), sources))
-    return Table("library calls", ("steps", "what", "reason"), rows)
+    return Table("library calls", ("count", "what", "reason"), rows)
 
 
 def _unfused_table(aot_graph: AOTGraphFindings) -> Table:
@@ -76,13 +76,15 @@ def _unfused_table(aot_graph: AOTGraphFindings) -> Table:
     table = folded(Table("not fused", ("where", "producer", "consumer", "reason"), rows))
     rows = []
     for *others, last in groups_of(table.rows, lambda row: row.note):
-        rows += [*(row._replace(note="") for row in others), last._replace(note=f"to fuse: {last.note}")]
+        which = f" these {len(others) + 1}" * bool(others)
+        rows += [*(row._replace(note="") for row in others), last._replace(note=f"to fuse{which}: {last.note}")]
     return table._replace(rows=rows)
 
 
 def uncompiled_table(findings: Findings) -> Table:
     rows = [_row(each.source, each.kind, each.reason) for each in findings.uncompiled]
-    return Table("ran uncompiled", ("where", "kind", "reason"), rows)
+    taken = "" if findings.uncompiled_seconds is None else f": {duration(findings.uncompiled_seconds)}"
+    return Table(f"ran uncompiled{taken}", ("where", "kind", "reason"), rows)
 
 
 def places(sources: Iterable[str]) -> str:

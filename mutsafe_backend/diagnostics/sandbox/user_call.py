@@ -9,8 +9,16 @@ from typing import Any
 import torch
 
 from ...errors import OptionError
+from ...options import parse_options
 
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+# Keywords of `torch.compile` that would be taken for the names of options.
+_NO_KEYWORDS = {
+    "options": "give each option as a keyword of its own, as in `strict=True`",
+    "mode": "give the options that the mode sets, which are `autotune` and `cudagraphs`",
+    "backend": "only `audit` takes a backend",
+}
 
 
 class UserCall:
@@ -48,6 +56,10 @@ class Compiler:
             raise OptionError(f"`dynamic` takes True, False or None, not {self.dynamic!r}")
         if not isinstance(self.fullgraph, bool):
             raise OptionError(f"`fullgraph` takes True or False, not {self.fullgraph!r}")
+        if self.backend == "mutsafe":
+            for name in self.options.keys() & _NO_KEYWORDS:
+                raise OptionError(f"unknown option {name!r}; {_NO_KEYWORDS[name]}")
+            parse_options(None, self.options)
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compile(

@@ -14,7 +14,7 @@ from ..derivatives import transforms
 from ..derivatives.autograd_functions import free_backward_bodies
 from ..derivatives.hidden_paths import refusal_if_target_is_hidden
 from ..refusals import Refusals, Unrepresentable
-from ..source import source_line
+from ..source import locate_torch_modules, source_line
 from .record import Traced
 from .returned_views import Rebuild, split_off_views
 from .torch_limits import refusal_if_torch_fails
@@ -43,6 +43,7 @@ def admit(
 
     guard_empty_hooks(_HOOKS)
     free_backward_bodies(graph)
+    locate_torch_modules(graph.graph)
     if switched := _first(graph, is_on_another_stream):
         in_python(Unrepresentable("it switches streams", source_line(switched)))
     if refused := _refusal_by_quirk(graph, Remedy.RUN_IN_PYTHON) or transforms.refusal_in_python(graph):

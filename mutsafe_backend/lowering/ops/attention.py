@@ -21,12 +21,12 @@ _FEW_QUERIES = 4
 def _attention(
     b: Builder, query: View, key: View, value: View, dropout: float, is_causal: bool, *, attn_mask: Any, scale: Any
 ) -> tuple[Expr, Expr]:
-    # Under `is_causal` eager skips whole blocks of values, so which NaNs it sees depends on its block size.
-    require(dropout == 0 and not is_causal, "attention with dropout or `is_causal` is not generated")
     require(query.ndim == key.ndim == value.ndim == 4)
     require(query.dtype in PRODUCT_TYPES and query.dtype == key.dtype == value.dtype)
     batches, heads, queries, depth = query.sizes
     require(less(queries, _FEW_QUERIES + 1), f"only attention with up to {_FEW_QUERIES} queries is generated")
+    # Under `is_causal` eager skips whole blocks of values, so which NaNs it sees depends on its block size.
+    require(dropout == 0 and not is_causal, "attention with dropout or `is_causal` is not generated")
     require(key.sizes == value.sizes and key.sizes[::3] == (batches, depth))
     require(attn_mask is None or (attn_mask.dtype in (query.dtype, torch.float32) and attn_mask.ndim in (2, 4)))
     shared = key.sizes[1]
