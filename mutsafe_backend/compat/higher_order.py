@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._higher_order_ops import auto_functionalize, triton_kernel_wrap
 from torch._higher_order_ops.flex_attention import _math_attention_inner, sdpa_dense_backward
+from torch.utils._pytree import tree_leaves
 
 from .operators import Operator
 from .schemas import written_parameters
@@ -15,10 +16,21 @@ auto_functionalized_v2 = auto_functionalize.auto_functionalized_v2
 OPERATOR_WRAPPERS = (auto_functionalized, auto_functionalized_v2)
 can_auto_functionalize = auto_functionalize.can_auto_functionalize
 flex_attention, flex_scores_in_eager = torch.ops.higher_order.flex_attention, _math_attention_inner
-flex_attention_backward, flex_backward_in_eager = torch.ops.higher_order.flex_attention_backward, sdpa_dense_backward
+flex_attention_backward = torch.ops.higher_order.flex_attention_backward
 is_tensorlist_like_type = torch._library.utils.is_tensorlist_like_type
 triton_kernel_functional = triton_kernel_wrap.triton_kernel_wrapper_functional
 triton_kernel_mutation = triton_kernel_wrap.triton_kernel_wrapper_mutation
+
+
+def flex_backward_in_eager(*args: Any) -> Any:
+    """Before 2.14, torch gives a gradient to the captured tensors that require one, and no tensor of a graph does."""
+    joint_graph, captured = args[8], args[12]
+    gradients = tree_leaves(joint_graph.graph.output_node().args)[5:]  # After those of the score and its four indices.
+    marked = (
+        each if gradient is None else each.detach().requires_grad_()
+        for each, gradient in zip(captured, gradients, strict=True)
+    )
+    return sdpa_dense_backward(*args[:12], tuple(marked), *args[13:])
 
 
 def allocates_its_targets(op: Operator) -> bool:

@@ -20,7 +20,8 @@ class Knowledge:
         env = self._env
         asserted = (each.expr for group in env.deferred_runtime_asserts.values() for each in group)
         facts = [*(guard.expr for guard in env.guards), *asserted, *self._ranges.items(), *self._replacements.items()]
-        return repr((sorted(map(str, facts)), sorted(map(str, env.size_like)), env.settings))
+        size_like = getattr(env, "size_like", ())  # Torch 2.16 has none.
+        return repr((sorted(map(str, facts)), sorted(map(str, size_like)), env.settings))
 
     def learnt_since(self) -> list[Condition]:
         """What has been assumed since then of the symbols that Dynamo guards."""

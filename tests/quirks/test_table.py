@@ -1,4 +1,8 @@
-"""Torch still has each quirk in the table, in the versions that the entry names and in no later one."""
+"""Each entry in the table is needed, and no torch has a quirk that its entry's `before` denies.
+
+A remedy does no harm where torch behaves, and quirks come and go between versions. So the need for an entry is shown on
+one version: the one that CI pins, or the oldest if the entry has a `before`.
+"""
 
 import inspect
 
@@ -10,6 +14,7 @@ from mutsafe_backend.quirks.table import QUIRKS
 
 from .probes import PROBES
 
+OLDEST, PINNED = "2.11.", "2.14."
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU or the stub")
 
 
@@ -22,10 +27,12 @@ def cases(quirks):
 
 
 def assert_entry_is_current(quirk, arguments):
-    if quirk.is_in_this_torch:
+    if not quirk.is_in_this_torch:
+        assert not PROBES[quirk.name](*arguments), "this torch still misbehaves, and the entry's `before` denies it"
+    elif torch.__version__.startswith(OLDEST if quirk.before else PINNED):
         assert PROBES[quirk.name](*arguments), "this torch behaves: remove the entry, or give it a `before`"
     else:
-        assert not PROBES[quirk.name](*arguments), "this torch still misbehaves, and the entry's `before` denies it"
+        pytest.skip("another version of torch shows that the entry is needed")
 
 
 @pytest.mark.parametrize(("quirk", "arguments"), list(cases(QUIRKS)))

@@ -39,6 +39,9 @@ def every_scan(x, dim):
 @pytest.mark.parametrize("name", SCANS)
 @pytest.mark.parametrize(("sizes", "dim"), [((5, 2500), 1), ((37, 300), 0)], ids=["along", "across"])
 def test_a_scan_fuses_forward_and_backward(name, sizes, dim, compile, run):
+    if name == "cumprod" and torch.__version__ < "2.14":
+        pytest.skip("older torch traces the gradient as a product for each element")
+
     def train(compile):
         torch.manual_seed(0)
         x, w = (torch.randn(sizes, dtype=torch.float64, requires_grad=True) for _ in range(2))
