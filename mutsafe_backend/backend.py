@@ -117,7 +117,7 @@ def _compile_aot_graph(
     stage(6, program)
     fused = stage(7, fuse(program, targets.machine, progress.passes(7)))
     plan = stage(9, _checked_plan(fused, targets.machine, progress.passes(8), complain, strict=strict))
-    launcher = stage(10, build_launcher(plan, externals, targets.emitter, trusts_inputs=aot_graph.is_guarded))
+    launcher = stage(10, build_launcher(plan, externals, targets.emitter, trusts_inputs=aot_graph.is_entry))
     shortfalls += targets.problems
     replayer = None
     if settings.cudagraphs:

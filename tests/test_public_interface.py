@@ -57,7 +57,7 @@ KEYS = {
     "buffers": {"name": str, "role": str, "bytes": int, "reads": list, "writes": list},
 }
 NEW_KEYS = {
-    "report": {"profile": list},
+    "report": {"profile": list, "uncompiled_seconds": float | None},
     "halves": {"cuda_graph": dict | None},
     "steps": {"reason": str},
     "unfused": {"advice": str, "between": int | None},

@@ -30,7 +30,7 @@ def flex_backward_in_eager(*args: Any) -> Any:
         each if gradient is None else each.detach().requires_grad_()
         for each, gradient in zip(captured, gradients, strict=True)
     )
-    return sdpa_dense_backward(*args[:12], tuple(marked), *args[13:])
+    return sdpa_dense_backward(*args[:12], tuple(marked), *args[13:])  # type: ignore[call-arg]
 
 
 def allocates_its_targets(op: Operator) -> bool:

@@ -10,6 +10,7 @@ from torch._C._dynamo import guards
 from .tensor_state import storage_key
 
 # alias(tensor, sizes, strides, offset): `offset` counts from the tensor's first element, and autograd sees no view.
+# Torch 2.16 takes only plain tuples here and below, and no `torch.Size`.
 alias = guards._reinterpret_tensor  # type: ignore[attr-defined]
 # empty_on_cpu(sizes, strides, dtype)
 empty_on_cpu = guards._empty_strided_cpu  # type: ignore[attr-defined]

@@ -36,7 +36,7 @@ class Capture:
         self._staged, self._written = staged, [n for n in staged if n in interface.written]
         self._inward = _Transfer(list(buffers.values()))
         self._inward.fill(inputs[n] for n in staged)
-        given = [alias(buffers[n], x.shape, x.stride(), 0) if n in buffers else x for n, x in enumerate(inputs)]
+        given = [alias(buffers[n], (*x.shape,), x.stride(), 0) if n in buffers else x for n, x in enumerate(inputs)]
         is_seeded = interface.draws and interface.device.type == "cuda"
         self._random = cuda_graphs.RandomState(interface.device) if is_seeded else None
         self._graph, self._outputs = _recorded(interface, launch, given, record)
@@ -87,7 +87,7 @@ class _Transfer:
         # ATen's copy of a list is one launch only for one type, and refuses rare types such as uint32.
         is_plain = len(dtypes) <= 1 and dtypes.issubset(KERNEL_TYPES)
         self._unit = None if is_plain else _INTEGERS[min(dtype.itemsize for dtype in dtypes)]
-        self._sizes = [buffer.shape for buffer in buffers]
+        self._sizes = [tuple(buffer.shape) for buffer in buffers]
         self._buffers = self._flat(buffers)
 
     def fill(self, sources: Iterable[Tensor]) -> None:
@@ -139,7 +139,7 @@ class _Outputs:
         for number, places in enumerate([*copied, *lent], len(operands) - len(interface.constants)):
             flat, root = _flat_and_root([outputs[place] for place in places])
             flats.append(flat)
-            self._shapes.append((root.shape, root.stride()))
+            self._shapes.append((tuple(root.shape), root.stride()))
             roots |= dict.fromkeys(places, (number, root))
         self.copied, self.lent = flats[: len(copied)], flats[len(copied) :]
         # For each tensor: the place of an earlier output that is the same object, its root, and how it views that.

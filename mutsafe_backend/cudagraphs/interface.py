@@ -60,7 +60,7 @@ class Interface:
         self._symbols = list(program.symbols.values())
         self._numbers = picker(sorted(set(range(len(items))) - set(values)))
         self._scalars = picker(sorted(set(values) - set(self.on_gpu)))
-        self._unguarded = picker([] if aot_graph.is_guarded else self.on_gpu)
+        self._unguarded = picker([] if aot_graph.is_entry else self.on_gpu)
         self._addressed = picker(sorted(addressed))
 
     def signature(self, operands: Sequence[Any]) -> Hashable:

@@ -29,8 +29,8 @@ class AOTGraph:
     is_gradient: bool = False
 
     @property
-    def is_guarded(self) -> bool:
-        """Whether Dynamo's guards have checked the layouts of a call's inputs."""
+    def is_entry(self) -> bool:
+        """Whether a call of Dynamo's graph starts here, so that its guards have checked the layouts of the inputs."""
         return self.kind in ("inference", "forward") and not self.is_gradient
 
     @property

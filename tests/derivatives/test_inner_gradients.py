@@ -7,6 +7,7 @@ from torch import nn
 from torch.autograd import grad
 
 from tests.support import conformance, runs_uncompiled
+from tests.support.differential import changed_after_torch_2_14
 
 from .orders import derivatives, leaf
 from .test_orders import ScaledExp
@@ -88,6 +89,7 @@ def test_forces_by_an_intermediate_in_evaluation(compile):
     return compile(energy_and_forces, fullgraph=True)(leaf(4), leaf(3) * 2)
 
 
+@changed_after_torch_2_14("Dynamo skips the frame itself")
 @runs_uncompiled("a gradient is taken by one of its intermediates")
 def test_a_gradient_by_an_intermediate_that_cannot_be_traced(compile):
     def f(x):

@@ -200,3 +200,15 @@ def test_copies_around_a_convolution_name_the_layout_that_avoids_them():
 
     assert ["channels-last" in reason for reason in copies(torch.contiguous_format)] == [True] * 3
     assert copies(torch.channels_last) == []
+
+
+def test_the_graphs_of_a_differentiable_gradient_are_not_taken_for_overlapping_inputs(options):
+    @torch.compiler.disable
+    def slope(y, x):
+        return torch.autograd.grad(y, x, create_graph=True)[0]
+
+    def f(x):
+        return slope(x.sin().sum(), x)
+
+    data = explain(f, **options)(ramp(4).requires_grad_()).to_dict()
+    assert [half["kind"] for half in data["halves"]].count("forward") == 2 and data["notes"] == []

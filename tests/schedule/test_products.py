@@ -141,7 +141,7 @@ def test_a_product_in_the_large_operand_of_another(program, run):
 
 @pytest.mark.parametrize("depth", [4, 48])
 def test_a_bias_that_is_larger_than_the_product_raises(depth, compile):
-    with pytest.raises(RuntimeError, match="expanded size"):
+    with pytest.raises(RuntimeError, match="expand"):
         compile(lambda *operands: torch.addmm(*operands).relu())(
             torch.ones(5, 35), torch.ones(1, depth), torch.ones(depth, 35)
         )

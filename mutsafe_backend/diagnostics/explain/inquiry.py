@@ -21,8 +21,6 @@ from .plan_summary import summarize_plan
 from .profile import Profiler
 from .uncompiled import left_by_dynamo, recompilations
 
-_ENTRIES = ("inference", "forward")
-
 
 def examine(call: UserCall, compiler: Compiler) -> Findings:
     return _run(call, compiler, None)
@@ -54,7 +52,7 @@ def _run(call: UserCall, compiler: Compiler, profiler: Profiler | None) -> Findi
         uncompiled += dict.fromkeys(left_by_dynamo(incidents, has_graphs=bool(compilations or refusals)))
         pairs = list(_summaries(compilations))
         summaries = [summary for _, summary in pairs]
-        notes = [*_notes(summaries, uncompiled, seen.backward_error), *recompilations(incidents)]
+        notes = [*_notes(pairs, uncompiled, seen.backward_error), *recompilations(incidents)]
         timings = profiler.timings([compilation for compilation, _ in pairs]) if profiler else None
         outside = profiler.seconds_outside(call.through(compiler), inputs) if profiler and uncompiled else None
     return Findings(call.name, summaries, uncompiled, notes, timings, outside)
@@ -63,25 +61,29 @@ def _run(call: UserCall, compiler: Compiler, profiler: Profiler | None) -> Findi
 def _summaries(compilations: Sequence[Compilation]) -> Iterator[tuple[Compilation, AOTGraphFindings]]:
     for number, graph in enumerate(dict.fromkeys(each.graph for each in compilations)):
         own = [each for each in compilations if each.graph is graph]
-        entries = [each for each in own if each.aot_graph.kind in _ENTRIES]
-        backward = next((each for each in own if each.aot_graph.kind == "backward"), None)
+        entries = [each for each in own if each.aot_graph.is_entry]
+        backward = next(
+            (each for each in own if each.aot_graph.kind == "backward" and not each.aot_graph.is_gradient), None
+        )
         placeholders = entries[-1].aot_graph.module.graph.find_nodes(op="placeholder")
         placeholders = [node for node in placeholders if not is_token(node)]
         is_as_captured = len(entries) == 1 and len(placeholders) == len(graph.input_names)
         names = {node.name: name for node, name in zip(placeholders, graph.input_names) if is_as_captured}
         for each in sorted(own, key=lambda each: each.aot_graph.kind == "subgraph"):
-            if each.aot_graph.kind == "subgraph":
+            if each.aot_graph.kind == "subgraph" or each.aot_graph.is_gradient:
                 yield each, summarize_plan(each, number, {}, None)
             else:
                 yield each, summarize_plan(each, number, names, backward if each is entries[-1] else None)
 
 
 def _notes(
-    summaries: Sequence[AOTGraphFindings], uncompiled: Sequence[Uncompiled], backward_error: Exception | None
+    pairs: Sequence[tuple[Compilation, AOTGraphFindings]],
+    uncompiled: Sequence[Uncompiled],
+    backward_error: Exception | None,
 ) -> Iterator[str]:
-    if not summaries and not uncompiled:
+    if not pairs and not uncompiled:
         yield "Dynamo captured no tensor operation: the call has none, or compilation is disabled for it"
-    entries = collections.Counter(each.graph for each in summaries if each.kind in _ENTRIES)
+    entries = collections.Counter(summary.graph for each, summary in pairs if each.aot_graph.is_entry)
     for graph in (graph for graph, count in entries.items() if count > 1):
         yield f"Graph {graph} is listed first for separate inputs, then as it was compiled for inputs that overlap"
     if backward_error:

@@ -1,5 +1,6 @@
 """The common activations and their derivatives. Stock decompositions cover the others."""
 
+import functools
 import math
 
 import torch
@@ -64,13 +65,22 @@ def _is_in_vector_code(context: Context, place: int) -> bool:
     That code takes all but the last few elements of each run without gaps. Here those few get its answer too.
     """
     runs = context.operands[place].layout.footprint
-    is_long = runs.strides[-1:] == (1,) and not less(runs.sizes[-1] * context.dtype.itemsize, _VECTOR_STEP)
-    return is_long and context.b.device.type == "cpu"
+    if context.b.device.type != "cpu" or runs.strides[-1:] != (1,):
+        return False
+    return not less(runs.sizes[-1] * context.dtype.itemsize, _VECTOR_STEP) or _vectorises_tails()
 
 
 def _is_nan_in_vector_code(context: Context, place: int, x: Expr) -> Expr:
     """Whether `x` is a NaN in the CPU's vector code, which negates comparisons and so takes the other branch."""
     return x.ne(x) if _is_in_vector_code(context, place) else FALSE
+
+
+@functools.cache
+def _vectorises_tails() -> bool:
+    """Whether the CPU's vector code also takes a run that is shorter than its step, as in torch 2.16."""
+    with real_tensors():
+        grad, x = (torch.full([3], each, dtype=torch.float32, device="cpu") for each in (1, math.nan))
+        return bool(aten.hardtanh_backward(grad, x, -1, 1)[0] == 0)
 
 
 @elementwise("softshrink", rounds_scalars=True, takes_context=True)
