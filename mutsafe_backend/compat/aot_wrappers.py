@@ -19,7 +19,8 @@ from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
 from torch.fx import GraphModule
 
 _BUILDERS = ("_aot_stage2c_make_inference_function", "_aot_stage2c_make_autograd_function")
-_DATA = ("maybe_subclass_meta", "_indices_of_inps_to_detach", "num_symints_saved_for_bw")
+_DETACHED = "_indices_of_inps_to_detach"
+_DATA = ("maybe_subclass_meta", _DETACHED, "num_symints_saved_for_bw")
 _LIVE_SETTINGS = ("fw_compiler", "bw_compiler", "inference_compiler", "partition_fn", "aot_autograd_arg_pos_to_source")
 
 
@@ -54,8 +55,11 @@ class Wrappers:
 
 
 @contextlib.contextmanager
-def recording_wrappers() -> Iterator[list[Wrappers]]:
-    """Collect the wrappers of what this thread compiles meanwhile."""
+def recording_wrappers(is_reached: Callable[[int], bool]) -> Iterator[list[Wrappers]]:
+    """Collect the wrappers of what this thread compiles meanwhile, and keep attached the inputs that eager reaches.
+
+    AOTAutograd detaches any computed input whose gradient is None. If that is every input, backward never runs.
+    """
     recorded: list[Wrappers] = []
     thread = threading.get_ident()
 
@@ -64,7 +68,10 @@ def recording_wrappers() -> Iterator[list[Wrappers]]:
 
         def record(*args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() == thread:
-                recorded.append(Wrappers(name, inspect.signature(build).bind(*args, **kwargs).arguments))
+                arguments = inspect.signature(build).bind(*args, **kwargs).arguments
+                detached = arguments.get(_DETACHED, [])
+                detached[:] = [position for position in detached if not is_reached(position)]
+                recorded.append(Wrappers(name, arguments))
             return build(*args, **kwargs)
 
         record.__signature__ = inspect.signature(build)  # type: ignore[attr-defined]

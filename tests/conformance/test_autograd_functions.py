@@ -55,6 +55,27 @@ def test_backward_writes_to_forward_output(compile):
 
 
 @conformance
+def test_backward_that_only_writes(compile):
+    """It runs although it gives no gradient to its input, which is no leaf."""
+
+    class Collect(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, t, total):
+            ctx.save_for_backward(total)
+            return t * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            ctx.saved_tensors[0].add_(grad)
+            return None, None
+
+    w, total = ramp(3).requires_grad_(), torch.zeros(3)
+    out = compile(lambda t, total: Collect.apply(t, total))(w.sin(), total)
+    (out * w).sum().backward()
+    return total, w.grad
+
+
+@conformance
 def test_operator_backward_clears_scratch(compile):
     """A write in an operator's backward that needs no gradient still waits for backward."""
 

@@ -62,6 +62,39 @@ def test_input_written_under_autograd_beside_an_unused_result(compile):
     return [torch.autograd.grad(end.sum(), leaves, retain_graph=True, allow_unused=True) for end in (state, used)]
 
 
+class Stop(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, t):
+        return t * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("stop", ["eager", "compiled"])
+def test_an_only_result_whose_user_sends_no_gradient(stop, dynamic, target):
+    def case(compile):
+        a, b = torch.zeros(3, requires_grad=True), ramp(3).requires_grad_()
+        root = compile(lambda a, b: (a * b).sqrt(), dynamic=dynamic)(a, b)
+        stopped = compile(lambda t: Stop.apply(t))(root) if stop == "compiled" else Stop.apply(root)
+        (stopped + a).sum().backward()
+        return a.grad, b.grad
+
+    assert_matches_eager(case, target=target)
+
+
+@conformance
+def test_a_result_without_a_derivative_keeps_its_history(compile):
+    """The input that is only compared stays detached, so its spent graph is not run again."""
+    w = ramp(4).requires_grad_()
+    spent = w.exp()
+    spent.sum().backward()
+    count = compile(lambda hidden, other: hidden.norm(0) * (other > 1))(w * 2, spent)
+    return count, torch.autograd.grad(count.sum(), w, allow_unused=True)
+
+
 def test_an_unused_head_costs_backward_nothing(compile):
     x, heads = torch.randn(40, 48), [torch.randn(48, 48, requires_grad=True) for _ in range(2)]
     with recording() as compilations:

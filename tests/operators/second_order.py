@@ -27,7 +27,6 @@ OUTCOMES = {
 }
 # By operator, words from the error and its cause.
 EXCEPTIONS = {
-    "linalg.norm.subgradients_at_zero": ("StopIteration", "Under any backend, a 0-norm with `keepdim` has no history."),
     "masked_select": ("Runtime assertion", "Torch's bound is too low for a mask that is larger than its tensor."),
 }
 

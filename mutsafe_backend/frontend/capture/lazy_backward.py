@@ -63,10 +63,10 @@ class LazyBackward:
         self._refusals, self._compiling = refusals, compiling_later()
         writes = bool(updated_inputs(aot_graph.module))
         self._store = None if writes else store  # The checks around one that writes need the graph.
-        has_patterns = len(slots) > 1 and len(aot_graph.tangents) == len(slots) and not writes
+        has_patterns = len(aot_graph.tangents) == len(slots) and not writes
         self.slots = dict(zip(aot_graph.tangents, slots)) if has_patterns else {}
         self._variants: dict[Tangents | None, BackwardVariant] = {}
-        if not has_patterns and any(isinstance(each, torch.SymInt) for each in aot_graph.examples):
+        if len(self.slots) < 2 and any(isinstance(each, torch.SymInt) for each in aot_graph.examples):
             self._compile(_NONE)  # A decomposition may need a guard, and Dynamo takes none once it has returned.
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
@@ -81,7 +81,7 @@ class LazyBackward:
         """Compile enough variants to serve every pattern."""
         self._compile(_NONE)
         if self.slots:
-            self._add(None)
+            self._add(None if len(self.slots) > 1 else frozenset(self.slots))
 
     def _compile(self, absent: Tangents) -> BackwardVariant:
         with self._compiling():

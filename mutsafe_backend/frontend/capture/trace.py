@@ -161,7 +161,7 @@ class Tracing:
             with (
                 self._observer.installed(),
                 python_kernels_in_this_thread(own_python_kernels()),
-                recording_wrappers() as recorded,
+                recording_wrappers(lambda position: position in self.analysis.reached) as recorded,
             ):
                 function = aot.run_aot_autograd(
                     self._with_forward_markers(graph), examples, partition=self._partition, compile_module=self._compile
@@ -288,7 +288,7 @@ def with_derivatives(
     node_type = aot.latest_autograd_function()
     note_results(node_type, graph, sources)
     function = differentiable(function, node_type, keeping, gradients, refusals)
-    return noting_absent_gradients(function) if len(sources) > 1 else function
+    return noting_absent_gradients(function) if sources else function
 
 
 def _came_from_backward(error: BaseException) -> bool:
