@@ -82,12 +82,20 @@ def converted_before_a_write(array):
     return converted
 
 
+def written_through_an_older_view(x):
+    base = x * 1
+    flat = base.view(-1)
+    base.transpose_(0, 1)
+    return flat.add_(1) * 2
+
+
 FAULTS = {
     "ragged": lambda: (built_ragged, ramp(9, 4).requires_grad_(), torch.tensor([0, 2, 7, 9])),
     "subclass": lambda: (lambda a: torch.mul(a, a), ramp(3).as_subclass(Offset)),
     "round": lambda: (lambda x: x / round(len(x), -1), dynamic(ramp(13))),
     "out": lambda: (scatter_into, *map(dynamic, (ramp(2, 3), torch.zeros(2, 3).long(), ramp(2, 3), ramp(2, 3)))),
     "astype": lambda: (converted_before_a_write, numpy.ones(3)),
+    "transpose_": lambda: (written_through_an_older_view, ramp(3, 4).requires_grad_()),
 }
 
 

@@ -90,4 +90,5 @@ def _run(program, backend, options):
 
 
 def _summary(error):
-    return " ".join(str(error).split())[:300]
+    """The message without Dynamo's quotation of the program, whose file has another name in each run."""
+    return " ".join(str(error).partition("from user code:")[0].split())[:300]
