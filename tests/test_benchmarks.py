@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from benchmarks import __main__ as command
@@ -44,6 +45,7 @@ def distrusts_the_pool():
 
 
 def test_kernels_are_timed_on_the_threads_that_a_user_has():
+    pytest.importorskip("torchvision")
     script = (
         "from benchmarks.processes import Setting, in_new_process\n"
         f"from {__name__} import distrusts_the_pool\n"

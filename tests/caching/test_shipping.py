@@ -62,7 +62,7 @@ def through_an_artifact(compile, before_loading=lambda: None):
 )
 @pytest.mark.parametrize("is_same_platform", [True, False], ids=["here", "elsewhere"])
 def test_an_artifact_gives_eagers_results(name, is_same_platform, compile, anew, caplog, monkeypatch):
-    if name == "control_flow" and torch.__version__ < "2.12":
+    if name == "control_flow" and torch.__version__ < "2.14":
         pytest.skip("torch cannot load its own guards for `cond`")
 
     def move():

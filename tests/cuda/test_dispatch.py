@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from mutsafe_backend.compat import triton_compiler
 from mutsafe_backend.quirks import Remedy
 from mutsafe_backend.quirks.table import QUIRKS
 from mutsafe_backend.runtime import triton_devices
@@ -108,6 +107,8 @@ def test_torch_has_the_quirks_that_show_without_values(quirk, arguments):
 
 
 def test_each_launcher_is_built_once_beside_its_kernel_and_outside_the_lock(monkeypatch):
+    from mutsafe_backend.compat import triton_compiler  # It imports Triton, which a CPU build of torch lacks.
+
     built, build = [], triton_compiler.build_launcher
 
     def noted(binary):
