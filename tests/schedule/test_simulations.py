@@ -7,6 +7,8 @@ from torch._higher_order_ops import scan
 from torch.nn import functional as F
 
 from mutsafe_backend.diagnostics.record import recording
+from mutsafe_backend.ir.index import hint
+from mutsafe_backend.schedule.cpu import schedule_for_cpu
 from tests.support import assert_same, mixed
 from tests.support.plans import allocations, copies, kernels, library_calls
 
@@ -113,6 +115,22 @@ def test_scatters_share_a_kernel_and_ignore_the_number_of_threads(check, compile
     assert all(torch.equal(grid, grids[0]) for grid in grids)
     with pytest.raises((IndexError, RuntimeError), match="out of"):
         compile(deposit)(grids[0], position + 1, weight)
+
+
+WIDE_SCATTERS = {
+    "one slot": lambda buffer, slots, rows: buffer.index_copy_(0, slots[:1], rows[:1]),
+    "repeated slots": lambda buffer, slots, rows: buffer.index_add_(0, slots, rows),
+    "a slot for each element": lambda buffer, slots, rows: buffer.scatter_add_(0, rows.long() % 4, rows),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("name", WIDE_SCATTERS)
+def test_threads_share_each_wide_row_of_a_scatter(name, dynamic, check):
+    buffer, rows = (torch.randint(99, (count, 40_003)).float() for count in (4, 3))
+    compilations = check(WIDE_SCATTERS[name], buffer, torch.tensor([2, 0, 2]), rows, dynamic=dynamic)
+    (scatter,) = (kernel for kernel in kernels(compilations) if kernel.statements[0].scatters)
+    assert hint(schedule_for_cpu(scatter).tasks) > len(buffer)
 
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])

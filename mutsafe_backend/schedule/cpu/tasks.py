@@ -110,11 +110,16 @@ def partition_scatter(schedule: Schedule) -> Schedule:
     outer = list(rows.axes)
     inner = [outer.pop()] if outer and outer[-1] in separating else []
     slices = [at for axis in inner for at in lookups_in(update.address) if axis.var not in at.source.loops]
+    width = schedule.kernel.typical(inner[0].stop) if inner else 0
     tasks: Index = 1
     is_ours: Expr = TRUE
     if outer and outer[0] in separating:
         tasks, outer[0] = outer[0].stop, Axis(outer[0].var, BEGIN, END)
-    elif slices and schedule.kernel.typical(inner[0].stop) >= _WIDE_SLICE:
+    elif width >= ENOUGH_TASKS * GRAIN:
+        # Each thread takes a part of every slice, so even a single index keeps them all busy.
+        (axis,) = inner
+        tasks, inner = ceildiv(axis.stop, GRAIN), [Axis(axis.var, BEGIN * GRAIN, minimum(END * GRAIN, axis.stop))]
+    elif slices and width >= _WIDE_SLICE:
         # Each thread sees all indices, and takes those in its range.
         tasks, is_ours = slices[0].extent, ~below(slices[0], BEGIN) & below(slices[0], END)
     writes = loop(Kind.PARALLEL, inner, *rows.body)
