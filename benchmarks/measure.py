@@ -26,7 +26,7 @@ DYNAMO = "dynamo"  # `backend="eager"`, whose first call is the least that any b
 NUMBA = "numba"  # Hand-written loops, a second peer for simulations.
 # Imported before any clock starts, for all backends alike.
 LIBRARIES = ("torch._dynamo", "transformers.modeling_utils", "torchvision")
-_LIBRARY_WORDS = ("mm", "conv", "attention")
+_LIBRARY_WORDS = ("mm", "linear_pointwise", "conv", "attention")
 _TURN_SECONDS = 0.02  # Each backend runs about this long before the next has its turn.
 _LEAST_SECONDS = 6
 
